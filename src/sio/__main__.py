@@ -1,0 +1,3 @@
+from sio.cli import main
+
+main()

@@ -1,0 +1,30 @@
+"""The command line: arguments in, tables and progress out."""
+
+import logging
+import os
+import signal
+import sys
+
+from sio.cli.commands import app
+from sio.errors import UserError
+from sio.progress import console, log, printable
+
+
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        warning = record.levelno >= logging.WARNING
+        text = ("Warning: " if warning else "") + printable(record.getMessage())
+        console.print(text, style="yellow" if warning else None, soft_wrap=True)
+
+
+def main() -> None:
+    for name, value in {"TRANSFORMERS_VERBOSITY": "error", "HF_HUB_VERBOSITY": "error"}.items():
+        os.environ.setdefault(name, value)
+    log.handlers, log.propagate = [_Handler()], False
+    log.setLevel(logging.INFO)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        app()
+    except UserError as error:
+        console.print(f"Error: {printable(str(error))}", style="red", soft_wrap=True)
+        sys.exit(2)

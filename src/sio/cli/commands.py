@@ -1,0 +1,137 @@
+"""Each command hands its flags, by name, to the Python function that does the work."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from typer import Argument, Context, Option, Typer
+
+import sio
+from sio.cli import options as o
+from sio.cli.output import show
+from sio.errors import UserError
+
+app = Typer(
+    help="Measure how much a model's answers depend on the order of its few-shot examples, and train that away.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+
+@app.command()
+def demo(out: Annotated[Path, Option(help="The folder to write.", metavar="DIR")] = Path("demo")) -> None:
+    """Measure, train and compare on a built-in task, in a few minutes on a CPU."""
+    show(sio.demo(out), out / "comparison")
+
+
+@app.command("eval")
+def evaluate(
+    context: Context,
+    model: Annotated[str, Option(help=o.MODEL_HELP, metavar="NAME")],
+    out: o.Out = None,
+    samples: Annotated[int | None, Option(help="Responses for each variant (default 8).")] = None,
+    temperature: Annotated[float | None, Option(help="0 is greedy (default 0.5).")] = None,
+    max_new_tokens: Annotated[int | None, Option(help="The longest response (default 512).")] = None,
+    responses_from: Annotated[
+        Path | None, Option(help="Take Self-Inconsistency on this evaluation's responses.", metavar="DIR")
+    ] = None,
+    require: o.Require = None,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace another evaluation in --out.")] = False,
+    dry_run: o.DryRun = False,
+    task: o.Task = None,
+    data: o.Data = None,
+    test_data: o.TestData = None,
+    demos: o.Demos = None,
+    input: o.Input = None,
+    target: o.Target = None,
+    labels: o.Labels = None,
+    kind: o.Kind = None,
+    shots: o.Shots = None,
+    variants: o.Variants = None,
+    noise: o.Noise = None,
+    limit: o.Limit = None,
+    seed: o.Seed = None,
+    raw: o.Raw = False,
+    batch_tokens: Annotated[int | None, Option(help="Tokens in one pass.", rich_help_panel="Machine")] = None,
+    dtype: o.Dtype = None,
+    device: o.Device = "auto",
+    trust_remote_code: o.TrustRemoteCode = False,
+) -> None:
+    """Measure how often the answer changes between variants of a prompt."""
+    if out is None and not dry_run:
+        raise UserError("Say where the evaluation goes: --out DIR.")
+    show(sio.evaluate(**_arguments(context)), out)
+
+
+@app.command()
+def train(
+    context: Context,
+    recipe: Annotated[str | None, Argument(help="A TOML file, or a shipped recipe's name.")] = None,
+    model: Annotated[str | None, Option(help="A hub id or a model folder.", metavar="NAME")] = None,
+    out: o.Out = None,
+    no_labels: Annotated[bool, Option("--no-labels", help="Read no targets but the demonstrations'.")] = False,
+    settings: Annotated[list[str] | None, Option("--set", help="Override a setting.", metavar="KEY=VALUE")] = None,
+    dry_run: o.DryRun = False,
+    task: o.Task = None,
+    data: o.Data = None,
+    test_data: o.TestData = None,
+    demos: o.Demos = None,
+    input: o.Input = None,
+    target: o.Target = None,
+    labels: o.Labels = None,
+    kind: o.Kind = None,
+    shots: o.Shots = None,
+    variants: o.Variants = None,
+    noise: o.Noise = None,
+    limit: o.Limit = None,
+    seed: o.Seed = None,
+    raw: o.Raw = False,
+    dtype: o.Dtype = None,
+    device: o.Device = "auto",
+    trust_remote_code: o.TrustRemoteCode = False,
+) -> None:
+    """Train the sensitivity away. The same command again resumes."""
+    from sio.settings import read_assignments
+
+    overrides = read_assignments(settings or ())
+    show(sio.train(**_arguments(context) | {"settings": overrides}), out)
+
+
+@app.command()
+def compare(
+    before: Annotated[Path, Argument(help="An evaluation's folder.")],
+    after: Annotated[Path, Argument(help="Another, of the same questions.")],
+    require: o.Require = None,
+    out: o.Out = None,
+) -> None:
+    """Show each metric's change, with a paired interval and a verdict."""
+    show(sio.compare(before, after, require=require or (), out=out), out)
+
+
+@app.command()
+def export(
+    run: Annotated[Path, Argument(help="A run folder.")],
+    out: Annotated[Path, Option(help="The folder to write.", metavar="DIR")],
+    dtype: Annotated[Literal["float32", "bfloat16", "float16"], Option(help="Of the merged weights.")] = "float32",
+    adapter: Annotated[bool, Option("--adapter", help="Write a PEFT adapter, not merged weights.")] = False,
+    trust_remote_code: o.TrustRemoteCode = False,
+) -> None:
+    """Write a run as an ordinary Hugging Face model, and check it against the trained policy."""
+    show(sio.export(run, out=out, dtype=dtype, adapter=adapter, trust_remote_code=trust_remote_code), out)
+
+
+@app.command()
+def grade(
+    file: Annotated[Path, Argument(help="A table of responses and targets.")],
+    response: Annotated[str, Option(help="The responses' column.", metavar="COLUMN")],
+    target: Annotated[str, Option(help="The targets' column.", metavar="COLUMN")],
+    answer: Annotated[Literal["math", "text", "json"], Option(help="The answer rule.")] = "math",
+    out: Annotated[Path | None, Option(help="Write each row here, graded.", metavar="FILE")] = None,
+) -> None:
+    """Grade responses from anywhere with the rule that rewards and evaluations use."""
+    show(sio.grade(file, response=response, target=target, answer=answer, out=out), out)
+
+
+def _arguments(context: Context) -> dict[str, Any]:
+    arguments = {name: value for name, value in context.params.items() if value is not None}
+    return arguments | {"chat": False} if arguments.pop("raw") else arguments

@@ -1,0 +1,98 @@
+"""Results on the terminal. Users' and models' text is printed as text, never as markup."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from typer import Exit
+
+from sio.progress import log, printable
+
+_console = Console(markup=False, emoji=False, highlight=False)
+
+
+def show(result: Any, out: Path | None) -> None:
+    """Prints any command's result, and exits with 1 if it failed a requirement."""
+    # By name, since importing the classes would import torch for commands that need none.
+    _PRINTERS[type(result).__name__](result, out)
+    for warning in getattr(result, "warnings", ()):
+        log.warning(warning)
+    for failure in getattr(result, "unmet", ()):
+        _say(f"Requirement not met: {failure}")
+    if getattr(result, "unmet", ()):
+        raise Exit(1)
+
+
+def _evaluation(evaluation: Any, out: Path) -> None:
+    from sio.evaluation.wording import evaluation_verdict, metrics_table
+
+    _table(metrics_table(evaluation.metrics))
+    _say(f"{evaluation_verdict(evaluation)}\nReport: {out / 'report.html'}")
+
+
+def _comparison(comparison: Any, out: Path | None) -> None:
+    from sio.evaluation.wording import changes_table, comparison_verdict
+
+    _table(changes_table(comparison.metrics))
+    _say(comparison_verdict(comparison) + (f"\nReport: {out / 'report.html'}" if out else ""))
+
+
+def _training(training: Any, out: Path) -> None:
+    from sio.training.validation import describe
+
+    _say(f"Kept the checkpoint after iteration {training.best}. On validation questions:")
+    _say(f"  before: {describe(training.before)}\n  after:  {describe(training.after)}")
+    _say(f"Report: {out / 'report.html'}\nNext: sio eval --model {out} --out after")
+
+
+def _plan(plan: Any, _: Path | None) -> None:
+    for number, example in enumerate(plan.examples, 1):
+        _console.rule(f"Variant {number}")
+        _say(example)
+    _console.rule("The job")
+    _say(
+        f"{plan.questions:,} questions in {plan.prompts:,} prompts of {plan.prompt_tokens:,} tokens "
+        f"(the longest has {plan.longest_prompt:,}), before prefixes are shared.\n"
+        f"{plan.responses:,} responses of at most {plan.response_tokens:,} tokens in all."
+    )
+    for section, values in plan.settings.items():
+        if isinstance(values, dict) and section != "task":
+            _say(f"{section}: " + ", ".join(f"{key}={value}" for key, value in values.items()))
+
+
+def _export(export: Any, out: Path) -> None:
+    _say(
+        f"Wrote {out}. On a probe its logits are within {export.gap:.1e} of the trained policy's; "
+        f"training moved them by up to {export.update:.2g}."
+    )
+
+
+def _grading(grading: Any, _: Path | None) -> None:
+    _say(
+        f"{grading.share_correct:.4f} correct of {len(grading.rows)} rows; {grading.unparsable} unparsable, "
+        f"{grading.checker_failures} checker failures."
+    )
+
+
+def _table(rows: Sequence[Sequence[str]]) -> None:
+    table = Table(*rows[0], box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    for row in rows[1:]:
+        table.add_row(*map(printable, row))
+    (_console if _console.is_terminal else Console(markup=False, emoji=False, width=120)).print(table)
+
+
+def _say(text: str) -> None:
+    _console.print(printable(text), soft_wrap=True)
+
+
+_PRINTERS: dict[str, Any] = {
+    "Evaluation": _evaluation,
+    "Comparison": _comparison,
+    "Training": _training,
+    "Plan": _plan,
+    "Export": _export,
+    "Grading": _grading,
+}

@@ -1,0 +1,48 @@
+"""What an evaluation runs on: the task, which a run folder may bring along, and its test questions."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from sio.errors import UserError
+from sio.model.runs import Run
+from sio.tasks.dataset import TaskData, load_task
+from sio.tasks.questions import Question, sample
+from sio.tasks.spec import Task, build_task
+
+
+def choose_task(model: str | Path, task: str | Path | Task | None, flags: Mapping[str, Any]) -> TaskData:
+    own = {entry.name: entry for entry in Run(Path(model)).tasks} if Run.exists(Path(model)) else {}
+    if isinstance(task, str) and task in own:
+        task = own[task]
+    if task is not None or not own:
+        return load_task(build_task(task, **flags))
+    asked = build_task(None, **flags)
+    matching = [entry for entry in own.values() if asked.data in (None, entry.data)]
+    if len(matching) > 1:
+        raise UserError(f"The run has several tasks. Pick one with --task: {', '.join(map(str, own))}.")
+    if matching:
+        return load_task(build_task(matching[0], **flags))
+    # Other data is the same task only if the run's columns and every one of its labels are there.
+    first = next(iter(own.values()))
+    if asked.labels in (None, first.labels):
+        try:
+            data = load_task(build_task(first.replace(name=None), **flags))
+            if {question.target for question in (*data.train, *data.test)} >= set(first.labels or ()):
+                return data
+        except UserError:
+            pass
+    return load_task(build_task(Task(chat=first.chat, layout=first.layout, shots=first.shots), **flags))
+
+
+def choose_questions(data: TaskData, run: Run | None, limit: int | None, seed: int) -> tuple[list[Question], list[str]]:
+    """The test questions, and the keys of those left out because the run was trained on them."""
+    if limit is not None and limit < 1:
+        raise UserError("--limit must be at least 1.")
+    drawn = sample(data.test, limit, seed)
+    trained = run.trained_on if run is not None else frozenset()
+    questions = [question for question in drawn if question.key not in trained]
+    if not questions:
+        cause = "the run was trained on all of them" if drawn else "a fifth of the rows are held out, and that is none"
+        raise UserError(f"There are no test questions: {cause}. Add rows, or give --test-data FILE.")
+    return questions, [question.key for question in drawn if question.key in trained]

@@ -1,0 +1,69 @@
+"""Results in words and table cells, the same in the terminal and in reports."""
+
+from collections.abc import Mapping
+
+from sio.evaluation.comparison import Comparison
+from sio.evaluation.folder import Evaluation
+from sio.evaluation.guards import collapsed
+from sio.evaluation.intervals import Change, Estimate
+from sio.evaluation.metrics import METRICS
+
+Table = list[list[str]]
+"""The first row is the header."""
+
+
+def evaluation_verdict(evaluation: Evaluation) -> str:
+    flips, correct = evaluation.metrics["flip_rate"], evaluation.metrics["pass_at_1"].value
+    sentence = (
+        f"The answer changes between variants on {flips.value:.0%} of {len(evaluation.records)} questions "
+        f"(95% interval {flips.low:.0%} to {flips.high:.0%})"
+    )
+    sentence += "." if correct is None else f", and {correct:.0%} of answers are right."
+    return sentence + (" The model has collapsed onto one answer." if collapsed(evaluation.records) else "")
+
+
+def comparison_verdict(comparison: Comparison) -> str:
+    def moved(name: str, title: str) -> str:
+        item = comparison.metrics[name]
+        if item.verdict is None:
+            return f"{title} is unavailable"
+        return f"{title} went from {item.before.value:.0%} to {item.after.value:.0%} ({item.verdict})"
+
+    sentence = f"On {len(comparison.pairs)} questions, {moved('flip_rate', 'the flip rate')} and {moved('accuracy', 'accuracy')}."
+    ruined = collapsed([after for _, after in comparison.pairs])
+    return sentence + (" But the second model has collapsed onto one answer." if ruined else "")
+
+
+def metrics_table(metrics: Mapping[str, Estimate]) -> Table:
+    rows = [
+        [METRICS[name].title, _number(estimate.value), _interval(estimate)]
+        for name, estimate in metrics.items()
+        if estimate.value is not None or name == "accuracy"
+    ]
+    return [["Metric", "Value", "95% interval"], *rows]
+
+
+def changes_table(metrics: Mapping[str, Change]) -> Table:
+    rows = [
+        [
+            METRICS[name].title,
+            _number(item.before.value),
+            _number(item.after.value),
+            f"{item.difference.value / item.before.value:+.0%}" if item.difference.value and item.before.value else "",
+            _interval(item.difference),
+            item.verdict or "",
+        ]
+        for name, item in metrics.items()
+        if item.difference.value is not None or name == "accuracy"
+    ]
+    return [["Metric", "Before", "After", "Change", "Difference (95%)", "Verdict"], *rows]
+
+
+def _number(value: float | None) -> str:
+    if value is None:
+        return "n/a"
+    return f"{value:.3f}" if value == 0 or abs(value) >= 0.01 else f"{value:.2g}"
+
+
+def _interval(estimate: Estimate) -> str:
+    return "" if estimate.value is None else f"{_number(estimate.low)} to {_number(estimate.high)}"

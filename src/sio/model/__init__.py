@@ -1,0 +1,1 @@
+"""The three views of one model, shared-prefix scoring, and export."""

@@ -1,0 +1,134 @@
+"""A causal model up to its last hidden states, run on packed rows where the architecture allows."""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedModel
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from sio.losses.precision import precise
+from sio.model.attention import IMPLEMENTATION, Attention, ForestAttention, KeysValues
+from sio.model.forest import Branch, Forest, Ids, packed_size
+from sio.progress import log
+
+Pair = tuple[Ids, Ids]
+"""A prompt and a response."""
+
+
+class Body:
+    def __init__(self, model: PreTrainedModel) -> None:
+        self.decoder = model.get_decoder()
+        self.device: torch.device = model.device
+        self._own_attention = self.decoder.config._attn_implementation
+        self.shares_prefixes = False
+
+    def plain(self, tokens: Ids) -> Tensor:
+        """[T, H] for one sequence, with the model's own attention."""
+        ids = torch.tensor([tokens], device=self.device)
+        return self.decoder(input_ids=ids, use_cache=False)[0][0]
+
+    def packed(self, tokens: Sequence[int], positions: np.ndarray, attention: Attention) -> Tensor:
+        """[T, H] for one packed row, whose structure only `attention` knows."""
+        return self.decoder(
+            input_ids=torch.tensor([tokens], device=self.device),
+            position_ids=torch.as_tensor(positions, device=self.device)[None],
+            use_cache=False,
+            sio_attention=attention,
+        )[0][0]
+
+    def states(self, pairs: Sequence[Pair], prefixes: "Prefixes | None" = None) -> tuple[Tensor, Tensor]:
+        """Hidden states, and for each response token, pair after pair, the row that predicts it."""
+        if not self.shares_prefixes:
+            states = torch.cat([self.plain(prompt + reply[:-1])[-len(reply) :] for prompt, reply in pairs])
+            return states, torch.arange(len(states), device=self.device)
+        if prefixes is None:
+            branches = [Branch((), prompt + reply[:-1]) for prompt, reply in pairs]
+            attention = ForestAttention(Forest(branches))
+        else:
+            branches = [Branch(prompt[:-1], prompt[-1:] + reply[:-1]) for prompt, reply in pairs]
+            attention = ForestAttention(Forest(branches, prefixes.forest), prefixes.past)
+        forest = attention.forest
+        rows = [forest.paths[branch][-len(reply) :] for branch, (_, reply) in zip(branches, pairs, strict=True)]
+        states = self.packed(forest.tokens, forest.positions, attention)
+        return states, torch.as_tensor(np.concatenate(rows) - forest.offset, device=self.device)
+
+    def cost(self, sequences: Iterable[Ids]) -> int:
+        """The tokens that running these sequences together takes."""
+        return packed_size(sequences) if self.shares_prefixes else sum(map(len, sequences))
+
+    def checkpoint_layers(self) -> None:
+        """Recomputes each layer on the way back. Transformers' own switch needs train mode, so dropout."""
+        for layer in self.decoder.modules():
+            if isinstance(layer, GradientCheckpointingLayer):
+                layer.forward = partial(_checkpointed, layer.forward)
+
+    def use_own_attention(self) -> None:
+        self.shares_prefixes = False
+        self.decoder.config._attn_implementation = self._own_attention
+
+    @torch.no_grad()
+    def try_sharing_prefixes(self, tolerance: float) -> None:
+        """Switches to forest attention if it reproduces the model's own on a probe."""
+        pairs: list[Pair] = [((5, 6, 7, 8), (9, 10, 11)), ((5, 6, 7, 8), (12, 13, 14)), ((5, 15, 16), (17, 18))]
+        expected, _ = self.states(pairs)
+        self.shares_prefixes = True
+        self.decoder.config._attn_implementation = IMPLEMENTATION
+        try:
+            prefixes = Prefixes(self, [prompt for prompt, _ in pairs])
+            states, rows = self.states(pairs, prefixes)
+            agrees = self._sees_every_limit(prefixes) and relative_error(states[rows], expected) < tolerance
+        except (TypeError, KeyError, RuntimeError, AttributeError, ValueError, IndexError):
+            agrees = False  # an architecture with attention code of its own can fail in any way
+        if not agrees:
+            self.use_own_attention()
+            log.warning("This architecture cannot share prefixes, so each sequence runs alone (slower).")
+
+    def _sees_every_limit(self, probe: "Prefixes") -> bool:
+        """A short probe cannot reveal windows, chunks or recurrence, so the config must not hide any."""
+        config = self.decoder.config
+        kinds = set(getattr(config, "layer_types", None) or ())
+        windowed = "sliding_attention" in kinds if kinds else bool(getattr(config, "sliding_window", None))
+        return (
+            bool(probe.past)
+            and kinds <= {"full_attention", "sliding_attention"}
+            and windowed == any(probe.windows)
+        )
+
+
+class Prefixes:
+    """Prompts, less their last token, run once for any number of micro-batches of responses.
+
+    The micro-batches leave their gradient on `past`; `backward` then takes it through the prompts, once.
+    """
+
+    def __init__(self, body: Body, prompts: Iterable[Ids]) -> None:
+        self.forest = Forest(Branch((), prompt[:-1]) for prompt in prompts)
+        attention = ForestAttention(self.forest, keep=True)
+        body.packed(self.forest.tokens, self.forest.positions, attention)
+        # Checkpointed layers call the attention again on the way back, and must not keep anything then.
+        self._computed, attention.kept, attention.keep = attention.kept, {}, False
+        self.windows = list(attention.blocks)
+        self.past: KeysValues = {
+            layer: precise(tensor.detach()).requires_grad_() if tensor.requires_grad else tensor
+            for layer, tensor in self._computed.items()
+        }
+
+    def backward(self) -> None:
+        gradients = {layer: past.grad for layer, past in self.past.items() if past.grad is not None}
+        outputs = [self._computed[layer] for layer in gradients]
+        torch.autograd.backward(outputs, [grad.to(outputs[0].dtype) for grad in gradients.values()])
+
+
+def relative_error(got: Tensor, expected: Tensor) -> float:
+    return float((precise(got) - precise(expected)).norm() / precise(expected).norm())
+
+
+def _checkpointed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
+    return checkpoint(forward, *args, use_reentrant=False, **kwargs)

@@ -1,0 +1,133 @@
+"""Between a task's text and one model's tokens."""
+
+from datetime import date
+from functools import cache
+from itertools import islice
+from typing import NamedTuple
+
+from jinja2 import TemplateError
+
+from sio.errors import UserError
+from sio.model.forest import Ids
+from sio.model.source import Source
+from sio.tasks.dataset import TaskData
+from sio.tasks.prompts import INPUT_CUE, SEPARATOR, Message, Prompt, fold_system
+from sio.tasks.questions import Question
+from sio.tasks.variants import draw_variants
+
+# Some chat templates write today's date into the prompt.
+_DATE = date(2024, 7, 26)
+
+
+class Variant(NamedTuple):
+    text: str
+    ids: Ids
+    order: tuple[int, ...]
+
+
+class Item(NamedTuple):
+    """A question, ready to put to a model."""
+
+    codec: "Codec"
+    question: Question
+    variants: list[Variant]
+
+
+class Codec:
+    def __init__(self, source: Source, data: TaskData) -> None:
+        self.tokenizer, self.context, self.data = source.tokenizer, source.context, data
+        self.chat = data.task.chat and self.tokenizer.chat_template is not None
+        self.stop_ids = source.stop_ids()
+        self.stop_text = None if self.chat else SEPARATOR
+        self._plain_text = cache(lambda token: self.tokenizer.decode([token]))
+        self._probe = self.render(Prompt(data.task, (), "Q"))
+        self._lead, self._end = self._around_a_turn() if self.chat else (" ", ())
+        self.stop_ids.update(self._end)
+        self.labels = [self.response(label) for label in data.task.labels or ()]
+        if len(set(self.labels)) < len(self.labels):
+            raise UserError("Two labels have the same tokens in this model's vocabulary. Rename one.")
+
+    def item(self, question: Question, count: int, max_new_tokens: int, *draw: object) -> Item:
+        """`count` renderings that differ as the model sees them, each leaving room to respond.
+
+        `draw` seeds the demonstrations and their orders: questions that share it share their prefixes.
+        """
+        room = max(map(len, self.labels)) if self.data.task.kind == "choice" else max_new_tokens
+        found: dict[Ids, Variant] = {}
+        for order, prompt in islice(draw_variants(self.data, question, count, draw), 20 * count + 100):
+            text = self.render(prompt)
+            ids = self.encode(text)
+            found.setdefault(ids, Variant(text, ids, order))
+            self.check_fits(question, len(ids), room)
+            if len(found) == count:
+                return Item(self, question, list(found.values()))
+        raise UserError(
+            f"{question.place} has only {len(found)} distinct variants, not {count}. "
+            "Lower --variants, raise --shots, or add another kind of --noise."
+        )
+
+    def check_fits(self, question: Question, prompt: int, response: int) -> None:
+        if self.context is not None and prompt + response > self.context:
+            raise UserError(
+                f"The prompt for {question.place} has {prompt} tokens and its response may take {response}, "
+                f"but the model's context is {self.context}. Lower --shots or the limit on new tokens, "
+                "or shorten the long rows."
+            )
+
+    def render(self, prompt: Prompt) -> str:
+        return self._apply_template(prompt.messages(), open_turn=True) if self.chat else prompt.text()
+
+    def encode(self, text: str) -> Ids:
+        # A chat template writes its own BOS.
+        return tuple(self.tokenizer(text, add_special_tokens=not self.chat, verbose=False)["input_ids"])
+
+    def response(self, text: str) -> Ids:
+        """A whole response with its terminator, tokenised as it would be after a prompt."""
+        text = self._lead + (text if self.chat else text + SEPARATOR + INPUT_CUE)
+        prompt, whole = self.encode(self._probe), self.encode(self._probe + text)
+        ids = whole[len(prompt) :]
+        if whole[: len(prompt)] != prompt:
+            ids = tuple(self.tokenizer(text, add_special_tokens=False)["input_ids"])
+        ids += self._end
+        return next((ids[:n] for n in range(1, len(ids)) if self.finished(ids[:n])), ids)
+
+    def finished(self, ids: Ids | list[int]) -> bool:
+        """Whether the last token ends the response."""
+        if ids[-1] in self.stop_ids:
+            return True
+        return self.stop_text is not None and self.stop_text in "".join(map(self._plain_text, ids[-2:]))
+
+    def decode(self, ids: Ids) -> str:
+        text: str = self.tokenizer.decode([token for token in ids if token not in self.stop_ids])
+        return (text.split(self.stop_text)[0] if self.stop_text else text).strip()
+
+    def _apply_template(self, messages: list[Message], open_turn: bool) -> str:
+        def apply(turns: list[Message]) -> str:
+            return self.tokenizer.apply_chat_template(
+                turns,
+                tokenize=False,
+                add_generation_prompt=open_turn,
+                enable_thinking=self.data.task.thinking,
+                strftime_now=_DATE.strftime,
+            )
+
+        try:
+            text = apply(messages)
+            if messages[0]["content"] in text:
+                return text
+        except TemplateError:
+            pass  # some templates refuse a system turn, and others drop it
+        try:
+            return apply(fold_system(messages))
+        except TemplateError as error:
+            raise UserError(f"The model's chat template refused the prompt ({error}). Try --raw.") from None
+
+    def _around_a_turn(self) -> tuple[str, Ids]:
+        """The white space that the template puts before a response, and the token that it ends one with."""
+        marker = "SIO-RESPONSE"
+        turns = [*Prompt(self.data.task, (), "Q").messages(), Message(role="assistant", content=marker)]
+        before, _, after = self._apply_template(turns, open_turn=False).rpartition(marker)
+        lead = before.removeprefix(self._probe)
+        special = self.stop_ids | set(self.tokenizer.added_tokens_decoder)
+        closing = [t for t in self.encode(after) if t in special and self._plain_text(t).strip()]
+        return lead if lead.isspace() else "", tuple((closing or sorted(self.stop_ids))[:1])

@@ -1,0 +1,90 @@
+"""From hidden states to logits: the frozen unembedding, and the value head beside it (Section 3.4)."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from sio.losses.precision import precise
+
+
+class ValueHead(nn.Module):
+    """z_v = B a, with a = scale * A h: an rsLoRA on the unembedding that shares no tensor with it."""
+
+    def __init__(self, hidden_size: int, vocabulary: int, rank: int, alpha: float) -> None:
+        super().__init__()
+        self.scale = alpha / math.sqrt(rank)
+        self.down = nn.Parameter(nn.init.kaiming_uniform_(torch.empty(rank, hidden_size), a=math.sqrt(5)))
+        self.up = nn.Parameter(torch.zeros(vocabulary, rank))
+
+    def activations(self, hidden: Tensor) -> Tensor:
+        return self.scale * hidden.to(self.down.dtype) @ self.down.T
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return self.activations(hidden) @ self.up.T
+
+
+class Head:
+    def __init__(self, model: PreTrainedModel) -> None:
+        self.unembedding: nn.Linear = model.get_output_embeddings()
+        self.vocabulary, self.hidden_size = self.unembedding.weight.shape
+        self.value: ValueHead | None = None
+        self.scale, self.cap = _measure_transform(model)
+        self.chunk_logits = 2**22 if model.device.type == "cpu" else 2**27
+        """The most logits that one tensor may hold."""
+
+    def prior(self, hidden: Tensor) -> Tensor:
+        """z_p; on the reference's hidden states, the reference's logits."""
+        return self._transform(precise(self.unembedding(hidden)))
+
+    def posterior(self, hidden: Tensor) -> Tensor:
+        """z_c = z_p + z_v."""
+        return self.both(hidden)[1]
+
+    def both(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        """z_p and z_c from one product. z_v joins before any scale or cap, as it does once merged."""
+        raw = precise(self.unembedding(hidden))
+        prior = self._transform(raw)
+        return prior, prior if self.value is None else self._transform(raw + self.value(hidden))
+
+    def chunks(self, tokens: int, variants: int = 1) -> list[slice]:
+        size = max(1, self.chunk_logits // (variants * self.vocabulary))
+        return [slice(start, start + size) for start in range(0, tokens, size)]
+
+    @torch.no_grad()
+    def log_probs(self, states: Tensor, rows: Tensor, tokens: Tensor, temperatures: Tensor | None = None) -> Tensor:
+        """The posterior's log-prob of each token after its row of `states`. A row is unembedded once.
+
+        [R, H], [T], [T], [R] -> [T].
+        """
+        needed, place = rows.unique(return_inverse=True)
+        result = precise(states.new_empty(len(rows)))
+        for chunk in self.chunks(len(needed)):
+            logits = self.posterior(states[needed[chunk]])
+            if temperatures is not None:
+                logits = logits / temperatures[needed[chunk], None]
+            inside = (place >= chunk.start) & (place < chunk.stop)
+            result[inside] = logits.log_softmax(-1)[place[inside] - chunk.start, tokens[inside]]
+        return result
+
+    def _transform(self, logits: Tensor) -> Tensor:
+        if self.scale != 1:
+            logits = logits * self.scale
+        return logits if self.cap is None else self.cap * (logits / self.cap).tanh()
+
+
+@torch.no_grad()
+def _measure_transform(model: PreTrainedModel) -> tuple[float, float | None]:
+    """The scale and cap that the model puts on its logits. Each family names them differently, so ask it."""
+    small, huge = 2.0**-20, 2.0**40
+
+    def inject(_: nn.Module, __: object, logits: Tensor) -> Tensor:
+        known = torch.full_like(logits, small, dtype=torch.float64)
+        known[..., 1] = huge
+        return known
+
+    with model.get_output_embeddings().register_forward_hook(inject):
+        logits = model(input_ids=torch.tensor([[5, 6]], device=model.device), use_cache=False).logits[0, -1]
+    scale, top = float(f"{logits[0].item() / small:.9g}"), logits[1].item()
+    return scale, top if top < scale * huge / 2 else None

@@ -1,0 +1,131 @@
+"""Teacher forcing: each response under every variant of its group, with each prefix computed once."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from typing import ClassVar, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from sio.losses import generalized_jsd
+from sio.model.body import Body, Prefixes
+from sio.model.forest import Ids
+from sio.model.policy import Policy
+
+T = TypeVar("T")
+
+
+@dataclass(eq=False)
+class Group:
+    """A question's N variants, and the responses to score under all of them."""
+
+    prompts: Sequence[Ids]
+    responses: Sequence[Ids]
+    divisible: ClassVar[bool] = True
+    """Whether the responses may fall in different micro-batches."""
+
+
+class Part(NamedTuple):
+    """The responses of one group that a micro-batch holds."""
+
+    group: int
+    span: slice
+
+
+class MicroBatch(NamedTuple):
+    parts: list[Part]
+    responses: list[Ids]
+    hidden: Tensor  # [N, response tokens, H]
+
+
+def teacher_force(body: Body, groups: Sequence[Group], budget: int) -> Iterator[MicroBatch]:
+    """Yields micro-batches of about `budget` tokens; the same groups always give the same ones.
+
+    To train, call backward on each before asking for the next, and run the iterator to its end: that
+    is when the gathered gradient goes back through the prompts.
+    """
+    sequences = [p + r[:-1] for group in groups for p in group.prompts for r in group.responses]
+    if body.cost(sequences) <= budget:
+        parts = [Part(index, slice(0, len(group.responses))) for index, group in enumerate(groups)]
+        yield _run(body, groups, parts, None)
+        return
+
+    def prompts_of(indices: Iterable[int]) -> list[Ids]:
+        return [prompt for index in indices for prompt in groups[index].prompts]
+
+    def cost(part: Part) -> int:
+        prompts, responses = groups[part.group].prompts, groups[part.group].responses[part.span]
+        repeated = 0 if body.shares_prefixes else len(responses) * sum(map(len, prompts))
+        return len(prompts) * sum(map(len, responses)) + repeated
+
+    for indices in _fill(range(len(groups)), lambda chosen: body.cost(prompts_of(chosen)), budget):
+        prefixes = Prefixes(body, prompts_of(indices)) if body.shares_prefixes else None
+        units = [part for index in indices for part in _units(index, groups[index])]
+        for parts in _fill(units, lambda chosen: sum(map(cost, chosen)), budget):
+            yield _run(body, groups, parts, prefixes)
+        if prefixes is not None and torch.is_grad_enabled():
+            prefixes.backward()
+
+
+@torch.no_grad()
+def label_log_probs(policy: Policy, prompts: Sequence[Ids], labels: Sequence[Ids], budget: int) -> Tensor:
+    """The posterior's log-prob of each whole label after each prompt: [prompts, labels], on the CPU."""
+    body = policy.body
+    tokens = flatten(labels, policy.device)
+    label_cost = body.cost(label[:-1] for label in labels)
+    copies = 1 if body.shares_prefixes else len(labels)
+    scores: dict[Ids, Tensor] = {}
+    # Sorted, prompts that share demonstrations fall in the same pass.
+    for batch in _fill(sorted(set(prompts)), lambda ps: copies * body.cost(ps) + label_cost * len(ps), budget):
+        states, rows = body.states([(prompt, label) for prompt in batch for label in labels])
+        log_probs = policy.head.log_probs(states, rows, tokens.repeat(len(batch))).view(len(batch), -1)
+        scores.update(zip(batch, sum_by_response(log_probs, labels).cpu(), strict=True))
+    return torch.stack([scores[prompt] for prompt in prompts])
+
+
+@torch.no_grad()
+def self_inconsistency(policy: Policy, groups: Sequence[Group], budget: int) -> list[float]:
+    """For each group, the posterior's JSD over variants: a mean over each response's tokens, then responses."""
+    totals = [0.0] * len(groups)
+    for parts, responses, hidden in teacher_force(policy.body, groups, budget):
+        chunks = policy.head.chunks(hidden.shape[1], len(hidden))
+        jsd = torch.cat([generalized_jsd(policy.head.posterior(hidden[:, c]).log_softmax(-1)) for c in chunks])
+        owners = [part.group for part in parts for _ in range(part.span.start, part.span.stop)]
+        for owner, response, total in zip(owners, responses, sum_by_response(jsd, responses).tolist(), strict=True):
+            totals[owner] += total / len(response) / len(groups[owner].responses)
+    return totals
+
+
+def flatten(responses: Iterable[Ids], device: torch.device) -> Tensor:
+    return torch.tensor(list(chain.from_iterable(responses)), device=device)
+
+
+def sum_by_response(values: Tensor, responses: Sequence[Ids]) -> Tensor:
+    """[..., tokens] -> [..., responses]."""
+    return torch.stack([piece.sum(-1) for piece in values.split([len(r) for r in responses], -1)], -1)
+
+
+def _units(index: int, group: Group) -> list[Part]:
+    count = len(group.responses)
+    size = 1 if group.divisible else count
+    return [Part(index, slice(start, start + size)) for start in range(0, count, size)]
+
+
+def _run(body: Body, groups: Sequence[Group], parts: list[Part], prefixes: Prefixes | None) -> MicroBatch:
+    members = [(groups[index].prompts, reply) for index, span in parts for reply in groups[index].responses[span]]
+    variants = len(members[0][0])
+    states, rows = body.states([(prompts[j], reply) for j in range(variants) for prompts, reply in members], prefixes)
+    return MicroBatch(parts, [reply for _, reply in members], states.index_select(0, rows).unflatten(0, (variants, -1)))
+
+
+def _fill(items: Iterable[T], cost: Callable[[list[T]], int], budget: int) -> Iterator[list[T]]:
+    """Consecutive runs of items that fit the budget. An item that alone exceeds it goes alone."""
+    batch: list[T] = []
+    for item in items:
+        if batch and cost([*batch, item]) > budget:
+            yield batch
+            batch = []
+        batch.append(item)
+    if batch:
+        yield batch

@@ -1,0 +1,110 @@
+"""Where a model comes from: a hub id, a model folder or a run folder."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    GenerationConfig,
+    PreTrainedModel,
+)
+
+from sio.errors import UserError
+from sio.model.config import Dtype
+from sio.model.policy import Policy
+from sio.model.runs import Run, read_tensors
+from sio.seeds import digest
+
+
+class Source:
+    """Opening one reads the config and the tokenizer, and no weights."""
+
+    def __init__(self, name: str | Path, trust_remote_code: bool = False, revision: str | None = None) -> None:
+        self.run = Run(Path(name)) if Run.exists(Path(name)) else None
+        if self.run is not None:
+            name, revision = self.run.base_model, self.run.revision
+        self.base = str(Path(name).resolve()) if Path(name).is_dir() else str(name)
+        self._options: dict[str, Any] = {"revision": revision, "trust_remote_code": trust_remote_code}
+        with self._loading():
+            self.config = AutoConfig.from_pretrained(self.base, **self._options)
+            if type(self.config) not in MODEL_FOR_CAUSAL_LM_MAPPING and not trust_remote_code:
+                raise ValueError(f"{self.config.model_type} is not a causal language model")
+            self.tokenizer = AutoTokenizer.from_pretrained(self.base, **self._options)
+        self.revision: str | None = revision or getattr(self.config, "_commit_hash", None)
+        self.context: int | None = getattr(self.config.get_text_config(), "max_position_embeddings", None)
+
+    def fingerprint(self) -> str:
+        """Changes when the weights behind the name do."""
+        files = sorted(Path(self.base).glob("*.safetensors"))
+        if self.run is not None:
+            files.append(self.run.best_checkpoint())
+        return digest(self.revision, [(file.name, file.stat().st_mtime_ns) for file in files if file.exists()])
+
+    def stop_ids(self) -> set[int]:
+        """Every id that ends a response. Gemma, for one, declares its turn's end in one file only."""
+        holders = [self.tokenizer, self.config, self.config.get_text_config()]
+        with suppress(OSError):
+            holders.append(GenerationConfig.from_pretrained(self.base, revision=self.revision))
+        declared = [getattr(holder, "eos_token_id", None) for holder in holders]
+        return {i for ids in declared if ids is not None for i in (ids if isinstance(ids, list) else [ids])}
+
+    def base_model(self, device: torch.device, dtype: torch.dtype) -> PreTrainedModel:
+        with self._loading():
+            return AutoModelForCausalLM.from_pretrained(
+                self.base, dtype=dtype, device_map=device, use_safetensors=True, **self._options
+            )
+
+    def policy(self, device: torch.device, dtype: torch.dtype) -> Policy:
+        """The model as it stands: for a run folder, with its best checkpoint."""
+        if self.run is None:
+            return Policy(self.base_model(device, dtype))
+        weights = read_tensors(self.run.best_checkpoint())
+        policy = Policy(self.base_model(device, dtype), self.run.adapter)
+        policy.load(weights)
+        return policy
+
+    @contextmanager
+    def _loading(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, ValueError) as error:
+            reason = str(error).strip().split("\n")[0]
+            if "trust_remote_code" in str(error):
+                reason = "it needs code from its own repository. Pass --trust-remote-code to run that code."
+            raise UserError(f"Cannot load the model '{self.base}': {reason}") from None
+
+
+def choose_device(name: str) -> torch.device:
+    if name == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        return torch.empty(0, device=name).device
+    except (RuntimeError, AssertionError, ImportError):
+        raise UserError(f"Device '{name}' is not available here. Try 'cpu' or 'cuda'.") from None
+
+
+def choose_dtype(name: Dtype, device: torch.device) -> torch.dtype:
+    """bfloat16 where the hardware multiplies it natively. Emulated, it is far slower than float32."""
+    if name != "auto":
+        return getattr(torch, name)
+    if device.type == "cuda":
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        native = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    return torch.bfloat16 if native else torch.float32
+
+
+@contextmanager
+def memory_advice(settings: str) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if not isinstance(error, torch.OutOfMemoryError) and "can't allocate memory" not in str(error):
+            raise
+        raise UserError(f"Out of memory. Try {settings}, or lower.") from None

@@ -1,0 +1,1 @@
+"""Records, splits, prompts, variants and answers. Nothing here imports torch."""

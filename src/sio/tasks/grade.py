@@ -1,0 +1,60 @@
+"""`sio grade`: a task's answer rule, applied to responses that came from anywhere."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from sio.errors import UserError
+from sio.storage import write_jsonl
+from sio.tasks.answers import RULES
+from sio.tasks.tables import Row, Table, cell_text, read_table
+
+
+@dataclass(frozen=True)
+class Grading:
+    share_correct: float
+    unparsable: int
+    checker_failures: int
+    rows: Sequence[dict[str, Any]] = field(repr=False)
+    """The file's rows, each with `extracted` and `correct`."""
+
+
+def grade(file: str | Path, *, response: str, target: str, answer: str = "math", out: str | Path | None = None) -> Grading:
+    """Grades the column `response` against `target`. A dotted name reaches into nested objects."""
+    if answer not in ("math", "text", "json"):
+        raise UserError(f"--answer is math, text or json, not '{answer}'.")
+    if out is not None and Path(out).resolve() == Path(file).resolve():
+        raise UserError("--out is the file being graded. Choose another.")
+    table, rule = read_table(Path(file)), RULES[answer]()
+    grades = []
+    for row, said, cell in zip(table.rows, _column(table, response), _column(table, target), strict=True):
+        if (gold := rule.gold(cell) if cell else None) is None:
+            raise UserError(f"{row.place}: the '{answer}' rule finds no answer in the target {cell[-60:]!r}.")
+        grades.append(rule.grade(said, gold[0]))
+    rows = [row.cells | {"extracted": g.answer, "correct": g.correct} for row, g in zip(table.rows, grades, strict=True)]
+    if out is not None:
+        write_jsonl(Path(out), rows)
+    return Grading(
+        sum(graded.correct for graded in grades) / len(grades),
+        sum(graded.answer is None for graded in grades),
+        sum(graded.checker_failed for graded in grades),
+        rows,
+    )
+
+
+def _column(table: Table, name: str) -> list[str]:
+    if table.find(name) or "." not in name:
+        return table.texts(table.column(name))
+    first, *inner = name.split(".")
+    column = table.column(first)
+
+    def nested(row: Row) -> str:
+        value = row.cells.get(column)
+        for key in inner:
+            if not isinstance(value, dict) or key not in value:
+                raise UserError(f"{row.place} has no '{name}'.")
+            value = value[key]
+        return cell_text(value)
+
+    return [nested(row) for row in table.rows]

@@ -1,0 +1,43 @@
+"""Case and space noise (Section 4.5). It changes tokens, and leaves alone whatever carries meaning."""
+
+import random
+import re
+from collections.abc import Collection
+
+RATE = 0.15
+"""The chance that each kind of noise touches a word."""
+
+_NUMBER_WORDS = (
+    "zero|one|two|three|four|five|six|seven|eight|nine|ten|eleven|twelve|[a-z]+teen|twenty|thirty|forty|"
+    "fifty|sixty|seventy|eighty|ninety|hundred|thousand|million|billion|half|twice|dozen"
+)
+_PROTECTED = [
+    r"```.*?(?:```|\Z)|`[^`]*`",
+    r"\[asy\].*?\[/asy\]",
+    r"\\begin\{(?P<environment>[^}]*)\}.*?\\end\{(?P=environment)\}",
+    r"\$\$.*?\$\$|\\\[.*?\\\]|\\\(.*?\\\)",
+    r"\$(?!\d[^$\\]*\$\d)(?:\\.|[^$\\])*\$",  # in "$5 and $6" the signs are money, not math
+    r"\\[a-zA-Z]+(?:\{(?:[^{}]|\{[^{}]*\})*\})*|\\.",
+    rf"\b(?i:{_NUMBER_WORDS})\b",
+]
+# A plain word stands alone. Acronyms, identifiers, addresses, short units and variables do not match.
+_WORD = r"(?<![^\s(\"])(?P<word>[A-Za-z][a-z]{2,})(?=[.,;:!?)\"]*(?:\s|\Z))"
+
+
+def add_noise(text: str, kinds: Collection[str], labels: Collection[str], rng: random.Random) -> str:
+    if "case" not in kinds and "space" not in kinds:
+        return text
+
+    def perturb(match: re.Match[str]) -> str:
+        word = match["word"]
+        if word is None:
+            return match[0]
+        if "case" in kinds and rng.random() < RATE:
+            word = "".join(letter.swapcase() if rng.random() < 0.5 else letter for letter in word)
+        if "space" in kinds and rng.random() < RATE:
+            cut = rng.randrange(1, len(word) + 1)
+            word = f"{word[:cut]} {word[cut:]}"
+        return word
+
+    spelled = [rf"(?<!\w)(?i:{re.escape(label)})(?!\w)" for label in sorted(labels, key=len, reverse=True)]
+    return re.sub("|".join([*_PROTECTED, *spelled, _WORD]), perturb, text, flags=re.DOTALL)

@@ -1,0 +1,92 @@
+"""A task: where its data is, how a row becomes a prompt, and how an answer is read."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import Field, field_validator
+
+from sio.settings import Settings, find_toml, given, read_toml
+from sio.tasks.answers import LabelRule
+
+_BUILT_IN = Path(__file__).parent / "builtin"
+_SOURCES = ("data", "test_data", "demos")
+
+
+class Task(Settings):
+    """What is left as None is inferred from the data."""
+
+    name: str | None = None
+    data: str | None = None
+    """A file, a folder or a hub id (`owner/name`, or `owner/name:subset`)."""
+    test_data: str | None = None
+    demos: str | None = None
+    """A file of demonstrations for every question. Its own order is the first variant."""
+    input: tuple[str, ...] | None = None
+    """The column that holds the question, or several."""
+    template: str | None = None
+    """Jinja over a row's columns, in place of `input`."""
+    target: str | None = None
+    labels: tuple[str, ...] | None = None
+    kind: Literal["choice", "generation"] | None = None
+    answer: Literal["label", "math", "text", "json"] | None = None
+    system: str | None = None
+    instruction: str | None = None
+    layout: Literal["turns", "block"] = "turns"
+    """Demonstrations as chat turns, or all in one user message."""
+    chat: bool = True
+    """Use the model's chat template, if it has one."""
+    thinking: bool = False
+    shots: int = Field(8, ge=0, le=1024)
+    noise: tuple[Literal["order", "case", "space"], ...] = Field(("order",), min_length=1)
+
+    @field_validator("input", "labels", "noise", mode="before")
+    @classmethod
+    def _split_commas(cls, value: Any) -> Any:
+        return [part.strip() for part in value.split(",")] if isinstance(value, str) else value
+
+    @field_validator(*_SOURCES, mode="before")
+    @classmethod
+    def _absolute(cls, value: Any) -> Any:
+        """So that a run folder finds its data from anywhere."""
+        if isinstance(value, str | Path):
+            path = Path(value).expanduser()
+            return str(path.resolve() if path.exists() else value)
+        return value
+
+    @field_validator("labels")
+    @classmethod
+    def _distinct(cls, labels: tuple[str, ...] | None) -> tuple[str, ...] | None:
+        if labels is not None and (len({x.casefold() for x in labels}) < max(2, len(labels)) or "" in labels):
+            raise ValueError("give two or more labels, all different and none empty")
+        return labels
+
+
+def task_fields(name: str | Path) -> dict[str, Any]:
+    """The settings in a task file, or of a built-in task."""
+    path = find_toml(name, _BUILT_IN, "task")
+    return {"name": path.stem, **anchored(read_toml(path), path.parent)}
+
+
+def anchored(fields: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+    """Paths in a file are relative to that file."""
+    paths = {key: folder / fields[key] for key in _SOURCES if isinstance(fields.get(key), str)}
+    return {**fields, **{key: path for key, path in paths.items() if path.exists()}}
+
+
+def build_task(task: str | Path | Task | None = None, **flags: Any) -> Task:
+    """A task, or none, with flags laid over it."""
+    if isinstance(task, Task):
+        fields = task.model_dump()
+    else:
+        fields = {} if task is None else task_fields(task)
+    flags = given(**flags)
+    if "data" in flags:
+        fields.pop("test_data", None)
+    if "labels" in flags and isinstance(task, Task) and task.instruction == LabelRule(task.labels or ()).instruction():
+        fields.pop("instruction")  # it lists the old labels
+    if "input" in flags:
+        fields.pop("template", None)
+    if flags.get("kind") == "choice":
+        fields.pop("answer", None)
+    return Task.parse(fields | flags)

@@ -1,0 +1,203 @@
+"""Rows of text from the files that people keep. No cell is ever guessed to be a number or missing."""
+
+import csv
+import io
+import json
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+from zipfile import BadZipFile
+
+from sio.errors import UserError
+from sio.storage import read_jsonl, read_text
+
+MAX_BYTES = 512 * 2**20
+
+
+class Row(NamedTuple):
+    place: str  # for messages: "train.csv, line 7"
+    cells: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Table:
+    name: str
+    rows: list[Row]
+    label_names: Mapping[str, Sequence[str]]
+    """The names that a hub data set gives to a column's integers."""
+
+    @property
+    def columns(self) -> list[str]:
+        return list(dict.fromkeys(column for row in self.rows for column in row.cells))
+
+    def find(self, name: str) -> str | None:
+        """The column with this name, in any case."""
+        columns = self.columns
+        return name if name in columns else next((c for c in columns if _fold(c) == _fold(name)), None)
+
+    def column(self, name: str) -> str:
+        if (found := self.find(name)) is None:
+            raise UserError(f"{self.name} has no column '{name}'. Its columns: {', '.join(self.columns)}.")
+        return found
+
+    def texts(self, column: str) -> list[str]:
+        return [cell_text(row.cells.get(column)) for row in self.rows]
+
+
+def cell_text(value: Any) -> str:
+    if value is None or value != value:  # NaN is how pandas writes an empty cell
+        return ""
+    if isinstance(value, float) and value.is_integer():
+        return str(int(value))
+    if isinstance(value, dict | list | bool):
+        return json.dumps(value, ensure_ascii=False, default=str)
+    return str(value).replace("\r\n", "\n").strip()
+
+
+def read_table(path: Path) -> Table:
+    if not path.is_file():
+        raise UserError(f"There is no file {path}.")
+    if path.suffix.lower() not in READERS:
+        raise UserError(f"Cannot tell what kind of file {path} is. sio reads {', '.join(READERS)}.")
+    if path.stat().st_size > MAX_BYTES:
+        raise UserError(f"{path} is over the limit of {MAX_BYTES >> 20} MiB. Use a sample of its rows.")
+    return make_table(path.name, READERS[path.suffix.lower()](path))
+
+
+def make_table(
+    name: str, records: Iterable[tuple[str, Any]], label_names: Mapping[str, Sequence[str]] | None = None
+) -> Table:
+    rows = []
+    for where, record in records:
+        place = f"{name}, {where}"
+        if not isinstance(record, dict):
+            raise UserError(f"{place} is not an object with named fields.")
+        cells = _flatten_conversation(place, record)
+        if any(map(cell_text, cells.values())):
+            rows.append(Row(place, cells))
+    if not rows:
+        raise UserError(f"{name} has no rows.")
+    return Table(name, rows, label_names or {})
+
+
+def numbered(records: Iterable[Any]) -> list[tuple[str, Any]]:
+    return [(f"row {number}", record) for number, record in enumerate(records, 1)]
+
+
+def _flatten_conversation(place: str, record: dict[str, Any]) -> dict[str, Any]:
+    """A chat `messages` row becomes the columns `input` and `output`."""
+    messages = record.get("messages")
+    if not isinstance(messages, list):
+        return record
+    roles = [m.get("role") if isinstance(m, dict) else None for m in messages]
+    if [role for role in roles if role != "system"] not in (["user"], ["user", "assistant"]):
+        raise UserError(f"{place}: `messages` must hold one user turn, then at most one assistant turn.")
+    names = {"system": "system", "user": "input", "assistant": "output"}
+    others = {column: value for column, value in record.items() if column != "messages"}
+    return others | {names[m["role"]]: m.get("content") for m in messages}
+
+
+def _fold(name: str) -> str:
+    return name.strip().casefold()
+
+
+def _read_jsonl(path: Path) -> list[tuple[str, Any]]:
+    return [(f"line {number}", value) for number, value in read_jsonl(path)]
+
+
+def _read_json(path: Path) -> list[tuple[str, Any]]:
+    try:
+        value = json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        if error.msg == "Extra data":  # `datasets` and pandas write JSON Lines under this suffix
+            return _read_jsonl(path)
+        raise UserError(f"{path}, line {error.lineno} is not valid JSON: {error.msg}.") from None
+    if not isinstance(value, list):
+        raise UserError(f"{path} must hold a list of rows, each an object with named fields.")
+    return numbered(value)
+
+
+def _read_delimited(path: Path) -> list[tuple[str, Any]]:
+    text = read_text(path)
+    csv.field_size_limit(MAX_BYTES)
+
+    def parse(delimiter: str) -> list[tuple[int, list[str]]]:
+        reader = csv.reader(io.StringIO(text), delimiter=delimiter, strict=True, skipinitialspace=True)
+        lines: list[tuple[int, list[str]]] = []
+        start = 1
+        try:
+            for cells in reader:
+                lines.append((start, cells))
+                start = reader.line_num + 1
+        except csv.Error:
+            if delimiter == "\t":  # TSV as GLUE writes it: a quote is just a character
+                return [(number, line.split("\t")) for number, line in enumerate(text.split("\n"), 1)]
+            raise UserError(
+                f'{path}, line {start} has a stray or unclosed quote. Inside quotes, write a quote as "".'
+            ) from None
+        return lines
+
+    # The header is the one line that holds no prose, so the delimiter is the one that all the first lines have.
+    head = [line for line in text[:65536].split("\n") if line.strip()][:50]
+    delimiter = max("\t,;|", key=lambda mark: (sum(mark in line for line in head), mark in "".join(head[:1])))
+    if not head or not any(delimiter in line for line in head[:4]):
+        delimiter = "\t" if path.suffix.lower() == ".tsv" else ","
+    return _under_header(path, "line", parse(delimiter))
+
+
+def _read_xlsx(path: Path) -> list[tuple[str, Any]]:
+    from openpyxl import load_workbook
+
+    try:
+        book = load_workbook(path, data_only=True)
+    except (BadZipFile, KeyError) as error:
+        raise UserError(f"{path} is not an Excel workbook ({error}).") from None
+    sheets = [sheet for sheet in book.worksheets if sheet.max_row > 1]
+    if len(sheets) > 1:
+        names = ", ".join(sheet.title for sheet in sheets)
+        raise UserError(f"{path} has several sheets with rows ({names}). Save the one you mean by itself.")
+    rows = [[cell_text(cell) for cell in row] for sheet in sheets for row in sheet.iter_rows(values_only=True)]
+    return _under_header(path, "row", list(enumerate(rows, 1)))
+
+
+def _read_parquet(path: Path) -> list[tuple[str, Any]]:
+    from pyarrow import ArrowException, parquet
+
+    try:
+        return numbered(parquet.read_table(path).to_pylist())
+    except (ArrowException, OSError) as error:
+        raise UserError(f"{path} is not a Parquet file ({error}).") from None
+
+
+def _under_header(path: Path, unit: str, lines: list[tuple[int, list[str]]]) -> list[tuple[str, Any]]:
+    """Names the cells by the header: the first line with several cells, so titles above it are skipped."""
+    lines = [(number, cells) for number, cells in lines if any(cell.strip() for cell in cells)]
+    filled = [sum(bool(cell.strip()) for cell in cells) for _, cells in lines[:10]]
+    start = next((index for index, count in enumerate(filled) if count > 1), 0)
+    header = [name.strip() for name in lines[start][1]] if lines else []
+    names = [_fold(name) for name in header if name]
+    if repeated := sorted({name for name in names if names.count(name) > 1}):
+        raise UserError(f"{path} has more than one column named '{repeated[0]}'.")
+    width = max((index + 1 for index, name in enumerate(header) if name), default=0)
+    records = []
+    for number, cells in lines[start + 1 :]:
+        if any(cell.strip() for cell in cells[width:]):
+            raise UserError(
+                f"{path}, {unit} {number} has more cells than the header on {unit} {lines[start][0]} "
+                f"({', '.join(filter(None, header))}). Put quotes around text that holds the delimiter."
+            )
+        if [cell.strip() for cell in cells] != header:  # files pasted together repeat it
+            records.append((f"{unit} {number}", {k: v for k, v in zip(header, cells, strict=False) if k}))
+    return records
+
+
+READERS: dict[str, Callable[[Path], list[tuple[str, Any]]]] = {
+    ".csv": _read_delimited,
+    ".tsv": _read_delimited,
+    ".json": _read_json,
+    ".jsonl": _read_jsonl,
+    ".ndjson": _read_jsonl,
+    ".parquet": _read_parquet,
+    ".xlsx": _read_xlsx,
+}

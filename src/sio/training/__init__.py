@@ -1,0 +1,1 @@
+"""Self-Inconsistency Optimization. Start reading at `loop.py`."""

@@ -1,0 +1,73 @@
+"""The groups of one optimiser step. They stay together in every epoch of a rollout."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from sio.model.config import Memory
+from sio.model.policy import Policy
+from sio.model.scoring import MicroBatch, teacher_force
+from sio.training.groups import TrainingGroup
+from sio.training.objective import MicroBatchObjective
+from sio.training.recipe import Objective
+
+
+class Batch:
+    def __init__(self, policy: Policy, groups: Sequence[TrainingGroup], objective: Objective, memory: Memory) -> None:
+        self.policy, self.groups, self.objective, self.memory = policy, groups, objective, memory
+        self.keep_reference = False
+        """Whether the reference's hidden states are kept for later epochs."""
+        self._reference: list[Tensor] | None = None
+        self._has_old = False
+
+    def reference_bytes(self) -> int:
+        tokens = sum(len(group.prompts) * int(group.lengths.sum()) for group in self.groups)
+        return tokens * self.policy.head.hidden_size * self.policy.model.dtype.itemsize
+
+    def record_old(self) -> None:
+        """Scores the responses in the very shapes of the update, so that an unchanged policy has ratio 1.
+
+        The batch that steps first can skip this: its own first pass is the old policy's.
+        """
+        with torch.no_grad():
+            for micro_batch in self._micro_batches():
+                MicroBatchObjective(self.policy.head, self.groups, micro_batch, self.objective).record_old()
+        self._has_old = True
+
+    def backward(self, scale: float) -> Counter[str]:
+        """Adds `scale` times the gradient of the sum of the groups' losses. Returns each term, as scaled."""
+        totals: Counter[str] = Counter()
+        references = self._references()
+        reference = next(references, None)
+        for micro_batch in self._micro_batches():
+            objective = MicroBatchObjective(self.policy.head, self.groups, micro_batch, self.objective)
+            if not self._has_old:
+                objective.record_old()
+            totals.update(objective.backward(reference, scale))
+            reference = next(references, None)
+        self._has_old = True
+        return totals
+
+    def _micro_batches(self) -> Iterator[MicroBatch]:
+        return teacher_force(self.policy.body, self.groups, self.memory.batch_tokens) if self.groups else iter(())
+
+    def _references(self) -> Iterator[Tensor]:
+        """The reference's hidden states for each micro-batch; none if DI has no weight."""
+        if not self.objective.di:
+            return
+        if self._reference is not None:
+            yield from (hidden.to(self.policy.device) for hidden in self._reference)
+            return
+        kept = []
+        micro_batches = self._micro_batches()
+        while True:
+            with self.policy.reference():  # left before each yield, since the policy runs in between
+                micro_batch = next(micro_batches, None)
+            if micro_batch is None:
+                break
+            if self.keep_reference:
+                kept.append(micro_batch.hidden.cpu())
+            yield micro_batch.hidden
+        self._reference = kept or None

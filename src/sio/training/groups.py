@@ -1,0 +1,107 @@
+"""The two kinds of group. They differ in how responses arise, and so in how GSPO weighs them.
+
+Each method takes the slice of responses that a micro-batch holds, and log-probs of shape [N, responses].
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from sio.losses.gspo import clipped_surrogate, group_advantages, sequence_ratio
+from sio.losses.penalties import off_label_loss
+from sio.model.forest import Ids
+from sio.model.scoring import Group
+from sio.training.recipe import Objective
+
+
+class PolicyTerms(NamedTuple):
+    """What depends on whole responses' log-probs. Over a group's slices, each sums to the group's value."""
+
+    gspo: Tensor
+    clipped: Tensor
+    off_label: Tensor
+
+
+class TrainingGroup(Group, ABC):
+    rewards: Tensor  # [responses]
+    temperatures: Tensor  # [responses]
+    scored: Tensor  # [N, responses]: where the policy terms need a log-prob
+
+    def __init__(self, prompts: Sequence[Ids], responses: Sequence[Ids], rewards: Sequence[float]) -> None:
+        super().__init__(prompts, responses)
+        self.rewards = torch.tensor(rewards, dtype=torch.float64)
+        self.lengths = torch.tensor([len(response) for response in responses])
+        # Filled from the policy that made the rollout, before any step changes it.
+        self.old = torch.zeros(len(prompts), len(responses), dtype=torch.float64)
+        self.di_weights = torch.full_like(self.old, 1 / len(prompts))
+
+    @abstractmethod
+    def shares(self) -> Tensor:
+        """How much of the group each response is: [responses], summing to one."""
+
+    @abstractmethod
+    def policy_terms(self, span: slice, log_probs: Tensor, objective: Objective) -> PolicyTerms: ...
+
+    def advantages(self) -> Tensor:
+        return group_advantages(self.rewards, self.shares())
+
+
+class SampledGroup(TrainingGroup):
+    """Each response was drawn under one variant at one temperature, and its ratio is taken there."""
+
+    def __init__(
+        self,
+        prompts: Sequence[Ids],
+        responses: Sequence[Ids],
+        rewards: Sequence[float],
+        drawn_under: Sequence[int],
+        temperatures: Sequence[float],
+    ) -> None:
+        super().__init__(prompts, responses, rewards)
+        self.temperatures = torch.tensor(temperatures, dtype=torch.float64)
+        self.scored = torch.arange(len(prompts))[:, None] == torch.tensor(drawn_under)
+
+    def shares(self) -> Tensor:
+        return torch.full_like(self.rewards, 1 / len(self.responses))
+
+    def policy_terms(self, span: slice, log_probs: Tensor, objective: Objective) -> PolicyTerms:
+        change = ((log_probs - self.old[:, span]) * self.scored[:, span]).sum(0)
+        ratio = sequence_ratio(change, self.lengths[span])
+        gspo, clipped = _weighted_gspo(ratio, self.advantages()[span], self.shares()[span], objective)
+        return PolicyTerms(gspo, clipped, torch.zeros_like(gspo))
+
+
+class ChoiceGroup(TrainingGroup):
+    """Every label is a response under every variant, weighted by its old probability: the limit of sampling.
+
+    A label is one action however many tokens spell it, so its ratio is that of its probability among the
+    labels. The first gradient is then exactly that of the expected reward.
+    """
+
+    divisible = False
+
+    def __init__(self, prompts: Sequence[Ids], labels: Sequence[Ids], gold: int | None, gold_share: float) -> None:
+        super().__init__(prompts, labels, [float(index == gold) for index in range(len(labels))])
+        self.gold_share = 0.0 if gold is None else gold_share
+        self.temperatures = torch.ones_like(self.rewards)
+        self.scored = torch.ones_like(self.old, dtype=torch.bool)
+
+    def shares(self) -> Tensor:
+        return self._weights().sum(0)
+
+    def policy_terms(self, span: slice, log_probs: Tensor, objective: Objective) -> PolicyTerms:
+        ratio = (log_probs.log_softmax(-1) - self.old.log_softmax(-1)).exp()
+        gspo, clipped = _weighted_gspo(ratio, self.advantages(), self._weights(), objective)
+        return PolicyTerms(gspo, clipped, off_label_loss(log_probs))
+
+    def _weights(self) -> Tensor:
+        """[N, labels]. Replay keeps a gradient on a gold label that the model has all but ruled out."""
+        return torch.lerp(self.old.softmax(-1), self.rewards, self.gold_share) / len(self.prompts)
+
+
+def _weighted_gspo(ratio: Tensor, advantages: Tensor, weights: Tensor, objective: Objective) -> tuple[Tensor, Tensor]:
+    surrogate = clipped_surrogate(ratio, advantages, objective.clip_low, objective.clip_high)
+    return -(weights * surrogate).sum(), (weights * (surrogate < ratio * advantages)).sum()

@@ -1,0 +1,122 @@
+"""L_SIO (Section 3.4) and its gradient, without ever holding a tokens x vocabulary tensor.
+
+1. A pass without gradient gives each response's log-prob. GSPO's clip needs the whole of it.
+2. The policy terms, a function of those few numbers, give each log-prob its slope.
+3. Chunk by chunk, the head runs again: DI, SI, L2 and slope x log-prob go backward to the hidden states.
+4. The hidden states' gradient goes through the body, once.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from sio.losses.divergences import distributional_inconsistency, generalized_jsd, reward_aligned_weights
+from sio.losses.penalties import value_l2
+from sio.losses.precision import precise
+from sio.model.head import Head
+from sio.model.scoring import MicroBatch, flatten, sum_by_response
+from sio.training.groups import TrainingGroup
+from sio.training.recipe import Objective
+
+
+class _Tokens(NamedTuple):
+    """What each response token brings to the objective. Tokens lie along the last dimension."""
+
+    ids: Tensor
+    shares: Tensor  # of the step's loss
+    temperatures: Tensor
+    slopes: Tensor  # [N, T]: d(policy terms) / d(log-prob)
+    di_weights: Tensor  # [N, T]
+
+
+class MicroBatchObjective:
+    def __init__(self, head: Head, groups: Sequence[TrainingGroup], batch: MicroBatch, objective: Objective) -> None:
+        self.head, self.batch, self.objective = head, batch, objective
+        self.parts = [(groups[index], span) for index, span in batch.parts]
+        self.hidden = batch.hidden.detach()
+        self.ids = flatten(batch.responses, self.hidden.device)
+        self.lengths = torch.tensor([len(response) for response in batch.responses])
+        self.temperatures = self._spread([group.temperatures[span] for group, span in self.parts])
+        scored = self._spread([group.scored[:, span] for group, span in self.parts]).bool()
+        self.log_probs = self._score(scored, self.temperatures)
+
+    def record_old(self) -> None:
+        """Takes the present policy as the old one."""
+        for (group, span), log_probs in zip(self.parts, self.log_probs, strict=True):
+            group.old[:, span] = log_probs
+        if self.objective.weights == "reward_aligned":
+            everywhere = self.hidden.new_ones(self.hidden.shape[:2], dtype=torch.bool)
+            for (group, span), log_probs in zip(self.parts, self._score(everywhere, None), strict=True):
+                means = log_probs / group.lengths[span]
+                group.di_weights[:, span] = reward_aligned_weights(means, group.advantages()[span])
+
+    def backward(self, reference: Tensor | None, scale: float) -> Counter[str]:
+        """Adds `scale` times this micro-batch's gradient, and returns its part of each term, as scaled."""
+        totals, slopes = self._policy_terms(scale)
+        tokens = _Tokens(
+            self.ids,
+            self._spread([scale * (group.shares() / group.lengths)[span] for group, span in self.parts]),
+            self.temperatures,
+            self._spread(slopes),
+            self._spread([group.di_weights[:, span] for group, span in self.parts]),
+        )
+        gradient = torch.empty_like(self.hidden)
+        for chunk in self.head.chunks(len(self.ids), len(self.hidden)):
+            hidden = self.hidden[:, chunk].requires_grad_()
+            own = _Tokens(*(values[..., chunk] for values in tokens))
+            pull, terms = self._token_terms(hidden, None if reference is None else reference[:, chunk], own)
+            sum((getattr(self.objective, name) * term for name, term in terms.items()), pull).backward()
+            assert hidden.grad is not None
+            gradient[:, chunk] = hidden.grad
+            totals.update({name: term.item() for name, term in terms.items()})
+        self.batch.hidden.backward(gradient)
+        return totals
+
+    def _policy_terms(self, scale: float) -> tuple[Counter[str], list[Tensor]]:
+        totals: Counter[str] = Counter()
+        slopes = []
+        for (group, span), scores in zip(self.parts, self.log_probs, strict=True):
+            log_probs = scores.clone().requires_grad_()
+            terms = group.policy_terms(span, log_probs, self.objective)
+            loss = scale * (self.objective.gspo * terms.gspo + self.objective.off_label * terms.off_label)
+            slopes += torch.autograd.grad(loss, log_probs)
+            totals.update({name: scale * term.item() for name, term in terms._asdict().items()})
+        return totals, slopes
+
+    def _token_terms(self, hidden: Tensor, reference: Tensor | None, tokens: _Tokens) -> tuple[Tensor, dict[str, Tensor]]:
+        """A stand-in with the policy terms' gradient, and the terms that are sums over tokens."""
+        prior_logits, posterior_logits = self.head.both(hidden)
+        posterior = posterior_logits.log_softmax(-1)
+        per_token = {"si": generalized_jsd(posterior)}
+        if reference is not None:
+            prior = posterior if self.head.value is None else prior_logits.log_softmax(-1)
+            base = self.head.prior(reference).log_softmax(-1)
+            per_token["di"] = distributional_inconsistency(prior, base, tokens.di_weights)
+        if (value := self.head.value) is not None:
+            per_token["l2"] = value_l2(value.activations(hidden), value.up.T @ value.up).mean(0)
+        tempered = posterior
+        if (tokens.temperatures != 1).any():
+            tempered = (posterior_logits / tokens.temperatures[:, None]).log_softmax(-1)
+        chosen = tempered.gather(-1, tokens.ids.expand(len(hidden), -1)[..., None]).squeeze(-1)
+        return (tokens.slopes * chosen).sum(), {name: tokens.shares @ term for name, term in per_token.items()}
+
+    def _score(self, wanted: Tensor, temperatures: Tensor | None) -> Sequence[Tensor]:
+        """For each part, the posterior's log-prob of each whole response, [N, responses]; zero where unwanted."""
+        variants = len(self.hidden)
+        rows = wanted.flatten().nonzero().squeeze(1)
+        log_probs = torch.zeros(wanted.numel(), dtype=torch.float64)
+        log_probs[rows.cpu()] = self.head.log_probs(
+            self.hidden.flatten(0, 1),
+            rows,
+            self.ids.repeat(variants)[rows],
+            None if temperatures is None else temperatures.repeat(variants),
+        ).to("cpu", torch.float64)
+        sums = sum_by_response(log_probs.view(variants, -1), self.batch.responses)
+        return sums.split([span.stop - span.start for _, span in self.parts], -1)
+
+    def _spread(self, by_part: Sequence[Tensor]) -> Tensor:
+        """From a value for each response to a value for each of its tokens."""
+        return torch.cat(list(by_part), -1).repeat_interleave(self.lengths, -1).to(precise(self.hidden[:0]))

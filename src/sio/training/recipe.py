@@ -1,0 +1,110 @@
+"""Every setting of a run. The defaults are those for a choice task with labels."""
+
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from sio.errors import UserError
+from sio.evaluation.measure import Protocol
+from sio.model.config import Adapter, Dtype, Memory
+from sio.settings import Settings, find_toml, merge, read_toml
+from sio.tasks.spec import Task, anchored, task_fields
+
+_SHIPPED = Path(__file__).parent / "recipes"
+
+
+class Rollout(Settings):
+    iterations: int = Field(80, ge=1)
+    questions: int = Field(8, ge=1)
+    """From each task, in each iteration."""
+    questions_per_draw: int = Field(8, ge=1)
+    """How many questions share one draw of demonstrations, and so the cost of reading it."""
+    variants: int = Field(2, ge=2)
+    samples: int = Field(14, ge=1)
+    """Responses drawn under each variant, in a generation task."""
+    temperatures: tuple[float, float] = (0.8, 1.2)
+    """A variant's samples are spread evenly over this range."""
+    max_new_tokens: int = Field(512, ge=1)
+    replay: int = Field(4, ge=0)
+    """Known-correct responses that join each group, in a generation task."""
+    gold_share: float = Field(0.25, ge=0, lt=1)
+    """Replay in a choice task: the share of a group that is given to the gold label."""
+    format_reward: float = Field(0.2, ge=0)
+    """A correct answer earns 1, and the right format this much more."""
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        if not 0 < self.temperatures[0] <= self.temperatures[1]:
+            raise ValueError("temperatures must be [low, high], above zero")
+        return self
+
+
+class Objective(Settings):
+    """gspo GSPO(posterior) + di DI(prior, reference) + si SI(posterior) + l2 ||z_v||^2."""
+
+    gspo: float = Field(1.0, ge=0)
+    di: float = Field(0.1, ge=0)
+    si: float = Field(3.0, ge=0)
+    l2: float = Field(5e-6, ge=0)
+    off_label: float = Field(0.1, ge=0)
+    """In a choice task, the weight on -log P(any label)."""
+    weights: Literal["uniform", "reward_aligned"] = "uniform"
+    """The variants' weights in DI."""
+    clip_low: float = Field(0.2, gt=0, lt=1)
+    clip_high: float = Field(0.2, gt=0)
+
+
+class Optimizer(Settings):
+    learning_rate: float = Field(1e-3, gt=0)
+    weight_decay: float = Field(0.1, ge=0)
+    warmup: float = Field(0.1, ge=0, le=1)
+    schedule: Literal["run", "iteration"] = "run"
+    """What one warm-up and cosine decay spans."""
+    epochs: int = Field(1, ge=1)
+    """Passes over each rollout."""
+    groups: int = Field(8, ge=1)
+    """Groups in one step."""
+    max_grad_norm: float = Field(1.0, gt=0)
+
+
+class Validation(Protocol):
+    questions: int = Field(64, ge=1)
+    """From each task."""
+    every: int = Field(40, ge=1)
+    """Iterations between validations. There is always one before the first and after the last."""
+
+
+class Recipe(Settings):
+    model: str
+    tasks: tuple[Task, ...] = Field(min_length=1)
+    use_labels: bool = True
+    """If false, only the demonstrations' targets are ever read."""
+    limit: int | None = Field(None, ge=1)
+    seed: int = 0
+    dtype: Dtype = "auto"
+    adapter: Adapter = Adapter()
+    rollout: Rollout = Rollout()
+    objective: Objective = Objective()
+    optimizer: Optimizer = Optimizer()
+    validation: Validation = Validation()
+    memory: Memory = Memory()
+
+    @model_validator(mode="after")
+    def _coherent(self) -> Self:
+        if not self.objective.gspo + self.objective.di + self.objective.si:
+            raise ValueError("With gspo, di and si all zero, there is nothing to train")
+        return self
+
+
+def read_recipe(name: str | Path) -> dict[str, Any]:
+    """A recipe's settings. An entry of `tasks` may build on a task file or built-in task, named by `task`."""
+    path = find_toml(name, _SHIPPED, "recipe")
+    fields = read_toml(path)
+    entries = fields.get("tasks", [])
+    if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
+        raise UserError(f"In {path}, write each task under [[tasks]].")
+    for index, entry in enumerate(entries):
+        base = anchored({"data": entry.pop("task")}, path.parent)["data"] if "task" in entry else None
+        entries[index] = merge(task_fields(base) if base else {}, anchored(entry, path.parent))
+    return fields

@@ -1,0 +1,70 @@
+"""From a recipe, flags and data to the full settings of a run."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from sio.errors import UserError
+from sio.settings import given, merge, nested
+from sio.tasks.dataset import TaskData, load_tasks
+from sio.tasks.questions import Question, sample
+from sio.tasks.spec import Task, build_task
+from sio.training.recipe import Recipe, read_recipe
+
+
+def resolve(
+    name: str | Path | None,
+    flags: Mapping[str, Any],
+    task: str | Path | Task | None,
+    task_flags: Mapping[str, Any],
+    settings: Mapping[str, Any],
+) -> tuple[Recipe, list[TaskData]]:
+    """Each layer overrides the last: the defaults for this kind of task, the recipe, flags, `--set`."""
+    overrides = merge(nested(given(**flags)), nested(settings))
+    chosen = merge({} if name is None else read_recipe(name), overrides)
+    if "model" not in chosen:
+        raise UserError("Say which model to train: --model NAME.")
+    listed = [Task.parse(entry) for entry in chosen.get("tasks", [])]
+    if task is None and len(listed) > 1 and task_flags.get("data") is not None:
+        raise UserError("The recipe has several tasks, so --data is ambiguous. Pick one with --task.")
+    bases = listed if task is None and listed else [task]
+    chosen["tasks"] = [build_task(base, **task_flags) for base in bases]
+    checked = Recipe.parse(chosen)  # refuses a mistyped key before any data is read
+
+    loaded = load_tasks(checked.tasks)
+    generation = any(data.task.kind == "generation" for data in loaded)
+    defaults = [] if checked.use_labels else [read_recipe("no-labels")]
+    defaults += [read_recipe("generation")] if generation else []
+    recipe = Recipe.parse(merge(*defaults, chosen, {"tasks": [data.task for data in loaded]}))
+
+    if not recipe.use_labels:
+        recipe = recipe.replace(objective={"gspo": 0.0})
+    if not recipe.objective.gspo:
+        # Without a reward nothing anchors z_v, and it would reach SI = 0 by always giving one answer.
+        recipe = recipe.replace(adapter={"value_head": False})
+    loaded = [_select(data, recipe) for data in loaded]
+    if recipe.limit is not None and "iterations" not in overrides.get("rollout", {}):
+        one_pass = math.ceil(max(len(data.train) for data in loaded) / recipe.rollout.questions)
+        recipe = recipe.replace(rollout={"iterations": min(recipe.rollout.iterations, one_pass)})
+    return recipe, loaded
+
+
+def _select(data: TaskData, recipe: Recipe) -> TaskData:
+    """The questions that the run uses. Without labels they lose their targets here, so none can leak."""
+
+    def usable(questions: list[Question]) -> list[Question]:
+        if recipe.use_labels:
+            return [question for question in questions if question.target is not None]
+        return [replace(question, target=None, solution=None) for question in questions]
+
+    train = sample(usable(data.train), recipe.limit, recipe.seed)
+    held_out = min(recipe.validation.questions, max(8, recipe.limit or recipe.validation.questions))
+    validation = sample(usable(data.validation), held_out, recipe.seed)
+    if not train or not validation:
+        advice = "Add rows." if usable(data.train) == data.train else "Add rows with targets, or pass --no-labels."
+        raise UserError(
+            f"{data.task.name} leaves {len(train)} questions to train on and {len(validation)} to validate on. {advice}"
+        )
+    return replace(data, train=train, validation=validation)

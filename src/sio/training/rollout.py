@@ -1,0 +1,106 @@
+"""From questions to groups of rewarded responses (Section 3.2)."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from sio import distributed
+from sio.evaluation.measure import grade
+from sio.model.codec import Codec, Item
+from sio.model.forest import Ids
+from sio.sampling import Request, Response, Sampler
+from sio.seeds import seed_of
+from sio.tasks.answers import Grade
+from sio.training.groups import ChoiceGroup, SampledGroup, TrainingGroup
+from sio.training.recipe import Recipe
+from sio.training.replay import Replay
+
+
+class Roller:
+    """One iteration's rollout."""
+
+    def __init__(self, recipe: Recipe, sampler: Sampler, replay: Replay, iteration: int) -> None:
+        self.settings, self.sampler, self.replay = recipe.rollout, sampler, replay
+        self.seed = (recipe.seed, iteration)
+        self.temperatures: list[float] = np.linspace(*self.settings.temperatures, self.settings.samples).tolist()
+        self.counts: Counter[str] = Counter()
+        self._correct: list[tuple[int, str, Ids]] = []
+
+    def roll_out(self, batches: Sequence[Sequence[Item]]) -> list[list[TrainingGroup]]:
+        """This process's groups for each batch. A group is whole before it is weighed; an empty one is gone."""
+        own = [
+            (number, position, item)
+            for number, batch in enumerate(batches)
+            for position, item in distributed.shard(list(enumerate(batch)))
+        ]
+        drawn = self._sample([item for *_, item in own])
+        groups: list[list[TrainingGroup]] = [[] for _ in batches]
+        for index, (number, position, item) in enumerate(own):
+            if index not in drawn:
+                groups[number].append(self._choice_group(item))
+            elif group := self._sampled_group(item, drawn[index], number * len(batches[0]) + position):
+                groups[number].append(group)
+        for _, key, response in sorted(distributed.gather(self._correct), key=lambda found: found[0]):
+            self.replay.add(key, response)
+        return groups
+
+    def statistics(self) -> dict[str, float]:
+        """Shares of the sampled responses, replay apart."""
+        counts = sum(distributed.gather([self.counts]), Counter[str]())
+        if not counts["sampled"]:
+            return {}
+        names = ("accuracy_reward", "format_reward", "discarded", "checker_failed")
+        return {name: counts[name] / counts["sampled"] for name in names}
+
+    def _sample(self, items: Sequence[Item]) -> dict[int, list[list[Response]]]:
+        """For each item of a generation task, by its index: the responses under each variant."""
+        by_codec: dict[Codec, list[int]] = {}
+        for index, item in enumerate(items):
+            if item.codec.data.task.kind == "generation":
+                by_codec.setdefault(item.codec, []).append(index)
+        drawn = {}
+        for codec, indices in by_codec.items():
+            requests = [request for index in indices for request in self._requests(items[index])]
+            responses = iter(self.sampler.sample(requests, codec, self.settings.max_new_tokens))
+            drawn |= {index: [next(responses) for _ in items[index].variants] for index in indices}
+        return drawn
+
+    def _requests(self, item: Item) -> list[Request]:
+        key, samples = item.question.key, range(self.settings.samples)
+        return [
+            Request(variant.ids, self.temperatures, [seed_of("rollout", self.seed, key, j, i) for i in samples])
+            for j, variant in enumerate(item.variants)
+        ]
+
+    def _choice_group(self, item: Item) -> ChoiceGroup:
+        codec, question, variants = item
+        gold = None if question.target is None else codec.data.rule.labels.index(question.target)
+        return ChoiceGroup([variant.ids for variant in variants], codec.labels, gold, self.settings.gold_share)
+
+    def _sampled_group(self, item: Item, drawn: list[list[Response]], rank: int) -> SampledGroup | None:
+        codec, question, variants = item
+        members: list[tuple[Ids, float, int, float]] = []
+        for under, responses in enumerate(drawn):
+            for response, temperature in zip(responses, self.temperatures, strict=True):
+                graded = grade(codec, question, response)
+                self.counts.update(
+                    sampled=1,
+                    discarded=not response.finished,
+                    accuracy_reward=graded.correct,
+                    format_reward=graded.formatted,
+                    checker_failed=graded.checker_failed,
+                )
+                if response.finished:
+                    members.append((response.ids, self._reward(graded), under, temperature))
+                if graded.correct:
+                    self._correct.append((rank, question.key, response.ids))
+        for turn, ids in enumerate(self.replay.responses(codec, question, self.settings.max_new_tokens)):
+            graded = grade(codec, question, Response(ids, finished=True))
+            if graded.correct:  # a gold solution is not, where the task asks for a thought before it
+                # The first variant rotates with the question, so a lone gold does not always go to one.
+                members.append((ids, self._reward(graded), (rank + turn) % len(variants), 1.0))
+        return SampledGroup([variant.ids for variant in variants], *zip(*members, strict=True)) if members else None
+
+    def _reward(self, graded: Grade) -> float:
+        return graded.correct + self.settings.format_reward * graded.formatted

@@ -1,0 +1,45 @@
+"""What each iteration asks, and how fast it learns: both are functions of the recipe alone."""
+
+import math
+from collections.abc import Sequence
+
+from sio.model.codec import Codec, Item
+from sio.tasks.questions import Question, sample
+from sio.training.recipe import Optimizer, Recipe
+
+
+class Schedule:
+    def __init__(self, recipe: Recipe, codecs: Sequence[Codec]) -> None:
+        self.recipe, self.codecs = recipe, codecs
+        self._passes: dict[Codec, tuple[int, list[Question]]] = {}
+
+    def batches(self, iteration: int) -> list[list[Item]]:
+        """The iteration's questions, step by step. Tasks take turns, a draw of demonstrations at a time."""
+        rollout, size = self.recipe.rollout, self.recipe.optimizer.groups
+        items = []
+        for first in range(0, rollout.questions, rollout.questions_per_draw):
+            for codec in self.codecs:
+                draw = ("train", self.recipe.seed, iteration, first, codec.data.task.name)
+                for question in self._questions(codec, iteration)[first : first + rollout.questions_per_draw]:
+                    items.append(codec.item(question, rollout.variants, rollout.max_new_tokens, *draw))
+        return [items[start : start + size] for start in range(0, len(items), size)]
+
+    def _questions(self, codec: Codec, iteration: int) -> list[Question]:
+        """The next questions of an endless series of shuffled passes over the training split."""
+        train = codec.data.train
+        count = min(self.recipe.rollout.questions, len(train))
+        questions = []
+        for index in range(iteration * count, (iteration + 1) * count):
+            number, place = divmod(index, len(train))
+            if codec not in self._passes or self._passes[codec][0] != number:
+                self._passes[codec] = number, sample(train, None, self.recipe.seed, "pass", number)
+            questions.append(self._passes[codec][1][place])
+        return questions
+
+
+def learning_rate(optimizer: Optimizer, step: int, steps: int) -> float:
+    """Linear warm-up, then cosine decay. No step gets zero, which would waste it."""
+    warmup = round(optimizer.warmup * steps)
+    if step < warmup:
+        return optimizer.learning_rate * (step + 1) / warmup
+    return optimizer.learning_rate * (1 + math.cos(math.pi * (step - warmup) / (steps - warmup))) / 2

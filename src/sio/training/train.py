@@ -1,0 +1,114 @@
+"""`sio train`: everything that can be checked without weights is checked first."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from sio import distributed
+from sio.errors import UserError
+from sio.evaluation.folder import REPORT
+from sio.evaluation.plan import Plan, plan_of
+from sio.evaluation.report import write_run_report
+from sio.model.codec import Codec
+from sio.model.config import Dtype
+from sio.model.policy import Policy
+from sio.model.runs import Run
+from sio.model.source import Source, choose_device, choose_dtype, memory_advice
+from sio.progress import log
+from sio.sampling.local import LocalSampler
+from sio.storage import locked
+from sio.tasks.spec import Task
+from sio.training.folder import RunFolder
+from sio.training.loop import Trainer
+from sio.training.resolve import resolve
+from sio.training.schedule import Schedule
+from sio.training.validation import Validator, describe
+
+
+@dataclass(frozen=True)
+class Training:
+    """A finished run. `before` and `after` are the validation metrics of the base model and of `best`."""
+
+    folder: Path
+    best: int
+    before: Mapping[str, Any]
+    after: Mapping[str, Any]
+    warnings: Sequence[str]
+
+
+def train(
+    model: str | Path | None = None,
+    *,
+    out: str | Path | None = None,
+    recipe: str | Path | None = None,
+    task: str | Path | Task | None = None,
+    no_labels: bool = False,
+    variants: int | None = None,
+    limit: int | None = None,
+    seed: int | None = None,
+    settings: Mapping[str, Any] | None = None,
+    dtype: Dtype | None = None,
+    device: str = "auto",
+    trust_remote_code: bool = False,
+    dry_run: bool = False,
+    **task_settings: Any,
+) -> Training | Plan:
+    """Trains `model` into the run folder `out`, or resumes the run that is there.
+
+    `task_settings` are the fields of `sio.Task`, such as `data`, `labels` and `shots`. `settings` overrides
+    the recipe by dotted key: `{"optimizer.epochs": 2}`. A dry run returns the `Plan`, and loads no weights.
+    """
+    if out is None and not dry_run:
+        raise UserError("Say where the run goes: --out DIR.")
+    flags = {
+        "model": model and str(model),
+        "use_labels": False if no_labels else None,
+        "rollout.variants": variants,
+        "limit": limit,
+        "seed": seed,
+        "dtype": dtype,
+    }
+    resolved, tasks = resolve(recipe, flags, task, task_settings, settings or {})
+    for data in tasks:
+        data.announce()
+    source = Source(resolved.model, trust_remote_code)
+    if source.run is not None:
+        raise UserError(f"{resolved.model} is a run folder. To train it further, export it and train the export.")
+    resolved = resolved.replace(model=source.base)
+    codecs = [Codec(source, data) for data in tasks]
+    schedule, validator = Schedule(resolved, codecs), Validator(resolved, codecs)
+    # Rendering every prompt now finds the one that is too long before hours are spent, not after.
+    asked = [item for i in range(resolved.rollout.iterations) for batch in schedule.batches(i) for item in batch]
+    if out is None or dry_run:
+        rollout = resolved.rollout
+        return plan_of(asked, rollout.samples, rollout.max_new_tokens, resolved.model_dump(mode="json"))
+
+    manifest = {
+        "recipe": resolved.model_dump(mode="json"),
+        "model_revision": source.revision,
+        "data_fingerprints": [data.fingerprint() for data in tasks],
+        "versions": {name: version(name) for name in ("sio-llm", "torch", "transformers", "peft")},
+        "trained_on": sorted({item.question.key for item in asked}),
+    }
+    del asked
+    folder = RunFolder(Path(out))
+    place = distributed.join(choose_device(device))
+    with ExitStack() as stack, memory_advice("--set memory.batch_tokens=1024 --set memory.checkpointing=true"):
+        distributed.on_main(lambda: stack.enter_context(locked(folder.path)))
+        distributed.on_main(lambda: folder.check(manifest))
+        base = source.base_model(place, choose_dtype(resolved.dtype, place))
+        log.info("Training %s on %s in %s.", resolved.model, place, str(base.dtype).removeprefix("torch."))
+        policy = Policy(base, resolved.adapter, resolved.seed)
+        if resolved.memory.checkpointing:
+            policy.body.checkpoint_layers()
+        distributed.on_main(lambda: folder.begin(manifest))
+        trainer = Trainer(policy, LocalSampler(policy, resolved.memory.sampling_rows), schedule, validator, folder)
+        trainer.run()
+        summary = Run(folder.path).summary()
+        verdict = f"On validation questions. Before: {describe(summary['before'])}. After: {describe(summary['after'])}."
+        report = folder.path / REPORT
+        distributed.on_main(lambda: write_run_report(report, resolved.model, verdict, summary["warnings"], trainer.state.log))
+    return Training(folder.path, summary["best"], summary["before"], summary["after"], summary["warnings"])
