@@ -7,12 +7,12 @@ from sio.errors import UserError
 
 if TYPE_CHECKING:
     from sio import losses
-    from sio.tour import demo
     from sio.evaluation.compare import compare
     from sio.evaluation.evaluate import evaluate
     from sio.model.export import export
     from sio.tasks.grade import grade
     from sio.tasks.spec import Task
+    from sio.tour import demo
     from sio.training.train import train
 
 __all__ = ["Task", "UserError", "compare", "demo", "evaluate", "export", "grade", "losses", "train"]

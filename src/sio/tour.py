@@ -14,7 +14,9 @@ from sio.training.train import train
 _SHORT_RUN = {"rollout.iterations": 40, "validation.questions": 24}
 
 
-def demo(out: str | Path = "demo", *, model: str | Path = "HuggingFaceTB/SmolLM2-135M-Instruct") -> Comparison:
+def demo(
+    out: str | Path = "demo", *, model: str | Path = "HuggingFaceTB/SmolLM2-135M-Instruct"
+) -> Comparison:
     """Leaves `tickets`, `before`, `run`, `after` and `comparison` in `out`. The same call again resumes."""
     out = Path(out)
     if not (out / "tickets").is_dir():

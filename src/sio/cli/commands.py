@@ -69,8 +69,12 @@ def train(
     recipe: Annotated[str | None, Argument(help="A TOML file, or a shipped recipe's name.")] = None,
     model: Annotated[str | None, Option(help="A hub id or a model folder.", metavar="NAME")] = None,
     out: o.Out = None,
-    no_labels: Annotated[bool, Option("--no-labels", help="Read no targets but the demonstrations'.")] = False,
-    settings: Annotated[list[str] | None, Option("--set", help="Override a setting.", metavar="KEY=VALUE")] = None,
+    no_labels: Annotated[
+        bool, Option("--no-labels", help="Read no targets but the demonstrations'.")
+    ] = False,
+    settings: Annotated[
+        list[str] | None, Option("--set", help="Override a setting.", metavar="KEY=VALUE")
+    ] = None,
     dry_run: o.DryRun = False,
     task: o.Task = None,
     data: o.Data = None,
@@ -112,7 +116,9 @@ def compare(
 def export(
     run: Annotated[Path, Argument(help="A run folder.")],
     out: Annotated[Path, Option(help="The folder to write.", metavar="DIR")],
-    dtype: Annotated[Literal["float32", "bfloat16", "float16"], Option(help="Of the merged weights.")] = "float32",
+    dtype: Annotated[
+        Literal["float32", "bfloat16", "float16"], Option(help="Of the merged weights.")
+    ] = "float32",
     adapter: Annotated[bool, Option("--adapter", help="Write a PEFT adapter, not merged weights.")] = False,
     trust_remote_code: o.TrustRemoteCode = False,
 ) -> None:

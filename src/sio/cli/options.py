@@ -31,10 +31,14 @@ Limit = Annotated[int | None, _data("Use a seeded random sample of the questions
 Seed = Annotated[int | None, _data("Seeds every random choice but the splits (default 0).", "N")]
 Raw = Annotated[bool, _data("Plain-text prompts, with no chat template.", "", "--raw")]
 
-Dtype = Annotated[Literal["auto", "float32", "bfloat16"] | None, _machine("By default, what the hardware is fast at.")]
+Dtype = Annotated[
+    Literal["auto", "float32", "bfloat16"] | None, _machine("By default, what the hardware is fast at.")
+]
 Device = Annotated[str, _machine("cpu, cuda or cuda:N.")]
 TrustRemoteCode = Annotated[bool, _machine("Run code from the model's repository.", "--trust-remote-code")]
 
 Out = Annotated[Path | None, Option(help="The folder to write.", metavar="DIR")]
 DryRun = Annotated[bool, Option("--dry-run", help="Show two variants and the job's size. Loads no weights.")]
-Require = Annotated[list[str] | None, Option(help="Exit with 1 unless this holds: 'flip_rate.high<=0.05'.", metavar="GATE")]
+Require = Annotated[
+    list[str] | None, Option(help="Exit with 1 unless this holds: 'flip_rate.high<=0.05'.", metavar="GATE")
+]

@@ -81,7 +81,9 @@ def _caveats(old: Evaluation, new: Evaluation, a: list[Record], b: list[Record])
     ]:
         if was != now:
             caveats.append(f"The evaluations differ in {name}: {was} and {now}.")
-    if old.settings["task"]["kind"] == "generation" and not (old.settings["responses_from"] or new.settings["responses_from"]):
+    if old.settings["task"]["kind"] == "generation" and not (
+        old.settings["responses_from"] or new.settings["responses_from"]
+    ):
         caveats.append(
             "Self-Inconsistency was taken on each model's own responses. To compare on the same text, "
             "evaluate with --responses-from."

@@ -66,7 +66,14 @@ def evaluate(
     codec = Codec(source, data)
     questions, left_out = choose_questions(data, source.run, limit, seed)
     items = [
-        codec.item(q, protocol.variants, protocol.max_new_tokens, "evaluation", seed, None if data.task.demos else q.key)
+        codec.item(
+            q,
+            protocol.variants,
+            protocol.max_new_tokens,
+            "evaluation",
+            seed,
+            None if data.task.demos else q.key,
+        )
         for q in questions
     ]
     place = distributed.join(choose_device(device))
@@ -98,7 +105,9 @@ def evaluate(
             log.info("%s already holds %d of the %d questions.", out, len(records), len(items))
         if remaining := items[len(records) :]:
             policy = source.policy(place, precision)
-            examiner = Examiner(policy, LocalSampler(policy, memory.sampling_rows), codec, protocol, memory, seed)
+            examiner = Examiner(
+                policy, LocalSampler(policy, memory.sampling_rows), codec, protocol, memory, seed
+            )
             for batch in examiner.measure(remaining, "Measuring", texts):
                 records += batch
                 if folder is not None:
@@ -114,7 +123,9 @@ def evaluate(
     return evaluation
 
 
-def _borrow_responses(folder: str | Path, items: Sequence[Item], settings: Mapping[str, Any]) -> dict[str, list[Ids]]:
+def _borrow_responses(
+    folder: str | Path, items: Sequence[Item], settings: Mapping[str, Any]
+) -> dict[str, list[Ids]]:
     """Another evaluation's responses, by question key: its very ids, if the vocabulary is the same."""
     other = Evaluation.load(folder)
     if settings["task"]["kind"] == "choice" or other.settings["task"]["kind"] == "choice":
@@ -123,11 +134,15 @@ def _borrow_responses(folder: str | Path, items: Sequence[Item], settings: Mappi
     texts = {}
     for codec, question, variants in items:
         if question.key not in records:
-            raise UserError(f"{folder} has no responses to {question.place}. Use the same data, --limit and --seed.")
+            raise UserError(
+                f"{folder} has no responses to {question.place}. Use the same data, --limit and --seed."
+            )
         seen = records[question.key].variants
         if other.settings["vocabulary"] == settings["vocabulary"]:
             texts[question.key] = response_ids(seen)
         else:
-            texts[question.key] = [codec.response(text) for variant in seen for text in variant.responses or ()]
+            texts[question.key] = [
+                codec.response(text) for variant in seen for text in variant.responses or ()
+            ]
         codec.check_fits(question, max(len(v.ids) for v in variants), max(map(len, texts[question.key])))
     return texts

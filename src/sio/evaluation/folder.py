@@ -45,7 +45,9 @@ class Evaluation:
             records = [Record.model_validate(row) for _, row in read_jsonl(folder / RECORDS)]
             metrics = {name: Estimate.model_validate(values) for name, values in stored["metrics"].items()}
         except (ValidationError, KeyError):
-            raise UserError(f"The evaluation in {folder} is damaged. Run it again with --overwrite.") from None
+            raise UserError(
+                f"The evaluation in {folder} is damaged. Run it again with --overwrite."
+            ) from None
         if len(records) != stored["questions"]:
             raise UserError(f"{folder / RECORDS} has {len(records)} of its {stored['questions']} questions.")
         return cls(metrics, stored["warnings"], records, read_stored(folder / SETTINGS))
@@ -69,7 +71,9 @@ class EvaluationFolder:
             for name in (METRICS, REPORT, RECORDS):
                 (self.path / name).unlink(missing_ok=True)
         elif self.records():
-            stored = {key: value for key, value in read_stored(self.path / SETTINGS).items() if key != "format"}
+            stored = {
+                key: value for key, value in read_stored(self.path / SETTINGS).items() if key != "format"
+            }
             if changed := differences(stored, settings):
                 raise UserError(
                     f"{self.path} holds another evaluation: {changed}. Choose another --out, or pass --overwrite."

@@ -26,13 +26,21 @@ def warnings_for(records: Sequence[Record], metrics: Mapping[str, Estimate]) -> 
         )
     targets = [record.target for record in records if record.target is not None]
     if not targets:
-        warnings.append("No question has a target (a label of -1 counts as none), so accuracy is unavailable.")
+        warnings.append(
+            "No question has a target (a label of -1 counts as none), so accuracy is unavailable."
+        )
     elif len(targets) < len(records):
-        warnings.append(f"Accuracy rests on the {len(targets)} of {len(records)} questions that have a target.")
+        warnings.append(
+            f"Accuracy rests on the {len(targets)} of {len(records)} questions that have a target."
+        )
     if len(targets) > 1 and len(set(targets)) == 1:
-        warnings.append(f"Every target is {targets[0]!r}, so accuracy means little. Are the real labels withheld?")
+        warnings.append(
+            f"Every target is {targets[0]!r}, so accuracy means little. Are the real labels withheld?"
+        )
     if (cut_off := metrics["cut_off_share"].value or 0) > 0.1:
-        warnings.append(f"{cut_off:.0%} of responses were cut off, and count as unparsable. Raise --max-new-tokens.")
+        warnings.append(
+            f"{cut_off:.0%} of responses were cut off, and count as unparsable. Raise --max-new-tokens."
+        )
     if (unparsable := metrics["unparsable_share"].value or 0) > 0.2:
         warnings.append(f"{unparsable:.0%} of responses have no parsable answer.")
     if (mass := metrics["label_mass"].value) is not None and mass < 0.5:
@@ -41,5 +49,7 @@ def warnings_for(records: Sequence[Record], metrics: Mapping[str, Estimate]) -> 
             "something else. --kind generation measures that."
         )
     if failures := sum(variant.checker_failures for record in records for variant in record.variants):
-        warnings.append(f"The answer checker failed or ran out of time on {failures} responses, scored as wrong.")
+        warnings.append(
+            f"The answer checker failed or ran out of time on {failures} responses, scored as wrong."
+        )
     return warnings

@@ -55,7 +55,11 @@ def change(name: str, before: Sequence[Record], after: Sequence[Record]) -> Chan
     value, low, high = _bootstrap(lambda counts: new(counts) - old(counts), len(before))
     # Five questions that all move one way do so by chance one time in sixteen.
     direction = (low > 0) - (high < 0) if len(before) > 5 else 0
-    verdicts: dict[int, Literal["better", "worse", "cannot tell"]] = {1: "better", -1: "worse", 0: "cannot tell"}
+    verdicts: dict[int, Literal["better", "worse", "cannot tell"]] = {
+        1: "better",
+        -1: "worse",
+        0: "cannot tell",
+    }
     verdict = verdicts[direction * metric.better] if metric.better else None
     return Change(**ends, difference=Estimate(value=value, low=low, high=high), verdict=verdict)
 

@@ -90,9 +90,15 @@ class Examiner:
             for index, variant in enumerate(variants)
         ]
         drawn = iter(self.sampler.sample(requests, self.codec, self.protocol.max_new_tokens))
-        seen = [[self._read(question, variant, next(drawn)) for variant in variants] for _, question, variants in items]
+        seen = [
+            [self._read(question, variant, next(drawn)) for variant in variants]
+            for _, question, variants in items
+        ]
         groups = [
-            Group([variant.ids for variant in variants], response_ids(own) if texts is None else texts[question.key])
+            Group(
+                [variant.ids for variant in variants],
+                response_ids(own) if texts is None else texts[question.key],
+            )
             for (_, question, variants), own in zip(items, seen, strict=True)
         ]
         divergences = self_inconsistency(self.policy, groups, self.memory.batch_tokens)
@@ -123,4 +129,6 @@ def response_ids(variants: Sequence[VariantRecord]) -> list[Ids]:
 
 
 def _record(question: Question, variants: list[VariantRecord], divergence: float) -> Record:
-    return Record(question=question.text, target=question.target, variants=variants, self_inconsistency=divergence)
+    return Record(
+        question=question.text, target=question.target, variants=variants, self_inconsistency=divergence
+    )

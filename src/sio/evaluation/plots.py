@@ -21,7 +21,9 @@ def shares_plot(series: Mapping[str, Mapping[str, Estimate]]) -> str:
     axes = figure.subplots()
     height = 0.75 / len(series)
     for index, (label, metrics) in enumerate(series.items()):
-        values, lows, highs = ([getattr(metrics[name], end) for name in names] for end in ("value", "low", "high"))
+        values, lows, highs = (
+            [getattr(metrics[name], end) for name in names] for end in ("value", "low", "high")
+        )
         places = [row + (index - (len(series) - 1) / 2) * height for row in range(len(names))]
         axes.barh(places, values, height, color=_COLOURS[len(series) - 1 - index], label=label)
         axes.hlines(places, lows, highs, color="#0f172a", linewidth=1.2)
@@ -40,7 +42,9 @@ def curves_plot(panels: Mapping[str, Sequence[tuple[float, float]]]) -> str:
     for index, (title, points) in enumerate(panels.items(), 1):
         axes = figure.add_subplot(rows, 2, index)
         iterations, values = zip(*points, strict=True)
-        axes.plot(iterations, values, color=_COLOURS[0], linewidth=1.2, marker="o" if len(points) < 25 else "")
+        axes.plot(
+            iterations, values, color=_COLOURS[0], linewidth=1.2, marker="o" if len(points) < 25 else ""
+        )
         axes.set_title(title, loc="left", fontsize=10)
         axes.set_xlabel("Iteration")
         if min(values) > 0 and max(values) > 30 * min(values):

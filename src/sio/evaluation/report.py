@@ -49,19 +49,29 @@ def write_comparison_report(path: Path, comparison: Comparison) -> None:
         subtitle=" \N{RIGHTWARDS ARROW} ".join(comparison.models),
         verdict=comparison_verdict(comparison),
         warnings=comparison.warnings,
-        plot=shares_plot({"Before": {n: c.before for n, c in changes}, "After": {n: c.after for n, c in changes}}),
+        plot=shares_plot(
+            {"Before": {n: c.before for n, c in changes}, "After": {n: c.after for n, c in changes}}
+        ),
         tables={"Metrics": changes_table(comparison.metrics)},
         cases=_flipped([{"Before": before, "After": after} for before, after in comparison.pairs]),
     )
 
 
-def write_run_report(path: Path, model: str, verdict: str, warnings: Sequence[str], log: Sequence[Mapping[str, Any]]) -> None:
+def write_run_report(
+    path: Path, model: str, verdict: str, warnings: Sequence[str], log: Sequence[Mapping[str, Any]]
+) -> None:
     """The paper's Figures 3 and 4, from a run's metrics log."""
     panels = {
-        title: [(line["iteration"], line[key]) for line in log if line["event"] == event and line.get(key) is not None]
+        title: [
+            (line["iteration"], line[key])
+            for line in log
+            if line["event"] == event and line.get(key) is not None
+        ]
         for title, (event, key) in _CURVES.items()
     }
-    plot = curves_plot({title: points for title, points in panels.items() if any(value for _, value in points)})
+    plot = curves_plot(
+        {title: points for title, points in panels.items() if any(value for _, value in points)}
+    )
     _write(path, title="Training run", subtitle=model, verdict=verdict, warnings=warnings, plot=plot)
 
 
@@ -71,6 +81,8 @@ def _flipped(cases: list[dict[str, Record]]) -> list[dict[str, Record]]:
 
 
 def _write(path: Path, **context: Any) -> None:
-    environment = Environment(loader=PackageLoader("sio.evaluation", "."), autoescape=True, undefined=StrictUndefined)
+    environment = Environment(
+        loader=PackageLoader("sio.evaluation", "."), autoescape=True, undefined=StrictUndefined
+    )
     blank = {"tables": {}, "cases": [], "prompt": None, "most": _MOST_QUESTIONS}
     write_text(path, environment.get_template("report.html.jinja").render(blank | context))

@@ -35,7 +35,9 @@ def choose_task(model: str | Path, task: str | Path | Task | None, flags: Mappin
     return load_task(build_task(Task(chat=first.chat, layout=first.layout, shots=first.shots), **flags))
 
 
-def choose_questions(data: TaskData, run: Run | None, limit: int | None, seed: int) -> tuple[list[Question], list[str]]:
+def choose_questions(
+    data: TaskData, run: Run | None, limit: int | None, seed: int
+) -> tuple[list[Question], list[str]]:
     """The test questions, and the keys of those left out because the run was trained on them."""
     if limit is not None and limit < 1:
         raise UserError("--limit must be at least 1.")
@@ -43,6 +45,10 @@ def choose_questions(data: TaskData, run: Run | None, limit: int | None, seed: i
     trained = run.trained_on if run is not None else frozenset()
     questions = [question for question in drawn if question.key not in trained]
     if not questions:
-        cause = "the run was trained on all of them" if drawn else "a fifth of the rows are held out, and that is none"
+        cause = (
+            "the run was trained on all of them"
+            if drawn
+            else "a fifth of the rows are held out, and that is none"
+        )
         raise UserError(f"There are no test questions: {cause}. Add rows, or give --test-data FILE.")
     return questions, [question.key for question in drawn if question.key in trained]

@@ -49,7 +49,9 @@ def changes_table(metrics: Mapping[str, Change]) -> Table:
             METRICS[name].title,
             _number(item.before.value),
             _number(item.after.value),
-            f"{item.difference.value / item.before.value:+.0%}" if item.difference.value and item.before.value else "",
+            f"{item.difference.value / item.before.value:+.0%}"
+            if item.difference.value and item.before.value
+            else "",
             _interval(item.difference),
             item.verdict or "",
         ]

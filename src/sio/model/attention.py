@@ -60,7 +60,9 @@ class ForestAttention:
             ]
         outputs = []
         for block, (seen, mask) in zip(queries.split(size, 2), self.blocks[scoring.window], strict=True):
-            keys, values = keys_values.index_select(2, seen)[:, :, None].expand(-1, -1, block.shape[1], -1, -1)
+            keys, values = keys_values.index_select(2, seen)[:, :, None].expand(
+                -1, -1, block.shape[1], -1, -1
+            )
             if scoring.softcap is None:
                 outputs.append(scaled_dot_product_attention(block, keys, values, mask, scale=scoring.scale))
             else:

@@ -53,7 +53,9 @@ class Body:
             branches = [Branch(prompt[:-1], prompt[-1:] + reply[:-1]) for prompt, reply in pairs]
             attention = ForestAttention(Forest(branches, prefixes.forest), prefixes.past)
         forest = attention.forest
-        rows = [forest.paths[branch][-len(reply) :] for branch, (_, reply) in zip(branches, pairs, strict=True)]
+        rows = [
+            forest.paths[branch][-len(reply) :] for branch, (_, reply) in zip(branches, pairs, strict=True)
+        ]
         states = self.packed(forest.tokens, forest.positions, attention)
         return states, torch.as_tensor(np.concatenate(rows) - forest.offset, device=self.device)
 
@@ -74,7 +76,11 @@ class Body:
     @torch.no_grad()
     def try_sharing_prefixes(self, tolerance: float) -> None:
         """Switches to forest attention if it reproduces the model's own on a probe."""
-        pairs: list[Pair] = [((5, 6, 7, 8), (9, 10, 11)), ((5, 6, 7, 8), (12, 13, 14)), ((5, 15, 16), (17, 18))]
+        pairs: list[Pair] = [
+            ((5, 6, 7, 8), (9, 10, 11)),
+            ((5, 6, 7, 8), (12, 13, 14)),
+            ((5, 15, 16), (17, 18)),
+        ]
         expected, _ = self.states(pairs)
         self.shares_prefixes = True
         self.decoder.config._attn_implementation = IMPLEMENTATION

@@ -30,7 +30,9 @@ def write_card(folder: Path, run: Run, adapter: bool, gap: float, has_chat_templ
     formats = [_prompt_format(task, task.chat and has_chat_template) for task in run.tasks]
     write_stored(folder / "prompt_format.json", {"tasks": formats})
     local = Path(run.base_model).is_absolute()
-    environment = Environment(loader=PackageLoader("sio.model", "."), undefined=StrictUndefined, trim_blocks=True)
+    environment = Environment(
+        loader=PackageLoader("sio.model", "."), undefined=StrictUndefined, trim_blocks=True
+    )
     card = environment.get_template("card.md.jinja").render(
         base=Path(run.base_model).name if local else run.base_model,
         local=local,

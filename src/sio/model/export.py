@@ -78,7 +78,9 @@ def export(
 
     warnings = list(summary["warnings"])
     if summary["completed"] < summary["iterations"]:
-        warnings.append(f"The run is unfinished: this is its best checkpoint up to iteration {summary['completed']}.")
+        warnings.append(
+            f"The run is unfinished: this is its best checkpoint up to iteration {summary['completed']}."
+        )
     if gap > max(0.1 * update, 1e-3):
         advice = " Export with --dtype float32." if dtype != "float32" and not adapter else ""
         warnings.append(
@@ -122,7 +124,9 @@ def _as_peft(policy: Policy, adapter: Adapter, base: PreTrainedModel) -> PeftMod
 
 
 @torch.no_grad()
-def _reloaded_logits(folder: Path, source: Source, adapter: bool, probe: Sequence[int], trust: bool) -> Tensor:
+def _reloaded_logits(
+    folder: Path, source: Source, adapter: bool, probe: Sequence[int], trust: bool
+) -> Tensor:
     """From the files, by the route that a user without sio would take."""
     if adapter:
         model = PeftModel.from_pretrained(source.base_model(_CPU, torch.float32), folder, torch_device="cpu")

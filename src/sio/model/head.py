@@ -53,7 +53,9 @@ class Head:
         return [slice(start, start + size) for start in range(0, tokens, size)]
 
     @torch.no_grad()
-    def log_probs(self, states: Tensor, rows: Tensor, tokens: Tensor, temperatures: Tensor | None = None) -> Tensor:
+    def log_probs(
+        self, states: Tensor, rows: Tensor, tokens: Tensor, temperatures: Tensor | None = None
+    ) -> Tensor:
         """The posterior's log-prob of each token after its row of `states`. A row is unembedded once.
 
         [R, H], [T], [T], [R] -> [T].

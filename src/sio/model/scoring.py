@@ -77,7 +77,9 @@ def label_log_probs(policy: Policy, prompts: Sequence[Ids], labels: Sequence[Ids
     copies = 1 if body.shares_prefixes else len(labels)
     scores: dict[Ids, Tensor] = {}
     # Sorted, prompts that share demonstrations fall in the same pass.
-    for batch in _fill(sorted(set(prompts)), lambda ps: copies * body.cost(ps) + label_cost * len(ps), budget):
+    for batch in _fill(
+        sorted(set(prompts)), lambda ps: copies * body.cost(ps) + label_cost * len(ps), budget
+    ):
         states, rows = body.states([(prompt, label) for prompt in batch for label in labels])
         log_probs = policy.head.log_probs(states, rows, tokens.repeat(len(batch))).view(len(batch), -1)
         scores.update(zip(batch, sum_by_response(log_probs, labels).cpu(), strict=True))
@@ -90,9 +92,13 @@ def self_inconsistency(policy: Policy, groups: Sequence[Group], budget: int) -> 
     totals = [0.0] * len(groups)
     for parts, responses, hidden in teacher_force(policy.body, groups, budget):
         chunks = policy.head.chunks(hidden.shape[1], len(hidden))
-        jsd = torch.cat([generalized_jsd(policy.head.posterior(hidden[:, c]).log_softmax(-1)) for c in chunks])
+        jsd = torch.cat(
+            [generalized_jsd(policy.head.posterior(hidden[:, c]).log_softmax(-1)) for c in chunks]
+        )
         owners = [part.group for part in parts for _ in range(part.span.start, part.span.stop)]
-        for owner, response, total in zip(owners, responses, sum_by_response(jsd, responses).tolist(), strict=True):
+        for owner, response, total in zip(
+            owners, responses, sum_by_response(jsd, responses).tolist(), strict=True
+        ):
             totals[owner] += total / len(response) / len(groups[owner].responses)
     return totals
 
@@ -113,10 +119,16 @@ def _units(index: int, group: Group) -> list[Part]:
 
 
 def _run(body: Body, groups: Sequence[Group], parts: list[Part], prefixes: Prefixes | None) -> MicroBatch:
-    members = [(groups[index].prompts, reply) for index, span in parts for reply in groups[index].responses[span]]
+    members = [
+        (groups[index].prompts, reply) for index, span in parts for reply in groups[index].responses[span]
+    ]
     variants = len(members[0][0])
-    states, rows = body.states([(prompts[j], reply) for j in range(variants) for prompts, reply in members], prefixes)
-    return MicroBatch(parts, [reply for _, reply in members], states.index_select(0, rows).unflatten(0, (variants, -1)))
+    states, rows = body.states(
+        [(prompts[j], reply) for j in range(variants) for prompts, reply in members], prefixes
+    )
+    return MicroBatch(
+        parts, [reply for _, reply in members], states.index_select(0, rows).unflatten(0, (variants, -1))
+    )
 
 
 def _fill(items: Iterable[T], cost: Callable[[list[T]], int], budget: int) -> Iterator[list[T]]:

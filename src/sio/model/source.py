@@ -1,5 +1,6 @@
 """Where a model comes from: a hub id, a model folder or a run folder."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -25,10 +26,16 @@ from sio.seeds import digest
 class Source:
     """Opening one reads the config and the tokenizer, and no weights."""
 
-    def __init__(self, name: str | Path, trust_remote_code: bool = False, revision: str | None = None) -> None:
+    def __init__(
+        self, name: str | Path, trust_remote_code: bool = False, revision: str | None = None
+    ) -> None:
         self.run = Run(Path(name)) if Run.exists(Path(name)) else None
         if self.run is not None:
             name, revision = self.run.base_model, self.run.revision
+        if not Path(name).is_dir() and not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", str(name)):
+            raise UserError(
+                f"Cannot load the model '{name}': there is no folder of that name, and it is no hub id."
+            )
         self.base = str(Path(name).resolve()) if Path(name).is_dir() else str(name)
         self._options: dict[str, Any] = {"revision": revision, "trust_remote_code": trust_remote_code}
         with self._loading():
@@ -44,7 +51,9 @@ class Source:
         files = sorted(Path(self.base).glob("*.safetensors"))
         if self.run is not None:
             files.append(self.run.best_checkpoint())
-        return digest(self.revision, [(file.name, file.stat().st_mtime_ns) for file in files if file.exists()])
+        return digest(
+            self.revision, [(file.name, file.stat().st_mtime_ns) for file in files if file.exists()]
+        )
 
     def stop_ids(self) -> set[int]:
         """Every id that ends a response. Gemma, for one, declares its turn's end in one file only."""

@@ -16,7 +16,8 @@ class PromptCache:
     def __init__(self, prompt: KeysValues, rows: int) -> None:
         self.prompt, self.rows = prompt, rows
         self.own: KeysValues = {
-            layer: cached.new_empty(2, cached.shape[1], rows, 0, cached.shape[3]) for layer, cached in prompt.items()
+            layer: cached.new_empty(2, cached.shape[1], rows, 0, cached.shape[3])
+            for layer, cached in prompt.items()
         }
 
     def keep(self, alive: Sequence[bool]) -> None:
@@ -49,6 +50,10 @@ class DecodingAttention:
 
     def __call__(self, layer: nn.Module, queries: Tensor, keys_values: Tensor, scoring: Scoring) -> Tensor:
         sizes = [cache.rows for cache in self.caches]
-        pieces = zip(self.caches, queries.transpose(1, 2).split(sizes, 1), keys_values.split(sizes, 2), strict=True)
-        outputs = [cache.attend(layer, own.contiguous(), new, scoring, self.step) for cache, own, new in pieces]
+        pieces = zip(
+            self.caches, queries.transpose(1, 2).split(sizes, 1), keys_values.split(sizes, 2), strict=True
+        )
+        outputs = [
+            cache.attend(layer, own.contiguous(), new, scoring, self.step) for cache, own, new in pieces
+        ]
         return torch.cat(outputs, 1).transpose(1, 2)

@@ -79,7 +79,9 @@ class LocalSampler:
         def force(_: Tensor, scores: Tensor) -> Tensor:
             # From hidden states, since `scores` lack z_v and carry the model's own sampling defaults.
             alive = [not row.finished for row in rows]
-            _extend([row for row in rows if not row.finished], policy.head.posterior(newest.pop()[alive]), codec)
+            _extend(
+                [row for row in rows if not row.finished], policy.head.posterior(newest.pop()[alive]), codec
+            )
             chosen = torch.tensor([[row.tokens[-1]] for row in rows], device=scores.device)
             return torch.full_like(scores, -torch.inf).scatter(1, chosen, 0.0)
 

@@ -64,7 +64,9 @@ def _serve() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to report
 
     def parse(latex: str) -> list[object]:
-        return math_verify.parse(rf"$\boxed{{{latex}}}$", [math_verify.LatexExtractionConfig()], parsing_timeout=None)
+        return math_verify.parse(
+            rf"$\boxed{{{latex}}}$", [math_verify.LatexExtractionConfig()], parsing_timeout=None
+        )
 
     def check(answer: str, target: str) -> bool | None:
         try:

@@ -71,12 +71,19 @@ def load_task(task: Task) -> TaskData:
     rule = RULES[task.answer or "text"](task.labels or ())
     reader = _Reader(task, rule, tables)
 
-    splits = {"demonstration": reader.questions(fixed), "test": reader.questions(test), "train": [], "validation": []}
+    splits = {
+        "demonstration": reader.questions(fixed),
+        "test": reader.questions(test),
+        "train": [],
+        "validation": [],
+    }
     if unanswered := [question for question in splits["demonstration"] if question.target is None]:
         raise UserError(f"{unanswered[0].place} has no target, and every demonstration needs one.")
     for question in reader.questions(main):
         split = split_of(question)
-        given_apart = (split == "test" and test) or (split == "demonstration" and (fixed or not question.target))
+        given_apart = (split == "test" and test) or (
+            split == "demonstration" and (fixed or not question.target)
+        )
         splits["train" if given_apart else split].append(question)
 
     pool = len(splits["demonstration"])
@@ -142,7 +149,9 @@ class _Reader:
     def warnings(self) -> list[str]:
         warnings = []
         if self.blank:
-            warnings.append(f"Rows with no input were left out: {len(self.blank)}, the first at {self.blank[0]}.")
+            warnings.append(
+                f"Rows with no input were left out: {len(self.blank)}, the first at {self.blank[0]}."
+            )
         if self.conflicts:
             warnings.append(
                 f"Rows that repeat a question with another target were left out: {len(self.conflicts)}, "
@@ -152,7 +161,9 @@ class _Reader:
         if self.names and (unused := [label for label in labels if label not in self.names.values()]):
             warnings.append(f"No row has these labels: {', '.join(unused)}.")
         if labels and all(as_integer(label) is not None for label in labels):
-            warnings.append("The labels are bare integers. Name them with --labels, so the model can read them.")
+            warnings.append(
+                "The labels are bare integers. Name them with --labels, so the model can read them."
+            )
         return warnings
 
     def _targets(self, table: Table) -> list[str]:
@@ -164,10 +175,14 @@ class _Reader:
             return None, None
         if self.names is None:
             if (gold := self.rule.gold(cell)) is None:
-                raise UserError(f"{row.place}: the '{self.task.answer}' rule finds no answer in {cell[-60:]!r}.")
+                raise UserError(
+                    f"{row.place}: the '{self.task.answer}' rule finds no answer in {cell[-60:]!r}."
+                )
             return gold
         if cell not in self.names:
-            raise UserError(f"{row.place}: {cell[:60]!r} is not among the labels ({', '.join(self.rule.labels)}).")
+            raise UserError(
+                f"{row.place}: {cell[:60]!r} is not among the labels ({', '.join(self.rule.labels)})."
+            )
         return self.names[cell], self.names[cell]
 
     def _renderer(self, table: Table) -> Callable[[Row], str]:
@@ -176,7 +191,9 @@ class _Reader:
         columns = {name: table.column(name) for name in self.task.input or ()}
 
         def render(row: Row) -> str:
-            texts = {name: text for name, column in columns.items() if (text := cell_text(row.cells.get(column)))}
+            texts = {
+                name: text for name, column in columns.items() if (text := cell_text(row.cells.get(column)))
+            }
             return "\n".join(f"{name}: {text}" if len(columns) > 1 else text for name, text in texts.items())
 
         return render
@@ -184,7 +201,9 @@ class _Reader:
 
 def _template_renderer(source: str) -> Callable[[Row], str]:
     try:
-        template = ImmutableSandboxedEnvironment(undefined=StrictUndefined, finalize=cell_text).from_string(source)
+        template = ImmutableSandboxedEnvironment(undefined=StrictUndefined, finalize=cell_text).from_string(
+            source
+        )
     except TemplateError as error:
         raise UserError(f"The task's template is not valid Jinja: {error}.") from None
 

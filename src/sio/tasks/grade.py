@@ -20,7 +20,9 @@ class Grading:
     """The file's rows, each with `extracted` and `correct`."""
 
 
-def grade(file: str | Path, *, response: str, target: str, answer: str = "math", out: str | Path | None = None) -> Grading:
+def grade(
+    file: str | Path, *, response: str, target: str, answer: str = "math", out: str | Path | None = None
+) -> Grading:
     """Grades the column `response` against `target`. A dotted name reaches into nested objects."""
     if answer not in ("math", "text", "json"):
         raise UserError(f"--answer is math, text or json, not '{answer}'.")
@@ -32,7 +34,10 @@ def grade(file: str | Path, *, response: str, target: str, answer: str = "math",
         if (gold := rule.gold(cell) if cell else None) is None:
             raise UserError(f"{row.place}: the '{answer}' rule finds no answer in the target {cell[-60:]!r}.")
         grades.append(rule.grade(said, gold[0]))
-    rows = [row.cells | {"extracted": g.answer, "correct": g.correct} for row, g in zip(table.rows, grades, strict=True)]
+    rows = [
+        row.cells | {"extracted": g.answer, "correct": g.correct}
+        for row, g in zip(table.rows, grades, strict=True)
+    ]
     if out is not None:
         write_jsonl(Path(out), rows)
     return Grading(

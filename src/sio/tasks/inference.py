@@ -14,7 +14,18 @@ from sio.tasks.tables import Table
 
 MAX_LABELS = 200
 
-_INPUTS = {"input", "text", "question", "sentence", "problem", "prompt", "query", "message", "review", "content"}
+_INPUTS = {
+    "input",
+    "text",
+    "question",
+    "sentence",
+    "problem",
+    "prompt",
+    "query",
+    "message",
+    "review",
+    "content",
+}
 _TARGETS = {"target", "label", "answer", "output", "category", "class", "intent", "completion", "response"}
 _BOOKKEEPING = re.compile(r"(.*[_ ])?(id|idx|index)|system|unnamed: \d+", re.IGNORECASE)
 

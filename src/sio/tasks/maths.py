@@ -9,7 +9,9 @@ _BOX = re.compile(r"\\(?:boxed|fbox)\s*")
 _MARKED = re.compile(r"(?:^####|^A:|\banswer(?: is:?|:))[ \t]*(.+)$", re.IGNORECASE | re.MULTILINE)
 _CALCULATOR_NOTE = re.compile(r"<<[^<>]*>>")
 _DECIMAL = r"(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d*)?|\.\d+"
-_DECORATION = re.compile(r"\\(?:left|right|displaystyle)(?![a-zA-Z])|(?<!\\)\\[!,;: ]|\\?[$%]|\^\{?\\circ\}?|[°€£~]")
+_DECORATION = re.compile(
+    r"\\(?:left|right|displaystyle)(?![a-zA-Z])|(?<!\\)\\[!,;: ]|\\?[$%]|\^\{?\\circ\}?|[°€£~]"
+)
 _TEXT = re.compile(r"\\(?:text|textbf|textrm|mathrm|mathbf|mbox)\s*\{([^{}]*)\}")
 _WORDS_AFTER = re.compile(r"(.*?[\d}])\s+((?:[a-zA-Z]{2,}\.?\s*)+)(?:\^\{?[23]\}?)?")
 # After a number these change its value or hedge it, so they are not a unit to drop.
@@ -43,7 +45,9 @@ def final_answer(response: str) -> str | None:
     elif marked := _MARKED.findall(response):
         answer = marked[-1].strip(" *")
     else:
-        answer = response if len(response) < _LONGEST_ANSWER and _number(_tidy(response)) is not None else None
+        answer = (
+            response if len(response) < _LONGEST_ANSWER and _number(_tidy(response)) is not None else None
+        )
     return answer if answer and len(answer) <= _LONGEST_ANSWER else None
 
 
@@ -59,7 +63,11 @@ def equivalent(answer: str, target: str) -> bool | None:
     if answer == target:
         return True
     # Numbers are compared exactly, and words are not algebra: math-verify would round the one and drop the other.
-    if all(_number(text) is not None for text in (answer, target)) or _has_words(answer) or _has_words(target):
+    if (
+        all(_number(text) is not None for text in (answer, target))
+        or _has_words(answer)
+        or _has_words(target)
+    ):
         return False
     return verify(answer, target)
 

@@ -35,7 +35,9 @@ class Prompt(NamedTuple):
 
     def _block(self) -> str:
         # No space after the last cue: it belongs to the response's first token.
-        shown = [f"{INPUT_CUE} {question}\n{OUTPUT_CUE} {response}" for question, response in self.demonstrations]
+        shown = [
+            f"{INPUT_CUE} {question}\n{OUTPUT_CUE} {response}" for question, response in self.demonstrations
+        ]
         return _join(self.task.instruction, *shown, f"{INPUT_CUE} {self.question}\n{OUTPUT_CUE}")
 
 

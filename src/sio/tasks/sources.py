@@ -60,7 +60,9 @@ def _read_hub(source: str) -> dict[str, list[Table]]:
             loaded = datasets.load_dataset(repository, subset or None)
         except Exception as error:  # the hub client, HTTP and each file format raise their own kinds
             reason = str(error).strip().split("\n")[0]
-            raise UserError(f"'{source}' is no local file, and loading it from the hub failed: {reason}") from None
+            raise UserError(
+                f"'{source}' is no local file, and loading it from the hub failed: {reason}"
+            ) from None
         for split, rows in loaded.items():
             names = {c: f.names for c, f in rows.features.items() if isinstance(f, datasets.ClassLabel)}
             # GLUE withholds its test labels as -1, which leaves its validation split to test on.

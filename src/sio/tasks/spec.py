@@ -83,7 +83,11 @@ def build_task(task: str | Path | Task | None = None, **flags: Any) -> Task:
     flags = given(**flags)
     if "data" in flags:
         fields.pop("test_data", None)
-    if "labels" in flags and isinstance(task, Task) and task.instruction == LabelRule(task.labels or ()).instruction():
+    if (
+        "labels" in flags
+        and isinstance(task, Task)
+        and task.instruction == LabelRule(task.labels or ()).instruction()
+    ):
         fields.pop("instruction")  # it lists the old labels
     if "input" in flags:
         fields.pop("template", None)

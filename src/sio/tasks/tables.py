@@ -157,7 +157,9 @@ def _read_xlsx(path: Path) -> list[tuple[str, Any]]:
     if len(sheets) > 1:
         names = ", ".join(sheet.title for sheet in sheets)
         raise UserError(f"{path} has several sheets with rows ({names}). Save the one you mean by itself.")
-    rows = [[cell_text(cell) for cell in row] for sheet in sheets for row in sheet.iter_rows(values_only=True)]
+    rows = [
+        [cell_text(cell) for cell in row] for sheet in sheets for row in sheet.iter_rows(values_only=True)
+    ]
     return _under_header(path, "row", list(enumerate(rows, 1)))
 
 

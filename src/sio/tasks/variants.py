@@ -30,7 +30,11 @@ def draw_variants(
     chosen = data.demonstration if task.demos else _draw_demonstrations(data, rng_of("demonstrations", draw))
 
     def noisy(text: str, index: int) -> str:
-        return add_noise(text, task.noise, task.labels or (), rng_of("noise", draw, index, text)) if index else text
+        return (
+            add_noise(text, task.noise, task.labels or (), rng_of("noise", draw, index, text))
+            if index
+            else text
+        )
 
     for index, order in enumerate(_orders(len(chosen), "order" in task.noise, rng_of("orders", draw))):
         shown = [(noisy(chosen[i].text, index), chosen[i].solution or "") for i in order]
@@ -40,7 +44,9 @@ def draw_variants(
 def _draw_demonstrations(data: TaskData, rng: random.Random) -> list[Question]:
     """Labels take turns, as in a prompt that someone chose. The question has no say, so nothing leaks."""
     shots = data.task.shots
-    strata = [rng.sample(stratum, min(shots, len(stratum))) for stratum in rng.sample(data.strata, len(data.strata))]
+    strata = [
+        rng.sample(stratum, min(shots, len(stratum))) for stratum in rng.sample(data.strata, len(data.strata))
+    ]
     chosen = [stratum[turn] for turn in range(shots) for stratum in strata if turn < len(stratum)][:shots]
     rng.shuffle(chosen)
     return chosen

@@ -15,7 +15,9 @@ from sio.training.recipe import Objective
 
 
 class Batch:
-    def __init__(self, policy: Policy, groups: Sequence[TrainingGroup], objective: Objective, memory: Memory) -> None:
+    def __init__(
+        self, policy: Policy, groups: Sequence[TrainingGroup], objective: Objective, memory: Memory
+    ) -> None:
         self.policy, self.groups, self.objective, self.memory = policy, groups, objective, memory
         self.keep_reference = False
         """Whether the reference's hidden states are kept for later epochs."""
@@ -51,7 +53,11 @@ class Batch:
         return totals
 
     def _micro_batches(self) -> Iterator[MicroBatch]:
-        return teacher_force(self.policy.body, self.groups, self.memory.batch_tokens) if self.groups else iter(())
+        return (
+            teacher_force(self.policy.body, self.groups, self.memory.batch_tokens)
+            if self.groups
+            else iter(())
+        )
 
     def _references(self) -> Iterator[Tensor]:
         """The reference's hidden states for each micro-batch; none if DI has no weight."""

@@ -60,16 +60,23 @@ class RunFolder:
         write_jsonl(self.path / METRICS, state.log)
 
     def save_checkpoint(self, policy: Policy, state: State, iterations: int) -> None:
-        write_bytes(checkpoint_path(self.path, state.iteration), save(_weights(policy), {"format": str(FORMAT)}))
+        write_bytes(
+            checkpoint_path(self.path, state.iteration), save(_weights(policy), {"format": str(FORMAT)})
+        )
         base, chosen = state.validations[0], best(state.validations)
         summary = {"iterations": iterations, "completed": state.iteration, "best": chosen["iteration"]}
-        write_stored(self.path / SUMMARY, summary | {"before": base, "after": chosen, "warnings": regressions(base, chosen)})
+        write_stored(
+            self.path / SUMMARY,
+            summary | {"before": base, "after": chosen, "warnings": regressions(base, chosen)},
+        )
 
     def save_state(self, policy: Policy, optimizer: torch.optim.Optimizer, state: State) -> None:
         """One file, replaced atomically, so its parts always belong together."""
         tensors = {f"weights/{name}": tensor for name, tensor in _weights(policy).items()}
         for name, parameter in policy.trainable().items():
-            tensors |= {f"{moment}/{name}": value for moment, value in optimizer.state.get(parameter, {}).items()}
+            tensors |= {
+                f"{moment}/{name}": value for moment, value in optimizer.state.get(parameter, {}).items()
+            }
         tensors["state"] = torch.frombuffer(bytearray(json.dumps(vars(state)).encode()), dtype=torch.uint8)
         write_bytes(self.path / STATE, save(tensors, {"format": str(FORMAT)}))
 

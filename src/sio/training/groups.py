@@ -83,7 +83,9 @@ class ChoiceGroup(TrainingGroup):
 
     divisible = False
 
-    def __init__(self, prompts: Sequence[Ids], labels: Sequence[Ids], gold: int | None, gold_share: float) -> None:
+    def __init__(
+        self, prompts: Sequence[Ids], labels: Sequence[Ids], gold: int | None, gold_share: float
+    ) -> None:
         super().__init__(prompts, labels, [float(index == gold) for index in range(len(labels))])
         self.gold_share = 0.0 if gold is None else gold_share
         self.temperatures = torch.ones_like(self.rewards)
@@ -102,6 +104,8 @@ class ChoiceGroup(TrainingGroup):
         return torch.lerp(self.old.softmax(-1), self.rewards, self.gold_share) / len(self.prompts)
 
 
-def _weighted_gspo(ratio: Tensor, advantages: Tensor, weights: Tensor, objective: Objective) -> tuple[Tensor, Tensor]:
+def _weighted_gspo(
+    ratio: Tensor, advantages: Tensor, weights: Tensor, objective: Objective
+) -> tuple[Tensor, Tensor]:
     surrogate = clipped_surrogate(ratio, advantages, objective.clip_low, objective.clip_high)
     return -(weights * surrogate).sum(), (weights * (surrogate < ratio * advantages)).sum()

@@ -70,7 +70,9 @@ class Trainer:
             room -= batch.reference_bytes()
             batch.keep_reference = room >= 0 and self.recipe.optimizer.epochs > 1
         rng = rng_of("epochs", self.recipe.seed, self.state.iteration)
-        order = [batch for _ in range(self.recipe.optimizer.epochs) for batch in rng.sample(batches, len(batches))]
+        order = [
+            batch for _ in range(self.recipe.optimizer.epochs) for batch in rng.sample(batches, len(batches))
+        ]
         for batch in order[1 : len(batches)]:
             batch.record_old()
         return order
@@ -90,7 +92,7 @@ class Trainer:
             terms.update(part)
         distributed.sum_gradients(self.parameters)
         norm = torch.nn.utils.clip_grad_norm_(self.parameters, settings.max_grad_norm).item()
-        loss = sum(getattr(self.recipe.objective, name) * terms[name] for name in _TERMS)
+        loss = self.recipe.objective.total(terms)
         if not math.isfinite(loss + norm):
             raise UserError(
                 f"The loss or its gradient is not finite in iteration {self.state.iteration}. The weights were "
@@ -113,6 +115,3 @@ class Trainer:
         line = {"event": event, "iteration": self.state.iteration, **values}
         self.state.log.append(line)
         distributed.on_main(lambda: self.folder.log(line))
-
-
-_TERMS = ("gspo", "di", "si", "l2", "off_label")

@@ -33,7 +33,9 @@ class _Tokens(NamedTuple):
 
 
 class MicroBatchObjective:
-    def __init__(self, head: Head, groups: Sequence[TrainingGroup], batch: MicroBatch, objective: Objective) -> None:
+    def __init__(
+        self, head: Head, groups: Sequence[TrainingGroup], batch: MicroBatch, objective: Objective
+    ) -> None:
         self.head, self.batch, self.objective = head, batch, objective
         self.parts = [(groups[index], span) for index, span in batch.parts]
         self.hidden = batch.hidden.detach()
@@ -68,7 +70,7 @@ class MicroBatchObjective:
             hidden = self.hidden[:, chunk].requires_grad_()
             own = _Tokens(*(values[..., chunk] for values in tokens))
             pull, terms = self._token_terms(hidden, None if reference is None else reference[:, chunk], own)
-            sum((getattr(self.objective, name) * term for name, term in terms.items()), pull).backward()
+            (pull + self.objective.total(terms)).backward()
             assert hidden.grad is not None
             gradient[:, chunk] = hidden.grad
             totals.update({name: term.item() for name, term in terms.items()})
@@ -81,12 +83,14 @@ class MicroBatchObjective:
         for (group, span), scores in zip(self.parts, self.log_probs, strict=True):
             log_probs = scores.clone().requires_grad_()
             terms = group.policy_terms(span, log_probs, self.objective)
-            loss = scale * (self.objective.gspo * terms.gspo + self.objective.off_label * terms.off_label)
+            loss = scale * self.objective.total(terms._asdict())
             slopes += torch.autograd.grad(loss, log_probs)
             totals.update({name: scale * term.item() for name, term in terms._asdict().items()})
         return totals, slopes
 
-    def _token_terms(self, hidden: Tensor, reference: Tensor | None, tokens: _Tokens) -> tuple[Tensor, dict[str, Tensor]]:
+    def _token_terms(
+        self, hidden: Tensor, reference: Tensor | None, tokens: _Tokens
+    ) -> tuple[Tensor, dict[str, Tensor]]:
         """A stand-in with the policy terms' gradient, and the terms that are sums over tokens."""
         prior_logits, posterior_logits = self.head.both(hidden)
         posterior = posterior_logits.log_softmax(-1)
@@ -101,7 +105,9 @@ class MicroBatchObjective:
         if (tokens.temperatures != 1).any():
             tempered = (posterior_logits / tokens.temperatures[:, None]).log_softmax(-1)
         chosen = tempered.gather(-1, tokens.ids.expand(len(hidden), -1)[..., None]).squeeze(-1)
-        return (tokens.slopes * chosen).sum(), {name: tokens.shares @ term for name, term in per_token.items()}
+        return (tokens.slopes * chosen).sum(), {
+            name: tokens.shares @ term for name, term in per_token.items()
+        }
 
     def _score(self, wanted: Tensor, temperatures: Tensor | None) -> Sequence[Tensor]:
         """For each part, the posterior's log-prob of each whole response, [N, responses]; zero where unwanted."""

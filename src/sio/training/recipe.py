@@ -1,5 +1,6 @@
 """Every setting of a run. The defaults are those for a choice task with labels."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -15,7 +16,7 @@ _SHIPPED = Path(__file__).parent / "recipes"
 
 
 class Rollout(Settings):
-    iterations: int = Field(80, ge=1)
+    iterations: int = Field(64, ge=1)
     questions: int = Field(8, ge=1)
     """From each task, in each iteration."""
     questions_per_draw: int = Field(8, ge=1)
@@ -54,6 +55,14 @@ class Objective(Settings):
     clip_low: float = Field(0.2, gt=0, lt=1)
     clip_high: float = Field(0.2, gt=0)
 
+    def total(self, terms: Mapping[str, Any]) -> Any:
+        """The weighted sum of those terms that are present."""
+        return sum(
+            getattr(self, name) * terms[name]
+            for name in ("gspo", "di", "si", "l2", "off_label")
+            if name in terms
+        )
+
 
 class Optimizer(Settings):
     learning_rate: float = Field(1e-3, gt=0)
@@ -71,7 +80,7 @@ class Optimizer(Settings):
 class Validation(Protocol):
     questions: int = Field(64, ge=1)
     """From each task."""
-    every: int = Field(40, ge=1)
+    every: int = Field(32, ge=1)
     """Iterations between validations. There is always one before the first and after the last."""
 
 

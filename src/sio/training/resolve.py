@@ -63,7 +63,9 @@ def _select(data: TaskData, recipe: Recipe) -> TaskData:
     held_out = min(recipe.validation.questions, max(8, recipe.limit or recipe.validation.questions))
     validation = sample(usable(data.validation), held_out, recipe.seed)
     if not train or not validation:
-        advice = "Add rows." if usable(data.train) == data.train else "Add rows with targets, or pass --no-labels."
+        advice = (
+            "Add rows." if usable(data.train) == data.train else "Add rows with targets, or pass --no-labels."
+        )
         raise UserError(
             f"{data.task.name} leaves {len(train)} questions to train on and {len(validation)} to validate on. {advice}"
         )

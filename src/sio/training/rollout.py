@@ -23,7 +23,9 @@ class Roller:
     def __init__(self, recipe: Recipe, sampler: Sampler, replay: Replay, iteration: int) -> None:
         self.settings, self.sampler, self.replay = recipe.rollout, sampler, replay
         self.seed = (recipe.seed, iteration)
-        self.temperatures: list[float] = np.linspace(*self.settings.temperatures, self.settings.samples).tolist()
+        self.temperatures: list[float] = np.linspace(
+            *self.settings.temperatures, self.settings.samples
+        ).tolist()
         self.counts: Counter[str] = Counter()
         self._correct: list[tuple[int, str, Ids]] = []
 
@@ -69,14 +71,18 @@ class Roller:
     def _requests(self, item: Item) -> list[Request]:
         key, samples = item.question.key, range(self.settings.samples)
         return [
-            Request(variant.ids, self.temperatures, [seed_of("rollout", self.seed, key, j, i) for i in samples])
+            Request(
+                variant.ids, self.temperatures, [seed_of("rollout", self.seed, key, j, i) for i in samples]
+            )
             for j, variant in enumerate(item.variants)
         ]
 
     def _choice_group(self, item: Item) -> ChoiceGroup:
         codec, question, variants = item
         gold = None if question.target is None else codec.data.rule.labels.index(question.target)
-        return ChoiceGroup([variant.ids for variant in variants], codec.labels, gold, self.settings.gold_share)
+        return ChoiceGroup(
+            [variant.ids for variant in variants], codec.labels, gold, self.settings.gold_share
+        )
 
     def _sampled_group(self, item: Item, drawn: list[list[Response]], rank: int) -> SampledGroup | None:
         codec, question, variants = item
@@ -100,7 +106,11 @@ class Roller:
             if graded.correct:  # a gold solution is not, where the task asks for a thought before it
                 # The first variant rotates with the question, so a lone gold does not always go to one.
                 members.append((ids, self._reward(graded), (rank + turn) % len(variants), 1.0))
-        return SampledGroup([variant.ids for variant in variants], *zip(*members, strict=True)) if members else None
+        return (
+            SampledGroup([variant.ids for variant in variants], *zip(*members, strict=True))
+            if members
+            else None
+        )
 
     def _reward(self, graded: Grade) -> float:
         return graded.correct + self.settings.format_reward * graded.formatted

@@ -76,12 +76,16 @@ def train(
         data.announce()
     source = Source(resolved.model, trust_remote_code)
     if source.run is not None:
-        raise UserError(f"{resolved.model} is a run folder. To train it further, export it and train the export.")
+        raise UserError(
+            f"{resolved.model} is a run folder. To train it further, export it and train the export."
+        )
     resolved = resolved.replace(model=source.base)
     codecs = [Codec(source, data) for data in tasks]
     schedule, validator = Schedule(resolved, codecs), Validator(resolved, codecs)
     # Rendering every prompt now finds the one that is too long before hours are spent, not after.
-    asked = [item for i in range(resolved.rollout.iterations) for batch in schedule.batches(i) for item in batch]
+    asked = [
+        item for i in range(resolved.rollout.iterations) for batch in schedule.batches(i) for item in batch
+    ]
     if out is None or dry_run:
         rollout = resolved.rollout
         return plan_of(asked, rollout.samples, rollout.max_new_tokens, resolved.model_dump(mode="json"))
@@ -96,7 +100,10 @@ def train(
     del asked
     folder = RunFolder(Path(out))
     place = distributed.join(choose_device(device))
-    with ExitStack() as stack, memory_advice("--set memory.batch_tokens=1024 --set memory.checkpointing=true"):
+    with (
+        ExitStack() as stack,
+        memory_advice("--set memory.batch_tokens=1024 --set memory.checkpointing=true"),
+    ):
         distributed.on_main(lambda: stack.enter_context(locked(folder.path)))
         distributed.on_main(lambda: folder.check(manifest))
         base = source.base_model(place, choose_dtype(resolved.dtype, place))
@@ -105,10 +112,14 @@ def train(
         if resolved.memory.checkpointing:
             policy.body.checkpoint_layers()
         distributed.on_main(lambda: folder.begin(manifest))
-        trainer = Trainer(policy, LocalSampler(policy, resolved.memory.sampling_rows), schedule, validator, folder)
+        trainer = Trainer(
+            policy, LocalSampler(policy, resolved.memory.sampling_rows), schedule, validator, folder
+        )
         trainer.run()
         summary = Run(folder.path).summary()
         verdict = f"On validation questions. Before: {describe(summary['before'])}. After: {describe(summary['after'])}."
         report = folder.path / REPORT
-        distributed.on_main(lambda: write_run_report(report, resolved.model, verdict, summary["warnings"], trainer.state.log))
+        distributed.on_main(
+            lambda: write_run_report(report, resolved.model, verdict, summary["warnings"], trainer.state.log)
+        )
     return Training(folder.path, summary["best"], summary["before"], summary["after"], summary["warnings"])

@@ -23,16 +23,22 @@ class Validator:
         self.recipe = recipe
         self.items = {codec: self._items(codec) for codec in codecs}
 
-    def __call__(self, policy: Policy, sampler: Sampler, iteration: int, texts: dict[str, list[Ids]]) -> Result:
+    def __call__(
+        self, policy: Policy, sampler: Sampler, iteration: int, texts: dict[str, list[Ids]]
+    ) -> Result:
         """The first call leaves the base model's responses in `texts`. Later calls take Self-Inconsistency on
         those, so that it moves with the model and not with the luck of the draw."""
         by_task: dict[str | None, list[Record]] = {}
         for codec, items in self.items.items():
-            examiner = Examiner(policy, sampler, codec, self.recipe.validation, self.recipe.memory, self.recipe.seed)
+            examiner = Examiner(
+                policy, sampler, codec, self.recipe.validation, self.recipe.memory, self.recipe.seed
+            )
             batches = examiner.measure(items, "Validating", texts if iteration else None)
             records = by_task[codec.data.task.name] = [record for batch in batches for record in batch]
             if not iteration:
-                texts |= {i.question.key: response_ids(r.variants) for i, r in zip(items, records, strict=True)}
+                texts |= {
+                    i.question.key: response_ids(r.variants) for i, r in zip(items, records, strict=True)
+                }
         tasks = {name: _summarise(records) for name, records in by_task.items()}
         overall = _summarise([record for records in by_task.values() for record in records])
         overall["collapsed"] = any(task["collapsed"] for task in tasks.values())
@@ -41,7 +47,14 @@ class Validator:
     def _items(self, codec: Codec) -> list[Item]:
         protocol, per_draw = self.recipe.validation, self.recipe.rollout.questions_per_draw
         return [
-            codec.item(q, protocol.variants, protocol.max_new_tokens, "validation", self.recipe.seed, index // per_draw)
+            codec.item(
+                q,
+                protocol.variants,
+                protocol.max_new_tokens,
+                "validation",
+                self.recipe.seed,
+                index // per_draw,
+            )
             for index, q in enumerate(codec.data.validation)
         ]
 

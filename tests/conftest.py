@@ -1,0 +1,79 @@
+import json
+import random
+import sys
+
+import pytest
+import torch
+from hypothesis import settings
+
+import sio
+from sio.cli import main
+from sio.progress import log
+
+import tiny
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+torch.set_num_threads(1)  # tiny tensors gain nothing from more
+
+QUICK = {"rollout.iterations": 4, "rollout.questions": 4, "validation.questions": 8, "validation.every": 2}
+QUICK_GENERATION = QUICK | {
+    "rollout.iterations": 2,
+    "rollout.samples": 3,
+    "rollout.max_new_tokens": 30,
+    "validation.max_new_tokens": 30,
+    "validation.questions": 3,
+    "optimizer.groups": 3,
+    "optimizer.epochs": 2,
+}
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def review_rows(count=200):
+    rng = random.Random(0)
+    labels = [rng.choice(["good", "bad"]) for _ in range(count)]
+    return [{"text": f"{number} it is {label}", "label": label} for number, label in enumerate(labels)]
+
+
+@pytest.fixture(scope="session")
+def reviews(tmp_path_factory):
+    return write_rows(tmp_path_factory.mktemp("data") / "reviews.jsonl", review_rows())
+
+
+@pytest.fixture(scope="session")
+def sums(tmp_path_factory):
+    rows = [
+        {"question": f"{a} + {b}?", "answer": f"#### {a + b}"} for a in range(0, 50, 5) for b in range(10)
+    ]
+    return write_rows(tmp_path_factory.mktemp("data") / "sums.jsonl", rows)
+
+
+@pytest.fixture(scope="session")
+def base(tmp_path_factory):
+    return tiny.save(tmp_path_factory.mktemp("base"), stop_ids=[1, *range(330, 352)])
+
+
+@pytest.fixture(scope="session")
+def run(tmp_path_factory, base, reviews):
+    settings = QUICK | {"optimizer.learning_rate": 0.01}
+    return sio.train(
+        base, data=reviews, shots=3, settings=settings, out=tmp_path_factory.mktemp("run")
+    ).folder
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys):
+    """Runs the real entry point in this process. Returns the exit code and all that it printed."""
+
+    def invoke(*arguments):
+        monkeypatch.setattr(sys, "argv", ["sio", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stopped:
+            main()
+        return stopped.value.code, "".join(capsys.readouterr())
+
+    yield invoke
+    log.handlers, log.propagate = [], True

@@ -1,0 +1,124 @@
+import json
+import shutil
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import sio
+from sio import UserError
+from sio.model.source import Source
+
+from conftest import review_rows, write_rows
+from oracle import jsd
+
+GENERATION = {"shots": 2, "variants": 2, "samples": 3, "temperature": 1.0, "max_new_tokens": 12, "limit": 4}
+
+
+def test_choice_records_match_plain_transformers_on_the_recorded_prompts(base, reviews, tmp_path):
+    sio.evaluate(base, data=reviews, shots=3, limit=3, dtype="float32", out=tmp_path)
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(base), AutoTokenizer.from_pretrained(base)
+
+    def log_prob(prompt, label):
+        head, tail = (
+            tokenizer(text, add_special_tokens=False).input_ids for text in (prompt, label + "<end>")
+        )
+        log_probs = model(torch.tensor([head + tail])).logits[0, len(head) - 1 : -1].log_softmax(-1)
+        return log_probs[range(len(tail)), tail].sum().item()
+
+    divergences = []
+    for line in (tmp_path / "records.jsonl").read_text().splitlines():
+        variants = json.loads(line)["variants"]
+        q = torch.tensor(
+            [[log_prob(v["prompt"], label) for label in ("bad", "good")] for v in variants]
+        ).softmax(1)
+        assert [v["answers"] for v in variants] == [[("bad", "good")[index]] for index in q.argmax(1)]
+        divergences.append(jsd(q.double()).item())
+    stored = json.loads((tmp_path / "metrics.json").read_text())
+    assert (stored["format"], stored["questions"], len(variants)) == (1, 3, 4)
+    assert stored["metrics"]["self_inconsistency"]["value"] == pytest.approx(sum(divergences) / 3, abs=1e-6)
+    assert stored["metrics"]["cut_off_share"] == {"value": None, "low": None, "high": None}
+
+
+def test_a_question_is_measured_the_same_alone_as_among_others(base, sums):
+    alone, among = (
+        sio.evaluate(base, data=sums, dtype="float32", **GENERATION | {"limit": n}).records[0] for n in (1, 4)
+    )
+    assert alone.variants == among.variants
+    assert alone.self_inconsistency == pytest.approx(among.self_inconsistency, abs=1e-6)
+    assert len({tuple(ids) for variant in alone.variants for ids in variant.response_ids}) == 6
+
+
+def test_responses_from_scores_the_other_evaluations_text(base, sums, tmp_path):
+    def divergence(**changes):
+        return (
+            sio.evaluate(base, data=sums, dtype="float32", **GENERATION | changes)
+            .metrics["self_inconsistency"]
+            .value
+        )
+
+    first = divergence(out=tmp_path)
+    assert divergence(temperature=0.1) != pytest.approx(first)
+    assert divergence(temperature=0.1, responses_from=tmp_path) == pytest.approx(first)
+    with pytest.raises(UserError, match="has no responses"):
+        divergence(limit=5, responses_from=tmp_path)
+
+
+def test_a_cut_short_evaluation_resumes_and_another_is_not_overwritten(base, reviews, tmp_path):
+    options = {"data": reviews, "shots": 3, "limit": 12, "out": tmp_path}
+    whole = sio.evaluate(base, **options)
+    lines = (tmp_path / "records.jsonl").read_text().splitlines(keepends=True)
+    (tmp_path / "records.jsonl").write_text("".join(lines[:8]) + lines[8][:50])
+    (tmp_path / "metrics.json").unlink()
+    assert sio.evaluate(base, **options).records == whole.records
+    with pytest.raises(UserError, match="seed was 0 and is now 1"):
+        sio.evaluate(base, **options, seed=1)
+    assert (tmp_path / "records.jsonl").read_text() == "".join(lines)
+    assert sio.evaluate(base, **options, seed=1, overwrite=True).records != whole.records
+
+
+def test_a_run_brings_its_task_and_leaves_out_what_it_trained_on(base, run, reviews):
+    assert (
+        sio.evaluate(run, dry_run=True).examples
+        == sio.evaluate(base, data=reviews, shots=3, dry_run=True).examples
+    )
+    demos = write_rows(reviews.with_name("demos.jsonl"), [{"text": t, "label": "bad"} for t in "abc"])
+    before, after = (sio.evaluate(model, test_data=reviews, demos=demos, variants=2) for model in (base, run))
+    assert len(before.records) - len(after.records) == 16
+    assert len(sio.compare(before, after).pairs) == len(after.records)
+
+
+def test_a_run_on_other_data_does_not_force_its_labels_on_it(run, tmp_path):
+    rows = [{"text": f"s {n}", "label": ["north", "south"][n % 2]} for n in range(60)]
+    task = sio.evaluate(run, data=write_rows(tmp_path / "a.jsonl", rows), dry_run=True).settings["task"]
+    assert (task["labels"], task["shots"]) == (["north", "south"], 3)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"), [({"limit": 6}, "different questions"), ({"variants": 3}, "--variants")]
+)
+def test_compare_refuses_what_is_not_comparable(base, reviews, change, message):
+    options = {"data": reviews, "shots": 3, "limit": 5}
+    with pytest.raises(UserError, match=message):
+        sio.compare(sio.evaluate(base, **options), sio.evaluate(base, **options | change))
+
+
+def test_a_dry_run_loads_no_weights(base, reviews, tmp_path):
+    shutil.copytree(base, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
+    plan = sio.evaluate(tmp_path / "model", data=reviews, limit=5, dry_run=True)
+    assert (plan.questions, plan.prompts, len(set(plan.examples))) == (5, 20, 2)
+    assert sio.train(tmp_path / "model", data=reviews, limit=20, dry_run=True).questions == 24
+    with pytest.raises(UserError, match="Cannot load the model"):
+        Source(tmp_path / "model").policy(torch.device("cpu"), torch.float32)
+
+
+def test_users_text_stays_text_in_reports(base, tmp_path):
+    rows = [{"text": f"<img src=x> {row['text']}", "label": f"<b>{row['label']}"} for row in review_rows()]
+    sio.evaluate(base, data=write_rows(tmp_path / "<i>.jsonl", rows), shots=3, limit=10, out=tmp_path / "a")
+    sio.compare(tmp_path / "a", tmp_path / "a", out=tmp_path / "b")
+    for page in (tmp_path / "a", tmp_path / "b"):
+        html = (page / "report.html").read_text()
+        assert "&lt;img src=x&gt;" in html
+        assert not any(
+            text in html for text in ("<img src=x", "<b>good", "<b>bad", "<i> ", "http://", "https://")
+        )

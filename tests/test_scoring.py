@@ -1,0 +1,116 @@
+"""Shared-prefix scores against a plain forward pass."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from sio.model.forest import Branch, Forest, packed_size
+from sio.model.scoring import Group, label_log_probs, self_inconsistency, teacher_force
+
+import tiny
+from oracle import Oracle, jsd
+
+
+def make_groups(prompt_length=20):
+    rng = random.Random(0)
+    shared = tiny.ids(rng, 7)
+    groups = []
+    for _ in range(2):
+        prompts = [shared + tiny.ids(rng, prompt_length + extra) for extra in (0, 3)]
+        first = tiny.ids(rng, 9)
+        groups.append(Group(prompts, [first, first[:4] + tiny.ids(rng, 2), first, tiny.ids(rng, 1)]))
+    return groups
+
+
+@pytest.mark.parametrize("family", tiny.CONFIGS)
+def test_every_view_matches_a_plain_forward(family):
+    policy, groups = tiny.policy(family), make_groups()
+    oracle = Oracle(family, policy)
+    assert policy.body.shares_prefixes == (family not in tiny.UNSHARED)
+
+    def plain(view):
+        pairs = [(group.prompts, response) for group in groups for response in group.responses]
+        return torch.stack(
+            [torch.cat([oracle.logits(view, prompts[j], r) for prompts, r in pairs]) for j in (0, 1)]
+        )
+
+    def hidden(budget):
+        return torch.cat([batch.hidden for batch in teacher_force(policy.body, groups, budget)], 1)
+
+    with torch.no_grad():
+        expected = [plain(view) for view in ("reference", "prior", "posterior")]
+        for budget in (10_000, 20):
+            with policy.reference():
+                reference = policy.head.prior(hidden(budget))
+            for got, wanted in zip([reference, *policy.head.both(hidden(budget))], expected, strict=True):
+                torch.testing.assert_close(got.double(), wanted, atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3"])
+@pytest.mark.parametrize("budget", [10_000, 50])
+def test_self_inconsistency_of_prompts_that_span_several_attention_blocks(family, budget):
+    policy, groups = tiny.policy(family), make_groups(prompt_length=230)
+    oracle = Oracle(family, policy)
+    policy.head.chunk_logits = 5 * tiny.VOCABULARY
+
+    def plain(group):
+        logits = [
+            torch.stack([oracle.logits("posterior", p, r) for p in group.prompts]) for r in group.responses
+        ]
+        return np.mean([jsd(z.softmax(-1)).mean().item() for z in logits])
+
+    assert self_inconsistency(policy, groups, budget) == pytest.approx(
+        [plain(group) for group in groups], abs=1e-5
+    )
+
+
+@pytest.mark.parametrize("family", [*tiny.MAIN_FAMILIES, "bloom"])
+def test_labels_are_scored_whole(family):
+    policy = tiny.policy(family)
+    policy.head.chunk_logits = 3 * tiny.VOCABULARY
+    prompts = [prompt for group in make_groups() for prompt in group.prompts]
+    labels = [(10, 1), (10, 11, 1), (10, 12, 1), (13, 1)]
+    expected = Oracle(family, policy).label_log_probs(prompts, labels).detach()
+    for budget in (10_000, 30):
+        torch.testing.assert_close(
+            label_log_probs(policy, prompts, labels, budget).double(), expected, atol=2e-4, rtol=0
+        )
+
+
+def test_each_prefix_is_computed_once():
+    policy, rng = tiny.policy("llama"), random.Random(0)
+    group = Group([(j, *tiny.ids(rng, 99)) for j in (4, 5)], [(i, *tiny.ids(rng, 9)) for i in range(4, 18)])
+    seen = []
+    policy.model.get_input_embeddings().register_forward_hook(
+        lambda _, args, __: seen.append(args[0].numel())
+    )
+    with torch.no_grad():
+        assert len(list(teacher_force(policy.body, [group], 60))) == 5
+    assert sum(seen) <= 2 * (100 + 14 * 10)
+
+
+sequences = st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=6).map(tuple), min_size=1, max_size=8)
+
+
+@given(sequences, sequences, st.integers(1, 5), st.sampled_from([None, 1, 3]))
+def test_a_token_sees_exactly_its_own_sequence(prefixes, suffixes, block_size, window):
+    trunk = Forest(Branch((), prefix) for prefix in prefixes)
+    branches = [Branch(prefixes[i % len(prefixes)], suffix) for i, suffix in enumerate(suffixes)]
+    forest = Forest(branches, trunk)
+    assert (
+        len(trunk.tokens)
+        == packed_size(prefixes)
+        == len({p[:n] for p in prefixes for n in range(1, len(p) + 1)})
+    )
+    tokens = np.array(trunk.tokens + forest.tokens)
+    seen = [
+        tuple(tokens[keys[row]]) for keys, visible in forest.blocks(block_size, window) for row in visible
+    ]
+    for branch in branches:
+        for position in range(len(branch.prefix), len(branch.prefix + branch.tokens)):
+            history = (branch.prefix + branch.tokens)[: position + 1]
+            assert seen[forest.paths[branch][position] - forest.offset] == history[-(window or 99) :]

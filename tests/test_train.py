@@ -1,0 +1,190 @@
+import json
+import math
+import socket
+import subprocess
+import sys
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import sio
+from sio import UserError
+from sio.storage import locked
+from sio.tasks.questions import Question, split_of
+from sio.training import loop
+from sio.training.batch import Batch
+from sio.training.recipe import Optimizer
+from sio.training.schedule import learning_rate
+from sio.training.validation import best, regressions
+
+from conftest import QUICK, QUICK_GENERATION, review_rows, write_rows
+
+
+def weights(folder):
+    return {
+        name: t for name, t in load_file(folder / "state.safetensors").items() if name.startswith("weights/")
+    }
+
+
+def log(folder, event):
+    lines = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
+    return [line for line in lines if line["event"] == event]
+
+
+def test_reward_goes_up_and_inconsistency_down(base, tmp_path):
+    rows = [
+        {"text": f"{n} {' '.join([label] * 3)}", "label": label}
+        for n in range(150)
+        for label in ("good", "bad")
+    ]
+    settings = {
+        "rollout.iterations": 60,
+        "validation.every": 60,
+        "optimizer.learning_rate": 0.01,
+        "objective.di": 0.01,
+    }
+    run = sio.train(
+        base, data=write_rows(tmp_path / "a.jsonl", rows), shots=3, settings=settings, out=tmp_path / "run"
+    )
+    assert run.before["accuracy"] < 0.7 and run.after["accuracy"] > 0.95
+    assert run.after["self_inconsistency"] < run.before["self_inconsistency"] / 4
+    assert run.warnings == []
+
+
+def test_without_labels_there_is_no_value_head_and_no_target_is_read(base, reviews, tmp_path):
+    kept = lambda row: split_of(Question(row["text"])) == "demonstration"  # noqa: E731
+    blanked = write_rows(
+        tmp_path / "reviews.jsonl", [row if kept(row) else row | {"label": "bad"} for row in review_rows()]
+    )
+    for name, data in {"a": reviews, "b": blanked}.items():
+        run = sio.train(base, data=data, shots=3, no_labels=True, settings=QUICK, out=tmp_path / name)
+    torch.testing.assert_close(weights(tmp_path / "a"), weights(tmp_path / "b"), atol=0, rtol=0)
+    assert not any("value_head" in name for name in weights(tmp_path / "a"))
+    assert run.after["accuracy"] is None
+    assert run.after["self_inconsistency"] < run.before["self_inconsistency"]
+
+
+@pytest.fixture(scope="module")
+def generation(base, sums, tmp_path_factory):
+    settings = QUICK_GENERATION | {"objective.weights": "reward_aligned", "objective.clip_high": 4e-4}
+    options = {"data": sums, "shots": 2, "dtype": "float32", "settings": settings}
+    return options, sio.train(base, **options, out=tmp_path_factory.mktemp("generation")).folder
+
+
+def test_a_generation_run_logs_its_rewards_and_clips_only_after_a_step(generation):
+    steps = log(generation[1], "step")
+    assert len(steps) == 2 * 2 * 2 and [step["groups"] for step in steps].count(1) == 4
+    assert steps[0]["clipped"] == steps[4]["clipped"] == 0 < max(step["clipped"] for step in steps)
+    assert all(
+        0 < line["discarded"] < 1 and "format_reward" in line for line in log(generation[1], "iteration")
+    )
+
+
+def test_a_run_stopped_in_the_middle_of_epoch_2_resumes_to_the_same_weights(
+    base, generation, tmp_path, monkeypatch
+):
+    (options, unbroken), backward, calls = generation, Batch.backward, iter(range(99))
+
+    def interrupted(*args, **kwargs):
+        if next(calls) == 7:
+            raise KeyboardInterrupt
+        return backward(*args, **kwargs)
+
+    monkeypatch.setattr(Batch, "backward", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        sio.train(base, **options, out=tmp_path)
+    sio.train(base, **options | {"settings": options["settings"] | {"memory.reference_gb": 0}}, out=tmp_path)
+    torch.testing.assert_close(weights(tmp_path), weights(unbroken), atol=0, rtol=0)
+    for event in ("step", "validation"):
+        assert log(tmp_path, event) == log(unbroken, event)
+
+
+def test_two_processes_give_the_weights_of_one(base, sums, tmp_path, monkeypatch):
+    # Five groups in steps of 3 and 2, with so short a limit and no replay that some groups are emptied.
+    changes = {
+        "rollout.questions": 5,
+        "rollout.max_new_tokens": 2,
+        "rollout.replay": 0,
+        "rollout.iterations": 3,
+    }
+    settings = QUICK_GENERATION | changes
+    sio.train(base, data=sums, shots=2, dtype="float32", settings=settings, out=tmp_path / "one")
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    launch = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--master-addr=127.0.0.1",
+        f"--master-port={port}",
+    ]
+    flags = [
+        f"--model={base}",
+        f"--data={sums}",
+        "--shots=2",
+        "--dtype=float32",
+        "--device=cpu",
+        f"--out={tmp_path / 'two'}",
+    ]
+    sets = [f"--set={key}={value}" for key, value in settings.items()]
+    subprocess.run([*launch, "-m", "sio", "train", *flags, *sets], check=True, timeout=240)
+    one, two = (log(tmp_path / name, "step") for name in ("one", "two"))
+    assert {1, 2} <= {step["groups"] for step in one} and sum(step["groups"] for step in one) < 3 * 2 * 5
+    assert [(s["groups"], s["learning_rate"]) for s in one] == [
+        (s["groups"], s["learning_rate"]) for s in two
+    ]
+    torch.testing.assert_close(weights(tmp_path / "two"), weights(tmp_path / "one"), atol=2e-5, rtol=0)
+
+
+def test_a_folder_takes_one_run_and_one_process(base, reviews, run, tmp_path):
+    with pytest.raises(UserError, match=r"tasks\.0\.shots was 3 and is now 4"):
+        sio.train(base, data=reviews, shots=4, settings=QUICK, out=run)
+    with locked(run), pytest.raises(UserError, match="Another sio process"):
+        sio.train(base, data=reviews, out=run)
+    (tmp_path / "notes.txt").write_text("mine")
+    with pytest.raises(UserError, match="not empty"):
+        sio.train(base, data=reviews, out=tmp_path)
+
+
+def test_a_non_finite_gradient_never_reaches_the_weights(base, reviews, tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        loop.distributed, "sum_gradients", lambda parameters: parameters[0].grad.fill_(math.nan)
+    )
+    with pytest.raises(UserError, match="not finite"):
+        sio.train(base, data=reviews, shots=3, settings=QUICK, out=tmp_path)
+    assert all(tensor.isfinite().all() for tensor in weights(tmp_path).values())
+
+
+def test_warm_up_then_cosine():
+    rates = [learning_rate(Optimizer(learning_rate=1, warmup=0.2), step, 10) for step in range(10)]
+    assert rates[:3] == [0.5, 1, 1] and rates[6] == pytest.approx(0.5) and 0 < rates[-1] < 0.04
+
+
+def test_the_schedule_can_restart_each_iteration(base, reviews, tmp_path):
+    settings = QUICK | {"rollout.iterations": 2, "optimizer.epochs": 3, "optimizer.schedule": "iteration"}
+    sio.train(base, data=reviews, shots=3, settings=settings, out=tmp_path)
+    assert [step["learning_rate"] for step in log(tmp_path, "step")] == pytest.approx(
+        [1e-3, 7.5e-4, 2.5e-4] * 2
+    )
+
+
+def result(iteration, accuracy, divergence, collapsed=False):
+    fixed = {"questions": 100, "top_answer_share": 1.0 if collapsed else 0.5, "collapsed": collapsed}
+    return fixed | {"iteration": iteration, "accuracy": accuracy, "self_inconsistency": divergence}
+
+
+def test_the_best_checkpoint_is_consistent_but_not_at_accuracys_cost():
+    base = result(0, 0.7, 0.05)
+    trained = [
+        result(1, 0.9, 0.02),
+        result(2, 0.88, 0.01),
+        result(3, 0.8, 0.001),
+        result(4, 0.9, 0, collapsed=True),
+    ]
+    assert best([base, *trained])["iteration"] == 2
+    assert regressions(base, trained[1]) == []
+    assert len(regressions(base, result(1, 0.5, 0.06, collapsed=True))) == 3

@@ -1,0 +1,108 @@
+"""Tiny random models of real classes, and a tokenizer for them."""
+
+import torch
+import transformers as hf
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+
+from sio.model.config import Adapter
+from sio.model.policy import Policy
+
+VOCABULARY = 352  # more than the tokenizer has, as in Qwen
+CHAT_TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}<turn>{{ m.role }}\n{{ m.content | trim }}<end>\n{% endfor %}"
+    "{% if add_generation_prompt %}<turn>assistant\n{% endif %}"
+)
+
+_IDS = {"vocab_size": VOCABULARY, "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": 1}
+_SHAPE = _IDS | {
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 2048,
+    "initializer_range": 0.15,
+}
+_WINDOWED = _SHAPE | {
+    "head_dim": 8,
+    "sliding_window": 5,
+    "layer_types": ["sliding_attention", "full_attention"],
+}
+_VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+
+CONFIGS = {
+    "llama": lambda: hf.LlamaConfig(**_SHAPE, tie_word_embeddings=True, attention_dropout=0.3),
+    "qwen3": lambda: hf.Qwen3Config(**_SHAPE, head_dim=8),
+    "gemma3": lambda: hf.Gemma3TextConfig(**_WINDOWED),
+    "gemma3_multimodal": lambda: hf.Gemma3Config(
+        text_config=_WINDOWED,
+        vision_config=_VISION | {"image_size": 8, "patch_size": 4},
+        mm_tokens_per_image=4,
+    ),
+    "gpt2": lambda: hf.GPT2Config(**_IDS, n_embd=32, n_layer=2, n_head=4, initializer_range=0.15),
+    "gemma2": lambda: hf.Gemma2Config(**_WINDOWED, final_logit_softcapping=2.0, attn_logit_softcapping=0.5),
+    "granite": lambda: hf.GraniteConfig(**_SHAPE, logits_scaling=3.0),
+    "cohere": lambda: hf.CohereConfig(**_SHAPE, logit_scale=0.3),
+    "mistral": lambda: hf.MistralConfig(**_SHAPE, sliding_window=5),
+    # These two cannot share prefixes: one has attention code of its own, the other convolutions.
+    "bloom": lambda: hf.BloomConfig(**_IDS, hidden_size=32, n_layer=2, n_head=4, initializer_range=0.15),
+    "lfm2": lambda: hf.Lfm2Config(**_SHAPE, layer_types=["conv", "full_attention"], block_multiple_of=16),
+}
+MAIN_FAMILIES = ["llama", "qwen3", "gemma3", "gemma3_multimodal", "gpt2"]
+UNSHARED = ["bloom", "lfm2"]
+ADAPTER = Adapter(rank=4, alpha=3)
+
+
+def model(family, dtype=torch.float32):
+    torch.manual_seed(0)
+    return (
+        hf.AutoModelForCausalLM.from_config(CONFIGS[family](), attn_implementation="eager").to(dtype).eval()
+    )
+
+
+def policy(family, adapter=ADAPTER, dtype=torch.float32, device="cpu"):
+    """With adapters far from zero, where a mistake in any of them shows."""
+    made = Policy(model(family, dtype).to(device), adapter)
+    nudge(made, 0.1, seed=1)
+    return made
+
+
+@torch.no_grad()
+def nudge(policy, size, seed):
+    generator = torch.Generator().manual_seed(seed)
+    for tensor in policy.trainable().values():
+        tensor += size * torch.randn(tensor.shape, generator=generator).to(tensor.device)
+
+
+def tokenizer(chat_template=CHAT_TEMPLATE):
+    core = Tokenizer(models.BPE())
+    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    corpus = ["user assistant system Input: Output: the hello good bad is it 10 Label text as one of\n\n"] * 3
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    special = ["<s>", "</s>", "<turn>", "<end>"]
+    trainer = trainers.BpeTrainer(
+        vocab_size=330, special_tokens=special, initial_alphabet=alphabet, show_progress=False
+    )
+    core.train_from_iterator(corpus, trainer)
+    core.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
+    return hf.PreTrainedTokenizerFast(
+        tokenizer_object=core,
+        bos_token="<s>",
+        eos_token="</s>",
+        pad_token="</s>",
+        chat_template=chat_template,
+    )
+
+
+def save(folder, family="llama", chat_template=CHAT_TEMPLATE, stop_ids=None):
+    """`stop_ids` makes a random model end its responses soon."""
+    made = model(family)
+    if stop_ids is not None:
+        made.generation_config.eos_token_id = list(stop_ids)
+    made.save_pretrained(folder)
+    tokenizer(chat_template).save_pretrained(folder)
+    return folder
+
+
+def ids(rng, length):
+    return tuple(rng.randrange(4, VOCABULARY) for _ in range(length))
