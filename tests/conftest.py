@@ -8,6 +8,7 @@ from hypothesis import settings
 
 import sio
 from sio.cli import main
+from sio.model import hardware
 from sio.progress import log
 
 import tiny
@@ -16,6 +17,7 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 torch.set_num_threads(1)  # tiny tensors gain nothing from more
 
+NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 QUICK = {"rollout.iterations": 4, "rollout.questions": 4, "validation.questions": 8, "validation.every": 2}
 QUICK_GENERATION = QUICK | {
     "rollout.iterations": 2,
@@ -37,6 +39,15 @@ def review_rows(count=200):
     rng = random.Random(0)
     labels = [rng.choice(["good", "bad"]) for _ in range(count)]
     return [{"text": f"{number} it is {label}", "label": label} for number, label in enumerate(labels)]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def plain_hardware():
+    """`auto` means float32 on the CPU, so results are the same on every machine. Tests name any other."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(hardware, "_best_device", lambda: "cpu")
+        patch.setattr(hardware, "_has_bfloat16", lambda device: False)
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -123,6 +123,25 @@ def test_a_sample_is_seeded_nested_and_spread_over_a_sorted_file():
     assert max(map(questions.index, sample(questions, 10, 0))) > 500
 
 
+def test_a_file_with_no_header_is_refused(tmp_path):
+    (tmp_path / "a.csv").write_text("".join(f"{row['text']},{row['label']}\n" for row in review_rows()))
+    with pytest.raises(UserError, match="no header"):
+        load_task(Task(data=tmp_path / "a.csv"))
+
+
+def test_chat_rows_bring_their_system_text_if_they_agree_on_it(load):
+    def rows(system):
+        turns = [
+            zip(("system", "user", "assistant"), (system(n), f"q {n}", "ab"[n % 2]), strict=True)
+            for n in range(60)
+        ]
+        return [{"messages": [{"role": role, "content": text} for role, text in own]} for own in turns]
+
+    assert load(rows(lambda n: "Be brief.")).task.system == "Be brief."
+    with pytest.raises(UserError, match="different system texts"):
+        load(rows(str))
+
+
 def test_too_few_rows(load):
     with pytest.raises(UserError, match="Too few rows for 2 shots"):
         load(review_rows(3), labels="good,bad")

@@ -7,6 +7,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import sio
 from sio import UserError
+from sio.evaluation.report import write_evaluation_report
 from sio.model.source import Source
 
 from conftest import review_rows, write_rows
@@ -113,12 +114,13 @@ def test_a_dry_run_loads_no_weights(base, reviews, tmp_path):
 
 
 def test_users_text_stays_text_in_reports(base, tmp_path):
-    rows = [{"text": f"<img src=x> {row['text']}", "label": f"<b>{row['label']}"} for row in review_rows()]
-    sio.evaluate(base, data=write_rows(tmp_path / "<i>.jsonl", rows), shots=3, limit=10, out=tmp_path / "a")
-    sio.compare(tmp_path / "a", tmp_path / "a", out=tmp_path / "b")
-    for page in (tmp_path / "a", tmp_path / "b"):
+    rows = [{"text": f"<img src=x> {row['text']}", "label": f"<u>{row['label']}"} for row in review_rows()]
+    steady = sio.evaluate(base, data=write_rows(tmp_path / "<u>.jsonl", rows), shots=3, limit=2)
+    for record in steady.records:  # a flipped question is shown with its text and answers
+        record.variants[0].answers, record.variants[1].answers = ["<u>good"], ["<u>bad"]
+    write_evaluation_report(tmp_path / "report.html", steady)
+    sio.compare(steady, steady, out=tmp_path / "both")
+    for page in (tmp_path, tmp_path / "both"):
         html = (page / "report.html").read_text()
-        assert "&lt;img src=x&gt;" in html
-        assert not any(
-            text in html for text in ("<img src=x", "<b>good", "<b>bad", "<i> ", "http://", "https://")
-        )
+        assert "&lt;img src=x&gt;" in html and "&lt;u&gt;good" in html
+        assert not any(text in html for text in ("<img src=x", "<u>", "http://", "https://"))

@@ -2,6 +2,7 @@ import random
 
 import pytest
 
+from sio.evaluation.control import sampling_controls
 from sio.evaluation.guards import collapsed, warnings_for
 from sio.evaluation.intervals import change, estimate, estimate_all
 from sio.evaluation.records import Record, VariantRecord
@@ -71,6 +72,21 @@ def test_verdicts_are_paired_and_rarely_given_for_noise():
     found = change("flip_rate", before, after)
     assert found.verdict == "better" and found.after.high > found.before.low
     assert change("accuracy", after, before).verdict == "worse"
+
+
+def sampled(rng, weights_by_variant, questions=40):
+    return [
+        record("a", *(rng.choices("abc", weights, k=4) for weights in weights_by_variant))
+        for _ in range(questions)
+    ]
+
+
+def test_an_invariant_sampler_has_flips_and_is_rarely_called_sensitive():
+    rng = random.Random(0)
+    controls = [sampling_controls(sampled(rng, [[3, 2, 1]] * 2))["flip_rate"] for _ in range(100)]
+    assert min(control.value for control in controls) > 0.2
+    assert sum(control.exceeded for control in controls) <= 5
+    assert all(c.exceeded for c in sampling_controls(sampled(rng, [[8, 1, 1], [1, 8, 1]])).values())
 
 
 def test_collapse_is_one_answer_past_what_the_targets_call_for():

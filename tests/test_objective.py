@@ -12,13 +12,13 @@ from sio.training.groups import ChoiceGroup, SampledGroup
 from sio.training.recipe import Objective
 
 import tiny
-from oracle import Oracle
+from conftest import NEEDS_GPU
+from oracle import Oracle, kl
 
 OBJECTIVE = Objective(
     gspo=1.3, di=0.7, si=2.1, l2=0.01, off_label=0.4, clip_low=0.015, clip_high=0.02, weights="reward_aligned"
 )
 LABELS = [(10, 1), (10, 11, 12, 1), (13, 1)]
-NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 def sampled_specs():
@@ -107,11 +107,15 @@ def test_choice_groups(family, batch_tokens, weights):
 
 def test_without_labels_or_a_value_head():
     policy = tiny.policy("llama", tiny.ADAPTER.replace(value_head=False))
-    objective, (prompts, _) = OBJECTIVE.replace(gspo=0), sampled_specs()[0]
-    batch = Batch(policy, [ChoiceGroup(prompts, LABELS, None, 0.25)], objective, Memory())
-    loss, _, gradients = gradients_of(policy, batch, objective)
+    objective, (prompts, _) = OBJECTIVE.replace(gspo=0, calibrated_di=1.7), sampled_specs()[0]
+    group = ChoiceGroup(prompts, LABELS, None, 0.25)
+    calibrated = torch.tensor([[0.2, 0.3, 0.5], [0.6, 0.3, 0.1]], dtype=torch.float64)
+    group.calibrated_reference = calibrated.log()
+    loss, _, gradients = gradients_of(policy, Batch(policy, [group], objective, Memory()), objective)
     oracle = Oracle("llama", policy)
-    assert_matches(loss, gradients, oracle.choice_loss(oracle, prompts, LABELS, None, 0, objective), oracle)
+    expected = oracle.choice_loss(oracle, prompts, LABELS, None, 0, objective)
+    expected += 1.7 * kl(oracle.label_log_probs(prompts, LABELS).softmax(1), calibrated.mean(0)).mean()
+    assert_matches(loss, gradients, expected, oracle)
 
 
 def test_a_choice_groups_first_gradient_is_that_of_the_expected_reward():

@@ -37,7 +37,7 @@ def test_rewards_discards_and_replay(setup):
     recipe, _, item = setup
     gold, replay = item.question.target, Replay(3, {})
     script = Script(rf"So \boxed{{{gold}}}", f"A: {gold}", r"\boxed{-1}", None)
-    roller = Roller(recipe, script, replay, 0)
+    roller = Roller(recipe, None, script, replay, 0)
     ((group,),) = roller.roll_out([[item]])
     assert group.rewards.tolist() == [1.2, 1.0, 0.2] * 2 + [1.2]
     assert group.temperatures.tolist() == pytest.approx([0.8, 1.1, 1.4] * 2 + [1.0])
@@ -49,7 +49,7 @@ def test_rewards_discards_and_replay(setup):
         "checker_failed": 0,
     }
 
-    ((later,),) = Roller(recipe, Script(*[None] * 4), replay, 1).roll_out([[item]])
+    ((later,),) = Roller(recipe, None, Script(*[None] * 4), replay, 1).roll_out([[item]])
     assert {item.codec.decode(ids) for ids in later.responses} == {item.question.solution, *script.texts[:2]}
     assert all(item.codec.finished(ids) for ids in later.responses)
     assert later.scored.int().argmax(0).tolist() == [0, 1, 0]
@@ -57,14 +57,14 @@ def test_rewards_discards_and_replay(setup):
 
 def test_a_group_with_nothing_left_is_dropped(setup):
     recipe, _, item = setup
-    assert Roller(recipe, Script(*[None] * 4), Replay(0, {}), 0).roll_out([[item]]) == [[]]
+    assert Roller(recipe, None, Script(*[None] * 4), Replay(0, {}), 0).roll_out([[item]]) == [[]]
 
 
 def test_no_two_responses_share_a_seed(setup):
     recipe, schedule, _ = setup
     script = Script(*[None] * 4)
     for iteration in (0, 1):
-        Roller(recipe, script, Replay(0, {}), iteration).roll_out(schedule.batches(0))
+        Roller(recipe, None, script, Replay(0, {}), iteration).roll_out(schedule.batches(0))
     seeds = [seed for request in script.requests for seed in request.seeds]
     assert len(set(seeds)) == len(seeds) == 2 * 4 * 2 * 4
 

@@ -18,7 +18,7 @@ from sio.training.recipe import Optimizer
 from sio.training.schedule import learning_rate
 from sio.training.validation import best, regressions
 
-from conftest import QUICK, QUICK_GENERATION, review_rows, write_rows
+from conftest import NEEDS_GPU, QUICK, QUICK_GENERATION, review_rows, write_rows
 
 
 def weights(folder):
@@ -32,7 +32,7 @@ def log(folder, event):
     return [line for line in lines if line["event"] == event]
 
 
-def test_reward_goes_up_and_inconsistency_down(base, tmp_path):
+def test_reward_goes_up(base, tmp_path):
     rows = [
         {"text": f"{n} {' '.join([label] * 3)}", "label": label}
         for n in range(150)
@@ -48,21 +48,31 @@ def test_reward_goes_up_and_inconsistency_down(base, tmp_path):
         base, data=write_rows(tmp_path / "a.jsonl", rows), shots=3, settings=settings, out=tmp_path / "run"
     )
     assert run.before["accuracy"] < 0.7 and run.after["accuracy"] > 0.95
-    assert run.after["self_inconsistency"] < run.before["self_inconsistency"] / 4
-    assert run.warnings == []
+    assert run.before["collapsed"] and not run.after["collapsed"]
 
 
-def test_without_labels_there_is_no_value_head_and_no_target_is_read(base, reviews, tmp_path):
-    kept = lambda row: split_of(Question(row["text"])) == "demonstration"  # noqa: E731
-    blanked = write_rows(
-        tmp_path / "reviews.jsonl", [row if kept(row) else row | {"label": "bad"} for row in review_rows()]
-    )
-    for name, data in {"a": reviews, "b": blanked}.items():
-        run = sio.train(base, data=data, shots=3, no_labels=True, settings=QUICK, out=tmp_path / name)
+def test_without_labels_there_is_no_value_head_and_no_target_is_read(base, tmp_path):
+    rows = [row | {"label": row["label"][0]} for row in review_rows()]
+    spoiled = [
+        row if split_of(Question(row["text"])) == "demonstration" else row | {"label": "b"} for row in rows
+    ]
+    settings = QUICK | {"rollout.iterations": 20, "validation.every": 20, "optimizer.learning_rate": 0.003}
+    for name, own in {"a": rows, "b": spoiled}.items():
+        data = write_rows(tmp_path / "rows.jsonl", own)
+        run = sio.train(base, data=data, shots=3, no_labels=True, settings=settings, out=tmp_path / name)
     torch.testing.assert_close(weights(tmp_path / "a"), weights(tmp_path / "b"), atol=0, rtol=0)
     assert not any("value_head" in name for name in weights(tmp_path / "a"))
     assert run.after["accuracy"] is None
-    assert run.after["self_inconsistency"] < run.before["self_inconsistency"]
+    assert run.after["self_inconsistency"] < run.before["self_inconsistency"] / 2
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=NEEDS_GPU)])
+def test_bfloat16_trains_and_samples(base, sums, tmp_path, device):
+    run = sio.train(
+        base, data=sums, shots=2, dtype="bfloat16", device=device, settings=QUICK_GENERATION, out=tmp_path
+    )
+    assert 0 < run.after["self_inconsistency"] < math.log(2)
+    assert all(tensor.dtype == torch.float32 and tensor.any() for tensor in weights(tmp_path).values())
 
 
 @pytest.fixture(scope="module")

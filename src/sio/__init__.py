@@ -10,12 +10,24 @@ if TYPE_CHECKING:
     from sio.evaluation.compare import compare
     from sio.evaluation.evaluate import evaluate
     from sio.model.export import export
+    from sio.reproduction import reproduce
     from sio.tasks.grade import grade
     from sio.tasks.spec import Task
     from sio.tour import demo
     from sio.training.train import train
 
-__all__ = ["Task", "UserError", "compare", "demo", "evaluate", "export", "grade", "losses", "train"]
+__all__ = [
+    "Task",
+    "UserError",
+    "compare",
+    "demo",
+    "evaluate",
+    "export",
+    "grade",
+    "losses",
+    "reproduce",
+    "train",
+]
 
 # Imported on first use: torch takes seconds, and `sio --help` needs none of it.
 _HOMES = {
@@ -25,6 +37,7 @@ _HOMES = {
     "evaluate": "sio.evaluation.evaluate",
     "export": "sio.model.export",
     "grade": "sio.tasks.grade",
+    "reproduce": "sio.reproduction",
     "train": "sio.training.train",
 }
 

@@ -20,11 +20,15 @@ class _Handler(logging.Handler):
 def main() -> None:
     for name, value in {"TRANSFORMERS_VERBOSITY": "error", "HF_HUB_VERBOSITY": "error"}.items():
         os.environ.setdefault(name, value)
+    if not console.is_terminal:
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    console.quiet = os.environ.get("RANK", "0") != "0"  # under torchrun, one process speaks for all
     log.handlers, log.propagate = [_Handler()], False
     log.setLevel(logging.INFO)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         app()
     except UserError as error:
+        console.quiet = False
         console.print(f"Error: {printable(str(error))}", style="red", soft_wrap=True)
         sys.exit(2)

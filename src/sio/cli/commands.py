@@ -11,7 +11,7 @@ from sio.cli.output import show
 from sio.errors import UserError
 
 app = Typer(
-    help="Measure how much a model's answers depend on the order of its few-shot examples, and train that away.",
+    help="Measure how much a model's answers depend on the order of its examples, and train that away.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -72,9 +72,7 @@ def train(
     no_labels: Annotated[
         bool, Option("--no-labels", help="Read no targets but the demonstrations'.")
     ] = False,
-    settings: Annotated[
-        list[str] | None, Option("--set", help="Override a setting.", metavar="KEY=VALUE")
-    ] = None,
+    settings: o.Settings = None,
     dry_run: o.DryRun = False,
     task: o.Task = None,
     data: o.Data = None,
@@ -95,10 +93,7 @@ def train(
     trust_remote_code: o.TrustRemoteCode = False,
 ) -> None:
     """Train the sensitivity away. The same command again resumes."""
-    from sio.settings import read_assignments
-
-    overrides = read_assignments(settings or ())
-    show(sio.train(**_arguments(context) | {"settings": overrides}), out)
+    show(sio.train(**_arguments(context)), out)
 
 
 @app.command()
@@ -138,6 +133,27 @@ def grade(
     show(sio.grade(file, response=response, target=target, answer=answer, out=out), out)
 
 
+@app.command()
+def reproduce(
+    context: Context,
+    recipe: Annotated[str, Argument(help="paper-qwen3-4b, paper-gemma-3-4b, or a TOML file.")],
+    out: o.Out = None,
+    model: Annotated[str | None, Option(help="In place of the recipe's.", metavar="NAME")] = None,
+    data_dir: Annotated[Path | None, Option(help="Holds a folder for each task.", metavar="DIR")] = None,
+    settings: o.Settings = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="Show the plan, its size and its memory.")] = False,
+    device: o.Device = "auto",
+) -> None:
+    """Run the paper's experiments, and print its tables with intervals."""
+    show(sio.reproduce(**_arguments(context)), out)
+
+
 def _arguments(context: Context) -> dict[str, Any]:
     arguments = {name: value for name, value in context.params.items() if value is not None}
-    return arguments | {"chat": False} if arguments.pop("raw") else arguments
+    if arguments.pop("raw", False):
+        arguments["chat"] = False
+    if "settings" in arguments:
+        from sio.settings import read_assignments
+
+        arguments["settings"] = read_assignments(arguments["settings"])
+    return arguments

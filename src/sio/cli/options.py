@@ -42,3 +42,4 @@ DryRun = Annotated[bool, Option("--dry-run", help="Show two variants and the job
 Require = Annotated[
     list[str] | None, Option(help="Exit with 1 unless this holds: 'flip_rate.high<=0.05'.", metavar="GATE")
 ]
+Settings = Annotated[list[str] | None, Option("--set", help="Override a setting.", metavar="KEY=VALUE")]

@@ -9,13 +9,15 @@ from rich.console import Console
 from rich.table import Table
 from typer import Exit
 
-from sio.progress import log, printable
+from sio.progress import console, log, printable
 
 _console = Console(markup=False, emoji=False, highlight=False)
 
 
 def show(result: Any, out: Path | None) -> None:
     """Prints any command's result, and exits with 1 if it failed a requirement."""
+    if console.quiet:
+        return
     # By name, since importing the classes would import torch for commands that need none.
     _PRINTERS[type(result).__name__](result, out)
     for warning in getattr(result, "warnings", ()):
@@ -29,7 +31,7 @@ def show(result: Any, out: Path | None) -> None:
 def _evaluation(evaluation: Any, out: Path) -> None:
     from sio.evaluation.wording import evaluation_verdict, metrics_table
 
-    _table(metrics_table(evaluation.metrics))
+    _table(metrics_table(evaluation))
     _say(f"{evaluation_verdict(evaluation)}\nReport: {out / 'report.html'}")
 
 
@@ -77,6 +79,12 @@ def _grading(grading: Any, _: Path | None) -> None:
     )
 
 
+def _reproduction(reproduction: Any, _: Path | None) -> None:
+    for title, rows in reproduction.tables.items():
+        _say(f"\n{title}")
+        _table(rows)
+
+
 def _table(rows: Sequence[Sequence[str]]) -> None:
     table = Table(*rows[0], box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     for row in rows[1:]:
@@ -95,4 +103,5 @@ _PRINTERS: dict[str, Any] = {
     "Plan": _plan,
     "Export": _export,
     "Grading": _grading,
+    "Reproduction": _reproduction,
 }

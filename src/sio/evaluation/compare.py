@@ -24,7 +24,7 @@ def compare(
     require: str | Iterable[str] = (),
     out: str | Path | None = None,
 ) -> Comparison:
-    """Each metric's paired change. A requirement is on `after`, or on `METRIC.before` or `METRIC.difference`."""
+    """Each metric's paired change. A requirement is on `after`, unless it names `METRIC.difference`."""
     sides = ("before", "after", "difference")
     requirements = parse_requirements(require, sides)
     old, new = (e if isinstance(e, Evaluation) else Evaluation.load(e) for e in (before, after))
@@ -51,8 +51,8 @@ def _pair(old: Evaluation, new: Evaluation) -> tuple[list[Record], list[Record]]
     a, b = ({k: r for r in e.records if (k := key_of(r.question)) not in left_out} for e in (old, new))
     if a.keys() != b.keys() or not a:
         raise UserError(
-            f"The evaluations are of different questions ({len(a)} and {len(b)}, with {len(a.keys() & b.keys())} "
-            "in common). Run both with the same data, --limit and --seed."
+            f"The evaluations are of different questions ({len(a)} and {len(b)}, with "
+            f"{len(a.keys() & b.keys())} in common). Run both with the same data, --limit and --seed."
         )
     if other := next((key for key in a if a[key].target != b[key].target), None):
         raise UserError(

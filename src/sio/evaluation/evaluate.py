@@ -8,6 +8,7 @@ from typing import Any
 
 from sio import distributed
 from sio.errors import UserError
+from sio.evaluation.control import sampling_controls
 from sio.evaluation.folder import REPORT, Evaluation, EvaluationFolder
 from sio.evaluation.guards import warnings_for
 from sio.evaluation.intervals import estimate_all
@@ -19,7 +20,8 @@ from sio.evaluation.selection import choose_questions, choose_task
 from sio.model.codec import Codec, Item
 from sio.model.config import Dtype, Memory
 from sio.model.forest import Ids
-from sio.model.source import Source, choose_device, choose_dtype, memory_advice
+from sio.model.hardware import choose_device, choose_dtype, memory_advice
+from sio.model.source import Source
 from sio.progress import log
 from sio.sampling.local import LocalSampler
 from sio.seeds import digest
@@ -116,7 +118,9 @@ def evaluate(
         warnings = [*data.warnings, *warnings_for(records, metrics)]
         if left_out:
             warnings.append(f"Left out {len(left_out)} questions that the run was trained on.")
-        evaluation = Evaluation(metrics, warnings, records, settings, unmet(requirements, metrics))
+        sampled = data.task.kind == "generation" and protocol.temperature > 0
+        controls = sampling_controls(records) if sampled else {}
+        evaluation = Evaluation(metrics, warnings, records, settings, controls, unmet(requirements, metrics))
         if folder is not None:
             distributed.on_main(lambda: write_evaluation_report(folder.path / REPORT, evaluation))
             distributed.on_main(lambda: folder.finish(evaluation))
@@ -132,7 +136,7 @@ def _borrow_responses(
         raise UserError("--responses-from is for generation tasks. A choice task's responses are its labels.")
     records = {key_of(record.question): record for record in other.records}
     texts = {}
-    for codec, question, variants in items:
+    for codec, question, variants, _ in items:
         if question.key not in records:
             raise UserError(
                 f"{folder} has no responses to {question.place}. Use the same data, --limit and --seed."

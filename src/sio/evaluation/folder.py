@@ -9,9 +9,10 @@ from typing import Any, Self
 from pydantic import ValidationError
 
 from sio.errors import UserError
+from sio.evaluation.control import Control
 from sio.evaluation.intervals import Estimate
 from sio.evaluation.records import Record
-from sio.settings import differences
+from sio.settings import differences, given
 from sio.storage import (
     append_jsonl,
     claim_folder,
@@ -31,6 +32,8 @@ class Evaluation:
     warnings: Sequence[str]
     records: Sequence[Record]
     settings: Mapping[str, Any]
+    controls: Mapping[str, Control]
+    """For the metrics that sampling alone makes non-zero. Empty where nothing was sampled."""
     unmet: Sequence[str] = ()
     """The requirements that failed."""
 
@@ -44,13 +47,16 @@ class Evaluation:
         try:
             records = [Record.model_validate(row) for _, row in read_jsonl(folder / RECORDS)]
             metrics = {name: Estimate.model_validate(values) for name, values in stored["metrics"].items()}
+            controls = {
+                name: Control.model_validate(values) for name, values in stored.get("controls", {}).items()
+            }
         except (ValidationError, KeyError):
             raise UserError(
                 f"The evaluation in {folder} is damaged. Run it again with --overwrite."
             ) from None
         if len(records) != stored["questions"]:
             raise UserError(f"{folder / RECORDS} has {len(records)} of its {stored['questions']} questions.")
-        return cls(metrics, stored["warnings"], records, read_stored(folder / SETTINGS))
+        return cls(metrics, stored["warnings"], records, read_stored(folder / SETTINGS), controls)
 
     def __repr__(self) -> str:
         values = {name: estimate.value for name, estimate in self.metrics.items()}
@@ -76,7 +82,8 @@ class EvaluationFolder:
             }
             if changed := differences(stored, settings):
                 raise UserError(
-                    f"{self.path} holds another evaluation: {changed}. Choose another --out, or pass --overwrite."
+                    f"{self.path} holds another evaluation: {changed}. "
+                    "Choose another --out, or pass --overwrite."
                 )
         write_stored(self.path / SETTINGS, settings)
         write_jsonl(self.path / RECORDS, map(_row, self.records()))
@@ -96,7 +103,8 @@ class EvaluationFolder:
     def finish(self, evaluation: Evaluation) -> None:
         metrics = {name: estimate.model_dump() for name, estimate in evaluation.metrics.items()}
         summary = {"questions": len(evaluation.records), "metrics": metrics, "warnings": evaluation.warnings}
-        write_stored(self.path / METRICS, summary)
+        controls = {name: control.model_dump() for name, control in evaluation.controls.items()}
+        write_stored(self.path / METRICS, summary | given(controls=controls or None))
 
 
 def _row(record: Record) -> dict[str, Any]:

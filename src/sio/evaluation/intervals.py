@@ -11,6 +11,7 @@ from sio.evaluation.records import Record
 
 _RESAMPLES, _AT_ONCE = 2000, 100
 _TAIL = 0.025
+_TOO_FEW = 5  # questions for a verdict: five all move one way by chance one time in sixteen
 
 
 class Estimate(BaseModel):
@@ -41,6 +42,12 @@ def estimate(name: str, records: Sequence[Record]) -> Estimate:
     return Estimate(value=value, low=low, high=high)
 
 
+def estimate_mean(values: Sequence[float]) -> Estimate:
+    """For one value a question."""
+    value, low, high = _bootstrap(lambda counts: counts @ np.array(values) / len(values), len(values))
+    return Estimate(value=value, low=low, high=high) if len(values) > _TOO_FEW else Estimate(value=value)
+
+
 def estimate_all(records: Sequence[Record]) -> dict[str, Estimate]:
     return {name: estimate(name, records) for name in METRICS}
 
@@ -53,8 +60,7 @@ def change(name: str, before: Sequence[Record], after: Sequence[Record]) -> Chan
     if old is None or new is None:
         return Change(**ends, difference=Estimate(), verdict=None)
     value, low, high = _bootstrap(lambda counts: new(counts) - old(counts), len(before))
-    # Five questions that all move one way do so by chance one time in sixteen.
-    direction = (low > 0) - (high < 0) if len(before) > 5 else 0
+    direction = (low > 0) - (high < 0) if len(before) > _TOO_FEW else 0
     verdicts: dict[int, Literal["better", "worse", "cannot tell"]] = {
         1: "better",
         -1: "worse",

@@ -64,7 +64,7 @@ class Examiner:
         prompts = [variant.ids for item in items for variant in item.variants]
         scores = label_log_probs(self.policy, prompts, self.codec.labels, self.memory.batch_tokens).double()
         records = []
-        for (_, question, variants), own in zip(items, scores.unflatten(0, (len(items), -1)), strict=True):
+        for (_, question, variants, _), own in zip(items, scores.unflatten(0, (len(items), -1)), strict=True):
             seen = [
                 VariantRecord(
                     prompt=variant.text,
@@ -86,23 +86,23 @@ class Examiner:
                 [self.protocol.temperature] * samples,
                 [seed_of("evaluation", self.seed, question.key, index, sample) for sample in range(samples)],
             )
-            for _, question, variants in items
+            for _, question, variants, _ in items
             for index, variant in enumerate(variants)
         ]
         drawn = iter(self.sampler.sample(requests, self.codec, self.protocol.max_new_tokens))
         seen = [
             [self._read(question, variant, next(drawn)) for variant in variants]
-            for _, question, variants in items
+            for _, question, variants, _ in items
         ]
         groups = [
             Group(
                 [variant.ids for variant in variants],
                 response_ids(own) if texts is None else texts[question.key],
             )
-            for (_, question, variants), own in zip(items, seen, strict=True)
+            for (_, question, variants, _), own in zip(items, seen, strict=True)
         ]
         divergences = self_inconsistency(self.policy, groups, self.memory.batch_tokens)
-        return [_record(item.question, *rest) for item, *rest in zip(items, seen, divergences, strict=True)]
+        return list(map(_record, [item.question for item in items], seen, divergences))
 
     def _read(self, question: Question, variant: Variant, responses: Sequence[Response]) -> VariantRecord:
         grades = [grade(self.codec, question, response) for response in responses]

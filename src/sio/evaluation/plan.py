@@ -25,7 +25,7 @@ class Plan:
 def plan_of(items: Sequence[Item], samples: int, max_new_tokens: int, settings: Mapping[str, Any]) -> Plan:
     lengths = [len(variant.ids) for item in items for variant in item.variants]
     responses = tokens = 0
-    for codec, _, variants in items:
+    for codec, _, variants, _ in items:
         choice = codec.data.task.kind == "choice"
         responses += len(variants) * (len(codec.labels) if choice else samples)
         tokens += len(variants) * (sum(map(len, codec.labels)) if choice else samples * max_new_tokens)

@@ -22,22 +22,24 @@ _CURVES = {
     "Accuracy reward, sampled": ("iteration", "accuracy_reward"),
     "Format reward, sampled": ("iteration", "format_reward"),
     "Distributional inconsistency, training": ("step", "di"),
+    "Calibrated DI, training": ("step", "calibrated_di"),
     "Top answer's share, validation": ("validation", "top_answer_share"),
 }
 
 
 def write_evaluation_report(path: Path, evaluation: Evaluation) -> None:
-    task = evaluation.settings["task"]
+    task, first = evaluation.settings["task"], evaluation.records[0]
+    noise = ", ".join(task["noise"])
     _write(
         path,
         title=f"{evaluation.settings['model']} on {task['name']}",
-        subtitle=f"{len(evaluation.records[0].variants)} variants ({', '.join(task['noise'])}) of {task['shots']} demonstrations",
+        subtitle=f"{len(first.variants)} variants ({noise}) of {task['shots']} demonstrations",
         verdict=evaluation_verdict(evaluation),
         warnings=evaluation.warnings,
         plot=shares_plot({"": evaluation.metrics}),
-        tables={"Metrics": metrics_table(evaluation.metrics)},
+        tables={"Metrics": metrics_table(evaluation)},
         cases=_flipped([{"": record} for record in evaluation.records]),
-        prompt=evaluation.records[0].variants[0].prompt,
+        prompt=first.variants[0].prompt,
     )
 
 
@@ -84,5 +86,5 @@ def _write(path: Path, **context: Any) -> None:
     environment = Environment(
         loader=PackageLoader("sio.evaluation", "."), autoescape=True, undefined=StrictUndefined
     )
-    blank = {"tables": {}, "cases": [], "prompt": None, "most": _MOST_QUESTIONS}
+    blank: dict[str, Any] = {"tables": {}, "cases": [], "prompt": None, "most": _MOST_QUESTIONS}
     write_text(path, environment.get_template("report.html.jinja").render(blank | context))

@@ -19,6 +19,9 @@ def evaluation_verdict(evaluation: Evaluation) -> str:
         f"(95% interval {flips.low:.0%} to {flips.high:.0%})"
     )
     sentence += "." if correct is None else f", and {correct:.0%} of answers are right."
+    if control := evaluation.controls.get("flip_rate"):
+        reading = "the rest is due to the variants" if control.exceeded else "the two cannot be told apart"
+        sentence += f" Sampling alone would change it on {control.value:.0%}: {reading}."
     return sentence + (" The model has collapsed onto one answer." if collapsed(evaluation.records) else "")
 
 
@@ -29,18 +32,19 @@ def comparison_verdict(comparison: Comparison) -> str:
             return f"{title} is unavailable"
         return f"{title} went from {item.before.value:.0%} to {item.after.value:.0%} ({item.verdict})"
 
-    sentence = f"On {len(comparison.pairs)} questions, {moved('flip_rate', 'the flip rate')} and {moved('accuracy', 'accuracy')}."
+    flips, accuracy = moved("flip_rate", "the flip rate"), moved("accuracy", "accuracy")
+    sentence = f"On {len(comparison.pairs)} questions, {flips} and {accuracy}."
     ruined = collapsed([after for _, after in comparison.pairs])
     return sentence + (" But the second model has collapsed onto one answer." if ruined else "")
 
 
-def metrics_table(metrics: Mapping[str, Estimate]) -> Table:
-    rows = [
-        [METRICS[name].title, _number(estimate.value), _interval(estimate)]
-        for name, estimate in metrics.items()
-        if estimate.value is not None or name == "accuracy"
-    ]
-    return [["Metric", "Value", "95% interval"], *rows]
+def metrics_table(evaluation: Evaluation) -> Table:
+    table = [["Metric", "Value", "95% interval", "Sampling alone"]]
+    for name, estimate in evaluation.metrics.items():
+        if estimate.value is not None or name == "accuracy":
+            control = _number(evaluation.controls[name].value) if name in evaluation.controls else ""
+            table.append([METRICS[name].title, _number(estimate.value), _interval(estimate), control])
+    return table if evaluation.controls else [row[:-1] for row in table]
 
 
 def changes_table(metrics: Mapping[str, Change]) -> Table:

@@ -1,5 +1,6 @@
 """Between a task's text and one model's tokens."""
 
+import re
 from datetime import date
 from functools import cache
 from itertools import islice
@@ -10,12 +11,14 @@ from jinja2 import TemplateError
 from sio.errors import UserError
 from sio.model.forest import Ids
 from sio.model.source import Source
+from sio.seeds import digest
 from sio.tasks.dataset import TaskData
 from sio.tasks.prompts import INPUT_CUE, SEPARATOR, Message, Prompt, fold_system
 from sio.tasks.questions import Question
 from sio.tasks.variants import draw_variants
 
-# Some chat templates write today's date into the prompt.
+# Some chat templates write today's date into the prompt. They get a fixed one.
+_TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _DATE = date(2024, 7, 26)
 
 
@@ -31,12 +34,16 @@ class Item(NamedTuple):
     codec: "Codec"
     question: Question
     variants: list[Variant]
+    draw: str
+    """The same for items that have the same demonstrations in the same orders."""
 
 
 class Codec:
     def __init__(self, source: Source, data: TaskData) -> None:
         self.tokenizer, self.context, self.data = source.tokenizer, source.context, data
         self.chat = data.task.chat and self.tokenizer.chat_template is not None
+        template = self.tokenizer.get_chat_template() if self.chat else ""
+        self._template = _TODAY.sub(lambda call: repr(_DATE.strftime(call[2])), template)
         self.stop_ids = source.stop_ids()
         self.stop_text = None if self.chat else SEPARATOR
         self._plain_text = cache(lambda token: self.tokenizer.decode([token]))
@@ -60,7 +67,7 @@ class Codec:
             found.setdefault(ids, Variant(text, ids, order))
             self.check_fits(question, len(ids), room)
             if len(found) == count:
-                return Item(self, question, list(found.values()))
+                return Item(self, question, list(found.values()), digest(*draw))
         raise UserError(
             f"{question.place} has only {len(found)} distinct variants, not {count}. "
             "Lower --variants, raise --shots, or add another kind of --noise."
@@ -108,7 +115,7 @@ class Codec:
                 tokenize=False,
                 add_generation_prompt=open_turn,
                 enable_thinking=self.data.task.thinking,
-                strftime_now=_DATE.strftime,
+                chat_template=self._template,
             )
 
         try:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
+from warnings import catch_warnings
 
 import torch
 from peft import PeftModel, get_peft_model
@@ -68,6 +69,8 @@ def export(
                 _merged(policy).to(getattr(torch, dtype)).save_pretrained(staging)
             del policy
             source.tokenizer.save_pretrained(staging)
+            for file in source.processor_files():
+                shutil.copyfile(file, staging / file.name)
             exported = _reloaded_logits(staging, source, adapter, probe, trust_remote_code)
             gap, update = (float((logits - trained).abs().max()) for logits in (exported, base))
             write_card(staging, stored, adapter, gap, source.tokenizer.chat_template is not None)
@@ -112,7 +115,8 @@ def _as_peft(policy: Policy, adapter: Adapter, base: PreTrainedModel) -> PeftMod
     config.task_type, config.modules_to_save = "CAUSAL_LM", list(policy.offsets) or None
     if policy.head.value is not None:
         config.target_modules.add(head)
-    peft = get_peft_model(base, config)
+    with catch_warnings(action="ignore"):  # PEFT advises tying the head's adapter, which would be wrong here
+        peft = get_peft_model(base, config)
     for key, tensor in policy.trainable().items():
         name, _, part = key.rpartition(".")
         module = base.get_submodule(head if name == "value_head" else name)
@@ -129,7 +133,10 @@ def _reloaded_logits(
 ) -> Tensor:
     """From the files, by the route that a user without sio would take."""
     if adapter:
-        model = PeftModel.from_pretrained(source.base_model(_CPU, torch.float32), folder, torch_device="cpu")
+        with catch_warnings(action="ignore"):
+            model = PeftModel.from_pretrained(
+                source.base_model(_CPU, torch.float32), folder, torch_device="cpu"
+            )
     else:
         model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, trust_remote_code=trust)
     return model(input_ids=torch.tensor([probe])).logits[0]

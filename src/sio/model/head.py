@@ -31,7 +31,7 @@ class Head:
         self.vocabulary, self.hidden_size = self.unembedding.weight.shape
         self.value: ValueHead | None = None
         self.scale, self.cap = _measure_transform(model)
-        self.chunk_logits = 2**22 if model.device.type == "cpu" else 2**27
+        self.chunk_logits = 2**21 if model.device.type == "cpu" else 2**27
         """The most logits that one tensor may hold."""
 
     def prior(self, hidden: Tensor) -> Tensor:

@@ -58,12 +58,14 @@ class Policy:
 
     @contextmanager
     def reference(self) -> Iterator[None]:
-        """Inside, the body is the base model's, bit for bit, and takes no gradient."""
+        """Inside, the model is the base model, bit for bit, and takes no gradient."""
+        value, self.head.value = self.head.value, None
         self._enable(False)
         try:
             with torch.no_grad():
                 yield
         finally:
+            self.head.value = value
             self._enable(True)
 
     def _enable(self, enabled: bool) -> None:

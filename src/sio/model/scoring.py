@@ -88,7 +88,7 @@ def label_log_probs(policy: Policy, prompts: Sequence[Ids], labels: Sequence[Ids
 
 @torch.no_grad()
 def self_inconsistency(policy: Policy, groups: Sequence[Group], budget: int) -> list[float]:
-    """For each group, the posterior's JSD over variants: a mean over each response's tokens, then responses."""
+    """Each group's JSD over variants: a mean over each response's tokens, then over responses."""
     totals = [0.0] * len(groups)
     for parts, responses, hidden in teacher_force(policy.body, groups, budget):
         chunks = policy.head.chunks(hidden.shape[1], len(hidden))

@@ -15,9 +15,9 @@ from transformers import (
     GenerationConfig,
     PreTrainedModel,
 )
+from transformers.utils.hub import cached_file, extract_commit_hash
 
 from sio.errors import UserError
-from sio.model.config import Dtype
 from sio.model.policy import Policy
 from sio.model.runs import Run, read_tensors
 from sio.seeds import digest
@@ -43,7 +43,8 @@ class Source:
             if type(self.config) not in MODEL_FOR_CAUSAL_LM_MAPPING and not trust_remote_code:
                 raise ValueError(f"{self.config.model_type} is not a causal language model")
             self.tokenizer = AutoTokenizer.from_pretrained(self.base, **self._options)
-        self.revision: str | None = revision or getattr(self.config, "_commit_hash", None)
+            commit = extract_commit_hash(cached_file(self.base, "config.json", revision=revision), None)
+        self.revision: str | None = None if Path(self.base).is_dir() else commit
         self.context: int | None = getattr(self.config.get_text_config(), "max_position_embeddings", None)
 
     def fingerprint(self) -> str:
@@ -62,6 +63,18 @@ class Source:
             holders.append(GenerationConfig.from_pretrained(self.base, revision=self.revision))
         declared = [getattr(holder, "eos_token_id", None) for holder in holders]
         return {i for ids in declared if ids is not None for i in (ids if isinstance(ids, list) else [ids])}
+
+    def processor_files(self) -> list[Path]:
+        """What a multimodal model needs beside its tokenizer before a server will load it."""
+        found = []
+        for name in (
+            ("preprocessor_config.json", "processor_config.json")
+            if hasattr(self.config, "vision_config")
+            else ()
+        ):
+            with suppress(OSError):
+                found.append(cached_file(self.base, name, revision=self.revision))
+        return [Path(file) for file in found if file]
 
     def base_model(self, device: torch.device, dtype: torch.dtype) -> PreTrainedModel:
         with self._loading():
@@ -87,33 +100,3 @@ class Source:
             if "trust_remote_code" in str(error):
                 reason = "it needs code from its own repository. Pass --trust-remote-code to run that code."
             raise UserError(f"Cannot load the model '{self.base}': {reason}") from None
-
-
-def choose_device(name: str) -> torch.device:
-    if name == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    try:
-        return torch.empty(0, device=name).device
-    except (RuntimeError, AssertionError, ImportError):
-        raise UserError(f"Device '{name}' is not available here. Try 'cpu' or 'cuda'.") from None
-
-
-def choose_dtype(name: Dtype, device: torch.device) -> torch.dtype:
-    """bfloat16 where the hardware multiplies it natively. Emulated, it is far slower than float32."""
-    if name != "auto":
-        return getattr(torch, name)
-    if device.type == "cuda":
-        native = torch.cuda.is_bf16_supported(including_emulation=False)
-    else:
-        native = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
-    return torch.bfloat16 if native else torch.float32
-
-
-@contextmanager
-def memory_advice(settings: str) -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        if not isinstance(error, torch.OutOfMemoryError) and "can't allocate memory" not in str(error):
-            raise
-        raise UserError(f"Out of memory. Try {settings}, or lower.") from None

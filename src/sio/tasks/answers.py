@@ -84,6 +84,8 @@ class MathRule(Rule):
         return None if answer is None else maths.canonical(answer)
 
     def gold(self, cell: str) -> tuple[str, str] | None:
+        if either := re.fullmatch(r"(\d+) or (\d+) \(both.*", cell):  # AIME 2022 II, problem 8
+            return f"{int(either[1])} or {int(either[2])}", maths.boxed_solution(either[1])
         solution = maths.boxed_solution(cell)
         answer = self.extract(solution)
         return None if answer is None else (answer, solution)

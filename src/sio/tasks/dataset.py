@@ -12,12 +12,12 @@ from sio.errors import UserError
 from sio.progress import log
 from sio.seeds import digest
 from sio.tasks.answers import RULES, Rule
-from sio.tasks.inference import infer
+from sio.tasks.inference import counterpart, infer
 from sio.tasks.labels import as_integer, name_values
 from sio.tasks.questions import Question, split_of
 from sio.tasks.sources import read_source
 from sio.tasks.spec import Task
-from sio.tasks.tables import Row, Table, cell_text, read_table
+from sio.tasks.tables import READERS, SYSTEM_TURN, Row, Table, cell_text, read_alternating_lines, read_table
 
 
 @dataclass(frozen=True)
@@ -48,9 +48,10 @@ class TaskData:
         task = self.task
         labels = task.labels or ()
         shown = ", ".join(labels[:8]) + (f", ... ({len(labels)} in all)" if len(labels) > 8 else "")
+        answers = f"labels {shown}" if labels else f"answers read as {task.answer}"
         log.info(
             f"{task.name}: {task.kind} task; input {', '.join(task.input or ['from the template'])}; "
-            f"target {task.target or 'none'}; {f'labels {shown}' if labels else f'answers read as {task.answer}'}\n"
+            f"target {task.target or 'none'}; {answers}\n"
             f"Splits: {len(self.demonstration)} demonstration, {len(self.train)} train, "
             f"{len(self.validation)} validation, {len(self.test)} test"
         )
@@ -61,11 +62,12 @@ class TaskData:
 def load_task(task: Task) -> TaskData:
     if task.data is None and (task.test_data is None or task.demos is None):
         raise UserError("Say what to run on: --data FILE, or --task NAME.")
-    main, test = read_source(task.data) if task.data else ([], [])
+    readers = {**READERS, ".txt": read_alternating_lines} if task.answer == "math" else READERS
+    main, test = read_source(task.data, readers) if task.data else ([], [])
     if task.test_data is not None:
-        held_out = read_source(task.test_data)
+        held_out = read_source(task.test_data, readers)
         test = held_out.test or held_out.main
-    fixed = [read_table(Path(task.demos))] if task.demos else []
+    fixed = [read_table(Path(task.demos), readers)] if task.demos else []
     tables = [*fixed, *main, *test]
     task = infer(task, tables)
     rule = RULES[task.answer or "text"](task.labels or ())
@@ -127,6 +129,8 @@ class _Reader:
         self.seen: dict[str, str | None] = {}
         self.conflicts: list[str] = []
         self.blank: list[str] = []
+        self.unreadable: list[str] = []
+        self.tolerated = sum(len(table.rows) for table in tables) // 1000
         values = {value for table in tables for value in self._targets(table) if value}
         self.names = name_values(values, task.labels) if task.answer == "label" and task.labels else None
 
@@ -147,7 +151,7 @@ class _Reader:
         return questions
 
     def warnings(self) -> list[str]:
-        warnings = []
+        warnings = [f"{problem} It is used without a target." for problem in self.unreadable[:3]]
         if self.blank:
             warnings.append(
                 f"Rows with no input were left out: {len(self.blank)}, the first at {self.blank[0]}."
@@ -167,18 +171,22 @@ class _Reader:
         return warnings
 
     def _targets(self, table: Table) -> list[str]:
-        column = table.find(self.task.target) if self.task.target else None
+        column = counterpart(table, self.task.target) if self.task.target else None
         return table.texts(column) if column else [""] * len(table.rows)
 
     def _gold(self, row: Row, cell: str) -> tuple[str | None, str | None]:
         if not cell:
             return None, None
         if self.names is None:
-            if (gold := self.rule.gold(cell)) is None:
-                raise UserError(
-                    f"{row.place}: the '{self.task.answer}' rule finds no answer in {cell[-60:]!r}."
-                )
-            return gold
+            if (gold := self.rule.gold(cell)) is not None:
+                return gold
+            # A stray one is a flaw in the data (MATH has empty boxes). More mean the wrong rule or column.
+            self.unreadable.append(
+                f"{row.place}: the '{self.task.answer}' rule finds no answer in {cell[-60:]!r}."
+            )
+            if len(self.unreadable) > self.tolerated:
+                raise UserError(self.unreadable[0])
+            return None, None
         if cell not in self.names:
             raise UserError(
                 f"{row.place}: {cell[:60]!r} is not among the labels ({', '.join(self.rule.labels)})."
@@ -188,7 +196,7 @@ class _Reader:
     def _renderer(self, table: Table) -> Callable[[Row], str]:
         if self.task.template is not None:
             return _template_renderer(self.task.template)
-        columns = {name: table.column(name) for name in self.task.input or ()}
+        columns = {name: counterpart(table, name) or table.column(name) for name in self.task.input or ()}
 
         def render(row: Row) -> str:
             texts = {
@@ -219,8 +227,13 @@ def _template_renderer(source: str) -> Callable[[Row], str]:
 
 
 def _shared_system_text(table: Table) -> str | None:
-    texts = set(table.texts(column)) if (column := table.find("system")) else set()
-    return texts.pop() or None if len(texts) == 1 else None
+    texts = set(table.texts(column)) if (column := table.find(SYSTEM_TURN)) else {""}
+    if len(texts) > 1:
+        raise UserError(
+            f"The rows of {table.name} have different system texts, and a task has one. Set `system` in a "
+            "task file, and put what varies in its template."
+        )
+    return texts.pop() or None
 
 
 def _name(source: str) -> str:

@@ -27,22 +27,41 @@ _INPUTS = {
     "content",
 }
 _TARGETS = {"target", "label", "answer", "output", "category", "class", "intent", "completion", "response"}
-_BOOKKEEPING = re.compile(r"(.*[_ ])?(id|idx|index)|system|unnamed: \d+", re.IGNORECASE)
+_BOOKKEEPING = re.compile(r"(.*[_ ])?(id|idx|index)|system_turn|unnamed: \d+", re.IGNORECASE)
 
 
 def infer(task: Task, tables: Sequence[Table]) -> Task:
     table = tables[0]
     task = task.replace(**_columns(task, table))
-    columns = [(t, t.find(task.target)) for t in tables] if task.target else []
+    columns = [(t, counterpart(t, task.target)) for t in tables] if task.target else []
     values = [text for t, column in columns if column for text in t.texts(column) if text]
     labels = task.labels or table.label_names.get(task.target or "")
     answer = task.answer or ("label" if labels or task.kind == "choice" else _answer_rule(values))
     kind = task.kind or ("choice" if answer == "label" else "generation")
     if kind == "choice" and answer != "label":
         raise UserError(f"A choice task is answered with a label, not by the '{answer}' rule.")
+    if kind == "choice" and task.thinking:
+        raise UserError(
+            "A choice task scores its labels at once, with no room to think. Use --kind generation."
+        )
+    if (
+        answer == "label"
+        and (name := label_key(task.target or "")) not in _TARGETS
+        and name in map(label_key, values)
+    ):
+        raise UserError(
+            f"{table.name} seems to have no header: '{task.target}' is a label. Add a first line that names the columns."
+        )
     if answer == "label":
         labels = labels or _labels(values, task.target)
     return task.replace(kind=kind, answer=answer, labels=labels)
+
+
+def counterpart(table: Table, name: str) -> str | None:
+    """The column called `name`, or the one that plays its part in a file that calls it something else."""
+    role = next((names for names in (_INPUTS, _TARGETS | {"solution"}) if name.casefold() in names), set())
+    alike = [column for column in table.columns if column.casefold() in role]
+    return table.find(name) or (alike[0] if len(alike) == 1 else None)
 
 
 def _columns(task: Task, table: Table) -> dict[str, Any]:
@@ -69,6 +88,9 @@ def _inputs(table: Table, free: list[str]) -> list[str]:
 
 
 def _target(task: Task, table: Table, free: list[str]) -> str | None:
+    solution = table.find("solution") if task.answer in (None, "math") and not task.labels else None
+    if solution and _answer_rule(list(filter(None, table.texts(solution)))) == "math":
+        return solution  # it holds the answer, and makes the better demonstration
     named = [column for column in free if column.casefold() in _TARGETS]
     if not named and task.template is not None:
         free = [column for column in free if column not in task.template]
@@ -81,8 +103,6 @@ def _target(task: Task, table: Table, free: list[str]) -> str | None:
     if not candidates:
         return None
     (target,) = candidates
-    if task.answer in (None, "math") and (solution := table.find("solution")):
-        return solution if all(map(looks_like_math, filter(None, table.texts(solution)[:20]))) else target
     spelled_out = table.find(f"{target}_text") or table.find(f"{target}_name")
     return spelled_out if spelled_out and not task.labels else target
 

@@ -60,9 +60,11 @@ def canonical(answer: str) -> str | None:
 
 def equivalent(answer: str, target: str) -> bool | None:
     """For canonical answers. None when the checker fails or runs out of time."""
-    if answer == target:
+    if answer == target or (
+        answer.isdigit() and re.fullmatch(r"\d+ or \d+", target) and answer in target.split()
+    ):
         return True
-    # Numbers are compared exactly, and words are not algebra: math-verify would round the one and drop the other.
+    # math-verify would round two numbers, and drop the word from `5 million`.
     if (
         all(_number(text) is not None for text in (answer, target))
         or _has_words(answer)

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from sio.errors import UserError
-from sio.tasks.tables import READERS, Table, make_table, numbered, read_table
+from sio.tasks.tables import READERS, Readers, Table, make_table, numbered, read_table
 
 _SPLITS = {"train": "train|training", "test": "test|testing", "validation": "validation|valid|val|dev"}
 
@@ -15,39 +15,42 @@ class Tables(NamedTuple):
     test: list[Table]
 
 
-def read_source(source: str) -> Tables:
+def read_source(source: str, readers: Readers = READERS) -> Tables:
     path = Path(source)
     if path.is_dir():
-        splits = _read_folder(path)
-    elif path.exists() or path.suffix.lower() in READERS:
-        splits = {"train": [read_table(path)]}
+        splits = _read_folder(path, readers)
+    elif path.exists() or path.suffix.lower() in readers:
+        splits = {"train": [read_table(path, readers)]}
     elif re.fullmatch(r"\w[\w.-]*/[\w.-]+(:[\w.,-]+)?", source):
         splits = _read_hub(source)
     else:
         raise UserError(f"'{source}' is not a file, a folder or a hub id (owner/name).")
     if len(splits) == 1:
-        return Tables(*splits.values(), [])
+        return Tables(splits.popitem()[1], [])
     if "train" not in splits:
         raise UserError(f"{source} has the splits {', '.join(splits)}, and none named train. Give one file.")
     return Tables(splits["train"], splits.get("test") or splits.get("validation") or [])
 
 
-def _read_folder(folder: Path) -> dict[str, list[Table]]:
+def _read_folder(folder: Path, readers: Readers) -> dict[str, list[Table]]:
     files = [
         path
         for path in sorted([*folder.glob("*"), *folder.glob("data/*")])
-        if path.suffix.lower() in READERS and not path.name.startswith((".", "~$"))
+        if path.suffix.lower() in readers and not path.name.startswith((".", "~$"))
     ]
     named = {
-        split: [read_table(f) for f in files if re.search(rf"(^|[^a-z])({words})([^a-z]|$)", f.stem.lower())]
+        split: [
+            read_table(f, readers)
+            for f in files
+            if re.search(rf"(^|[^a-z])({words})([^a-z]|$)", f.stem.lower())
+        ]
         for split, words in _SPLITS.items()
     }
     if splits := {split: tables for split, tables in named.items() if tables}:
         return splits
-    if len(files) != 1:
-        found = ", ".join(path.name for path in files) or "no data files"
-        raise UserError(f"{folder} holds {found}. Give one file, or name the files train and test.")
-    return {"train": [read_table(files[0])]}
+    if not files:
+        raise UserError(f"{folder} holds no data files ({', '.join(readers)}).")
+    return {"train": [read_table(file, readers) for file in files]}
 
 
 def _read_hub(source: str) -> dict[str, list[Table]]:

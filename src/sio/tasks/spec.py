@@ -76,10 +76,9 @@ def anchored(fields: Mapping[str, Any], folder: Path) -> dict[str, Any]:
 
 def build_task(task: str | Path | Task | None = None, **flags: Any) -> Task:
     """A task, or none, with flags laid over it."""
-    if isinstance(task, Task):
-        fields = task.model_dump()
-    else:
-        fields = {} if task is None else task_fields(task)
+    fields = {}
+    if task is not None:
+        fields = task.model_dump() if isinstance(task, Task) else task_fields(task)
     flags = given(**flags)
     if "data" in flags:
         fields.pop("test_data", None)

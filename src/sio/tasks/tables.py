@@ -13,6 +13,11 @@ from sio.errors import UserError
 from sio.storage import read_jsonl, read_text
 
 MAX_BYTES = 512 * 2**20
+SYSTEM_TURN = "system_turn"
+"""The column that a `messages` row's system text goes to."""
+
+Readers = Mapping[str, Callable[[Path], list[tuple[str, Any]]]]
+"""By suffix, what reads a file into its records and their places."""
 
 
 class Row(NamedTuple):
@@ -55,14 +60,15 @@ def cell_text(value: Any) -> str:
     return str(value).replace("\r\n", "\n").strip()
 
 
-def read_table(path: Path) -> Table:
+def read_table(path: Path, readers: Readers | None = None) -> Table:
+    readers = readers or READERS
     if not path.is_file():
         raise UserError(f"There is no file {path}.")
-    if path.suffix.lower() not in READERS:
-        raise UserError(f"Cannot tell what kind of file {path} is. sio reads {', '.join(READERS)}.")
+    if path.suffix.lower() not in readers:
+        raise UserError(f"Cannot tell what kind of file {path} is. sio reads {', '.join(readers)}.")
     if path.stat().st_size > MAX_BYTES:
         raise UserError(f"{path} is over the limit of {MAX_BYTES >> 20} MiB. Use a sample of its rows.")
-    return make_table(path.name, READERS[path.suffix.lower()](path))
+    return make_table(path.name, readers[path.suffix.lower()](path))
 
 
 def make_table(
@@ -93,7 +99,7 @@ def _flatten_conversation(place: str, record: dict[str, Any]) -> dict[str, Any]:
     roles = [m.get("role") if isinstance(m, dict) else None for m in messages]
     if [role for role in roles if role != "system"] not in (["user"], ["user", "assistant"]):
         raise UserError(f"{place}: `messages` must hold one user turn, then at most one assistant turn.")
-    names = {"system": "system", "user": "input", "assistant": "output"}
+    names = {"system": SYSTEM_TURN, "user": "input", "assistant": "output"}
     others = {column: value for column, value in record.items() if column != "messages"}
     return others | {names[m["role"]]: m.get("content") for m in messages}
 
@@ -138,7 +144,7 @@ def _read_delimited(path: Path) -> list[tuple[str, Any]]:
             ) from None
         return lines
 
-    # The header is the one line that holds no prose, so the delimiter is the one that all the first lines have.
+    # Prose has commas too, but only the delimiter is on every line, the header included.
     head = [line for line in text[:65536].split("\n") if line.strip()][:50]
     delimiter = max("\t,;|", key=lambda mark: (sum(mark in line for line in head), mark in "".join(head[:1])))
     if not head or not any(delimiter in line for line in head[:4]):
@@ -172,6 +178,20 @@ def _read_parquet(path: Path) -> list[tuple[str, Any]]:
         raise UserError(f"{path} is not a Parquet file ({error}).") from None
 
 
+def read_alternating_lines(path: Path) -> list[tuple[str, Any]]:
+    """As DeepMind's mathematics data set is published: a question on one line, its answer on the next."""
+    lines = [(number, line) for number, line in enumerate(read_text(path).split("\n"), 1) if line.strip()]
+    if len(lines) % 2:
+        raise UserError(
+            f"{path} has an odd number of lines, so they cannot be questions and answers in turn."
+        )
+    pairs = zip(lines[::2], lines[1::2], strict=True)
+    return [
+        (f"line {number}", {"question": question, "answer": answer})
+        for (number, question), (_, answer) in pairs
+    ]
+
+
 def _under_header(path: Path, unit: str, lines: list[tuple[int, list[str]]]) -> list[tuple[str, Any]]:
     """Names the cells by the header: the first line with several cells, so titles above it are skipped."""
     lines = [(number, cells) for number, cells in lines if any(cell.strip() for cell in cells)]
@@ -194,7 +214,7 @@ def _under_header(path: Path, unit: str, lines: list[tuple[int, list[str]]]) -> 
     return records
 
 
-READERS: dict[str, Callable[[Path], list[tuple[str, Any]]]] = {
+READERS: Readers = {
     ".csv": _read_delimited,
     ".tsv": _read_delimited,
     ".json": _read_json,

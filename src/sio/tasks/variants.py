@@ -24,7 +24,7 @@ def check_variants(task: Task, variants: int) -> None:
 def draw_variants(
     data: TaskData, question: Question, variants: int, draw: object
 ) -> Iterator[tuple[tuple[int, ...], Prompt]]:
-    """An endless stream of orders and their prompts. The first is the demonstrations as drawn, without noise."""
+    """Endless orders and their prompts. The first is the demonstrations as drawn, without noise."""
     task = data.task
     check_variants(task, variants)
     chosen = data.demonstration if task.demos else _draw_demonstrations(data, rng_of("demonstrations", draw))

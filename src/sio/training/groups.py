@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from sio.losses.divergences import distributional_inconsistency
 from sio.losses.gspo import clipped_surrogate, group_advantages, sequence_ratio
 from sio.losses.penalties import off_label_loss
 from sio.model.forest import Ids
@@ -23,6 +24,7 @@ class PolicyTerms(NamedTuple):
     gspo: Tensor
     clipped: Tensor
     off_label: Tensor
+    calibrated_di: Tensor
 
 
 class TrainingGroup(Group, ABC):
@@ -71,7 +73,7 @@ class SampledGroup(TrainingGroup):
         change = ((log_probs - self.old[:, span]) * self.scored[:, span]).sum(0)
         ratio = sequence_ratio(change, self.lengths[span])
         gspo, clipped = _weighted_gspo(ratio, self.advantages()[span], self.shares()[span], objective)
-        return PolicyTerms(gspo, clipped, torch.zeros_like(gspo))
+        return PolicyTerms(gspo, clipped, torch.zeros_like(gspo), torch.zeros_like(gspo))
 
 
 class ChoiceGroup(TrainingGroup):
@@ -90,14 +92,19 @@ class ChoiceGroup(TrainingGroup):
         self.gold_share = 0.0 if gold is None else gold_share
         self.temperatures = torch.ones_like(self.rewards)
         self.scored = torch.ones_like(self.old, dtype=torch.bool)
+        self.calibrated_reference: Tensor | None = None
 
     def shares(self) -> Tensor:
         return self._weights().sum(0)
 
     def policy_terms(self, span: slice, log_probs: Tensor, objective: Objective) -> PolicyTerms:
-        ratio = (log_probs.log_softmax(-1) - self.old.log_softmax(-1)).exp()
+        among_labels = log_probs.log_softmax(-1)
+        ratio = (among_labels - self.old.log_softmax(-1)).exp()
         gspo, clipped = _weighted_gspo(ratio, self.advantages(), self._weights(), objective)
-        return PolicyTerms(gspo, clipped, off_label_loss(log_probs))
+        di = torch.zeros_like(gspo)
+        if self.calibrated_reference is not None:
+            di = distributional_inconsistency(among_labels, self.calibrated_reference)
+        return PolicyTerms(gspo, clipped, off_label_loss(log_probs), di)
 
     def _weights(self) -> Tensor:
         """[N, labels]. Replay keeps a gradient on a gold label that the model has all but ruled out."""

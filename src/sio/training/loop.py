@@ -50,7 +50,7 @@ class Trainer:
         with bar("Training", iterations * steps, state.iteration * steps) as advance:
             while state.iteration < iterations:
                 started = time.monotonic()
-                roller = Roller(self.recipe, self.sampler, self.replay, state.iteration)
+                roller = Roller(self.recipe, self.policy, self.sampler, self.replay, state.iteration)
                 groups = roller.roll_out(self.schedule.batches(state.iteration))
                 for step, batch in enumerate(self._epochs(groups)):
                     self._step(batch, step, steps)
@@ -86,7 +86,7 @@ class Trainer:
             log.warning("Skipped a step: all its responses were cut off. Raise rollout.max_new_tokens.")
             return
         own = batch.backward(scale=1 / groups)
-        own.update(reward=sum(float(group.shares() @ group.rewards) for group in batch.groups) / groups)
+        own.update({"reward": sum((g.shares() @ g.rewards).item() for g in batch.groups) / groups})
         terms: Counter[str] = Counter()
         for part in distributed.gather([own]):
             terms.update(part)
@@ -95,8 +95,8 @@ class Trainer:
         loss = self.recipe.objective.total(terms)
         if not math.isfinite(loss + norm):
             raise UserError(
-                f"The loss or its gradient is not finite in iteration {self.state.iteration}. The weights were "
-                "not touched. Lower optimizer.learning_rate, or use --dtype float32."
+                f"The loss or its gradient is not finite in iteration {self.state.iteration}. "
+                "The weights were not touched. Lower optimizer.learning_rate, or use --dtype float32."
             )
         rate = self.optimizer.param_groups[0]["lr"] = learning_rate(settings, step, steps)
         self.optimizer.step()

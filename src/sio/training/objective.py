@@ -79,7 +79,7 @@ class MicroBatchObjective:
 
     def _policy_terms(self, scale: float) -> tuple[Counter[str], list[Tensor]]:
         totals: Counter[str] = Counter()
-        slopes = []
+        slopes: list[Tensor] = []
         for (group, span), scores in zip(self.parts, self.log_probs, strict=True):
             log_probs = scores.clone().requires_grad_()
             terms = group.policy_terms(span, log_probs, self.objective)
@@ -110,7 +110,7 @@ class MicroBatchObjective:
         }
 
     def _score(self, wanted: Tensor, temperatures: Tensor | None) -> Sequence[Tensor]:
-        """For each part, the posterior's log-prob of each whole response, [N, responses]; zero where unwanted."""
+        """Each part's posterior log-probs of whole responses, [N, responses]; zero where unwanted."""
         variants = len(self.hidden)
         rows = wanted.flatten().nonzero().squeeze(1)
         log_probs = torch.zeros(wanted.numel(), dtype=torch.float64)

@@ -50,6 +50,8 @@ class Objective(Settings):
     l2: float = Field(5e-6, ge=0)
     off_label: float = Field(0.1, ge=0)
     """In a choice task, the weight on -log P(any label)."""
+    calibrated_di: float = Field(0.0, ge=0)
+    """In a choice task, the weight on DI over the labels, against the reference less its lean to a label."""
     weights: Literal["uniform", "reward_aligned"] = "uniform"
     """The variants' weights in DI."""
     clip_low: float = Field(0.2, gt=0, lt=1)
@@ -59,7 +61,7 @@ class Objective(Settings):
         """The weighted sum of those terms that are present."""
         return sum(
             getattr(self, name) * terms[name]
-            for name in ("gspo", "di", "si", "l2", "off_label")
+            for name in ("gspo", "di", "si", "l2", "off_label", "calibrated_di")
             if name in terms
         )
 
@@ -101,19 +103,30 @@ class Recipe(Settings):
 
     @model_validator(mode="after")
     def _coherent(self) -> Self:
-        if not self.objective.gspo + self.objective.di + self.objective.si:
+        if not self.objective.gspo + self.objective.di + self.objective.si + self.objective.calibrated_di:
             raise ValueError("With gspo, di and si all zero, there is nothing to train")
+        if self.objective.calibrated_di and min(self.rollout.questions, self.rollout.questions_per_draw) < 2:
+            raise ValueError("calibrated_di needs rollout.questions and questions_per_draw of 2 or more")
         return self
 
 
-def read_recipe(name: str | Path) -> dict[str, Any]:
-    """A recipe's settings. An entry of `tasks` may build on a task file or built-in task, named by `task`."""
+def read_recipe(name: str | Path, extended_by: tuple[Path, ...] = ()) -> dict[str, Any]:
+    """A recipe's settings. It may build on another (`extends`), and each of its tasks on another (`task`)."""
     path = find_toml(name, _SHIPPED, "recipe")
+    if path.resolve() in extended_by:
+        raise UserError(f"The recipe {path} extends itself.")
     fields = read_toml(path)
+
+    def named(other: object) -> str | Path:
+        beside = path.parent / str(other)
+        return beside if beside.is_file() else str(other)
+
     entries = fields.get("tasks", [])
     if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
         raise UserError(f"In {path}, write each task under [[tasks]].")
     for index, entry in enumerate(entries):
-        base = anchored({"data": entry.pop("task")}, path.parent)["data"] if "task" in entry else None
-        entries[index] = merge(task_fields(base) if base else {}, anchored(entry, path.parent))
+        base = task_fields(named(entry.pop("task"))) if "task" in entry else {}
+        entries[index] = merge(base, anchored(entry, path.parent))
+    if "extends" in fields:
+        return merge(read_recipe(named(fields.pop("extends")), (*extended_by, path.resolve())), fields)
     return fields

@@ -7,11 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from sio.errors import UserError
-from sio.settings import given, merge, nested
+from sio.settings import given, merge, nested, read_toml
 from sio.tasks.dataset import TaskData, load_tasks
 from sio.tasks.questions import Question, sample
 from sio.tasks.spec import Task, build_task
 from sio.training.recipe import Recipe, read_recipe
+
+_DEFAULTS = Path(__file__).parent / "defaults"
 
 
 def resolve(
@@ -24,6 +26,7 @@ def resolve(
     """Each layer overrides the last: the defaults for this kind of task, the recipe, flags, `--set`."""
     overrides = merge(nested(given(**flags)), nested(settings))
     chosen = merge({} if name is None else read_recipe(name), overrides)
+    chosen.pop("reproduce", None)
     if "model" not in chosen:
         raise UserError("Say which model to train: --model NAME.")
     listed = [Task.parse(entry) for entry in chosen.get("tasks", [])]
@@ -34,9 +37,12 @@ def resolve(
     checked = Recipe.parse(chosen)  # refuses a mistyped key before any data is read
 
     loaded = load_tasks(checked.tasks)
-    generation = any(data.task.kind == "generation" for data in loaded)
-    defaults = [] if checked.use_labels else [read_recipe("no-labels")]
-    defaults += [read_recipe("generation")] if generation else []
+    kinds = {data.task.kind for data in loaded}
+    applies = {
+        "choice-no-labels": "choice" in kinds and not checked.use_labels,
+        "generation": "generation" in kinds,
+    }
+    defaults = [read_toml(_DEFAULTS / f"{layer}.toml") for layer, wanted in applies.items() if wanted]
     recipe = Recipe.parse(merge(*defaults, chosen, {"tasks": [data.task for data in loaded]}))
 
     if not recipe.use_labels:
@@ -67,6 +73,7 @@ def _select(data: TaskData, recipe: Recipe) -> TaskData:
             "Add rows." if usable(data.train) == data.train else "Add rows with targets, or pass --no-labels."
         )
         raise UserError(
-            f"{data.task.name} leaves {len(train)} questions to train on and {len(validation)} to validate on. {advice}"
+            f"{data.task.name} leaves {len(train)} questions to train on "
+            f"and {len(validation)} to validate on. {advice}"
         )
     return replace(data, train=train, validation=validation)

@@ -9,9 +9,11 @@ from sio import distributed
 from sio.evaluation.measure import grade
 from sio.model.codec import Codec, Item
 from sio.model.forest import Ids
+from sio.model.policy import Policy
 from sio.sampling import Request, Response, Sampler
 from sio.seeds import seed_of
 from sio.tasks.answers import Grade
+from sio.training.calibration import calibrated_references
 from sio.training.groups import ChoiceGroup, SampledGroup, TrainingGroup
 from sio.training.recipe import Recipe
 from sio.training.replay import Replay
@@ -20,8 +22,11 @@ from sio.training.replay import Replay
 class Roller:
     """One iteration's rollout."""
 
-    def __init__(self, recipe: Recipe, sampler: Sampler, replay: Replay, iteration: int) -> None:
+    def __init__(
+        self, recipe: Recipe, policy: Policy, sampler: Sampler, replay: Replay, iteration: int
+    ) -> None:
         self.settings, self.sampler, self.replay = recipe.rollout, sampler, replay
+        self.recipe, self.policy = recipe, policy
         self.seed = (recipe.seed, iteration)
         self.temperatures: list[float] = np.linspace(
             *self.settings.temperatures, self.settings.samples
@@ -30,17 +35,19 @@ class Roller:
         self._correct: list[tuple[int, str, Ids]] = []
 
     def roll_out(self, batches: Sequence[Sequence[Item]]) -> list[list[TrainingGroup]]:
-        """This process's groups for each batch. A group is whole before it is weighed; an empty one is gone."""
+        """This process's groups for each batch, less those left with no response. No group is ever split."""
         own = [
             (number, position, item)
             for number, batch in enumerate(batches)
             for position, item in distributed.shard(list(enumerate(batch)))
         ]
-        drawn = self._sample([item for *_, item in own])
+        items = [item for *_, item in own]
+        drawn = self._sample(items)
+        choices = iter(self._choice_groups([item for index, item in enumerate(items) if index not in drawn]))
         groups: list[list[TrainingGroup]] = [[] for _ in batches]
         for index, (number, position, item) in enumerate(own):
             if index not in drawn:
-                groups[number].append(self._choice_group(item))
+                groups[number].append(next(choices))
             elif group := self._sampled_group(item, drawn[index], number * len(batches[0]) + position):
                 groups[number].append(group)
         for _, key, response in sorted(distributed.gather(self._correct), key=lambda found: found[0]):
@@ -61,7 +68,7 @@ class Roller:
         for index, item in enumerate(items):
             if item.codec.data.task.kind == "generation":
                 by_codec.setdefault(item.codec, []).append(index)
-        drawn = {}
+        drawn: dict[int, list[list[Response]]] = {}
         for codec, indices in by_codec.items():
             requests = [request for index in indices for request in self._requests(items[index])]
             responses = iter(self.sampler.sample(requests, codec, self.settings.max_new_tokens))
@@ -77,15 +84,21 @@ class Roller:
             for j, variant in enumerate(item.variants)
         ]
 
-    def _choice_group(self, item: Item) -> ChoiceGroup:
-        codec, question, variants = item
-        gold = None if question.target is None else codec.data.rule.labels.index(question.target)
-        return ChoiceGroup(
-            [variant.ids for variant in variants], codec.labels, gold, self.settings.gold_share
-        )
+    def _choice_groups(self, items: Sequence[Item]) -> list[ChoiceGroup]:
+        groups = []
+        for codec, question, variants, _ in items:
+            gold = None if question.target is None else codec.data.rule.labels.index(question.target)
+            groups.append(
+                ChoiceGroup([v.ids for v in variants], codec.labels, gold, self.settings.gold_share)
+            )
+        if self.recipe.objective.calibrated_di:
+            references = calibrated_references(self.policy, items, self.recipe.memory.batch_tokens)
+            for group, reference in zip(groups, references, strict=True):
+                group.calibrated_reference = reference
+        return groups
 
-    def _sampled_group(self, item: Item, drawn: list[list[Response]], rank: int) -> SampledGroup | None:
-        codec, question, variants = item
+    def _sampled_group(self, item: Item, drawn: list[list[Response]], place: int) -> SampledGroup | None:
+        codec, question, variants, _ = item
         members: list[tuple[Ids, float, int, float]] = []
         for under, responses in enumerate(drawn):
             for response, temperature in zip(responses, self.temperatures, strict=True):
@@ -100,12 +113,12 @@ class Roller:
                 if response.finished:
                     members.append((response.ids, self._reward(graded), under, temperature))
                 if graded.correct:
-                    self._correct.append((rank, question.key, response.ids))
+                    self._correct.append((place, question.key, response.ids))
         for turn, ids in enumerate(self.replay.responses(codec, question, self.settings.max_new_tokens)):
             graded = grade(codec, question, Response(ids, finished=True))
             if graded.correct:  # a gold solution is not, where the task asks for a thought before it
                 # The first variant rotates with the question, so a lone gold does not always go to one.
-                members.append((ids, self._reward(graded), (rank + turn) % len(variants), 1.0))
+                members.append((ids, self._reward(graded), (place + turn) % len(variants), 1.0))
         return (
             SampledGroup([variant.ids for variant in variants], *zip(*members, strict=True))
             if members

@@ -14,9 +14,10 @@ from sio.evaluation.plan import Plan, plan_of
 from sio.evaluation.report import write_run_report
 from sio.model.codec import Codec
 from sio.model.config import Dtype
+from sio.model.hardware import choose_device, choose_dtype, memory_advice
 from sio.model.policy import Policy
 from sio.model.runs import Run
-from sio.model.source import Source, choose_device, choose_dtype, memory_advice
+from sio.model.source import Source
 from sio.progress import log
 from sio.sampling.local import LocalSampler
 from sio.storage import locked
@@ -117,7 +118,8 @@ def train(
         )
         trainer.run()
         summary = Run(folder.path).summary()
-        verdict = f"On validation questions. Before: {describe(summary['before'])}. After: {describe(summary['after'])}."
+        before, after = describe(summary["before"]), describe(summary["after"])
+        verdict = f"On validation questions. Before: {before}. After: {after}."
         report = folder.path / REPORT
         distributed.on_main(
             lambda: write_run_report(report, resolved.model, verdict, summary["warnings"], trainer.state.log)

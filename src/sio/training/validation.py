@@ -76,7 +76,8 @@ def regressions(base: Result, chosen: Result) -> list[str]:
     if chosen["collapsed"]:
         warnings.append(
             f"Collapse: the trained model gives one answer to {chosen['top_answer_share']:.0%} of validation "
-            f"prompts (the base model: {base['top_answer_share']:.0%}). Raise objective.di or lower objective.si."
+            f"prompts (the base model: {base['top_answer_share']:.0%}). "
+            "Raise objective.di or lower objective.si."
         )
     if base["accuracy"] is not None and chosen["accuracy"] < base["accuracy"] - _error(base):
         warnings.append(f"Validation accuracy fell from {base['accuracy']:.3f} to {chosen['accuracy']:.3f}.")
@@ -92,7 +93,8 @@ def describe(result: Result) -> str:
     accuracy = "unknown" if result["accuracy"] is None else f"{result['accuracy']:.3f}"
     return (
         f"accuracy {accuracy}, flip rate {result['flip_rate']:.3f}, "
-        f"Self-Inconsistency {result['self_inconsistency']:.3g}, top answer's share {result['top_answer_share']:.2f}"
+        f"Self-Inconsistency {result['self_inconsistency']:.3g}, "
+        f"top answer's share {result['top_answer_share']:.2f}"
     )
 
 

@@ -1,0 +1,43 @@
+"""Comparisons in the layout of the paper's Tables 1 to 3, with intervals."""
+
+from collections.abc import Mapping, Sequence
+
+from sio.evaluation.intervals import change
+from sio.evaluation.metrics import accuracy_difference, jaccard_distance
+from sio.evaluation.records import Record
+from sio.evaluation.wording import Table, changes_table
+
+Pairs = Sequence[tuple[Record, Record]]
+
+_SHOWN = (
+    "accuracy",
+    "jaccard_distance",
+    "accuracy_difference",
+    "self_inconsistency",
+    "top_answer_share",
+    "unparsable_share",
+)
+
+
+def results_table(heading: str, sections: Mapping[str, Pairs]) -> Table:
+    """Table 1 or 3: a block of metrics for each data set or kind of noise."""
+    table = [[heading, *changes_table({})[0]]]
+    for name, pairs in sections.items():
+        before, after = zip(*pairs, strict=True)
+        rows = changes_table({metric: change(metric, before, after) for metric in _SHOWN})[1:]
+        table += [[name if index == 0 else "", *row] for index, row in enumerate(rows)]
+    return table
+
+
+def cases_table(pairs: Pairs) -> Table:
+    """Table 2: the question that gained most in Jaccard distance, and beside it the one that lost most."""
+    ranked = sorted(pairs, key=lambda pair: jaccard_distance(pair[1]) - jaccard_distance(pair[0]))
+    table = [["Component", "Before", "After"]]
+    for title, pair in {"Best case": ranked[0], "Worst case": ranked[-1]}.items():
+        table += [[title, pair[0].question, ""], ["Target", pair[0].target or "", ""]]
+        for index in range(len(pair[0].variants)):
+            answers = (sorted(set(filter(None, record.variants[index].answers))) for record in pair)
+            table.append([f"Variant {index + 1} answers", *(f"{{{', '.join(own)}}}" for own in answers)])
+        table.append(["Jaccard distance", *(f"{jaccard_distance(record):.2f}" for record in pair)])
+        table.append(["Accuracy difference", *(f"{accuracy_difference(record):.2f}" for record in pair)])
+    return table

@@ -1,0 +1,46 @@
+"""Which device and dtype a model runs in, and what to say when it does not fit."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import get_args
+
+import torch
+
+from sio.errors import UserError
+from sio.model.config import Dtype
+
+
+def choose_device(name: str) -> torch.device:
+    try:
+        return torch.empty(0, device=_best_device() if name == "auto" else name).device
+    except (RuntimeError, AssertionError, ImportError):
+        raise UserError(f"Device '{name}' is not available here. Try 'cpu' or 'cuda'.") from None
+
+
+def choose_dtype(name: Dtype, device: torch.device) -> torch.dtype:
+    """bfloat16 where the hardware multiplies it natively. Emulated, it is far slower than float32."""
+    if name == "auto":
+        return torch.bfloat16 if _has_bfloat16(device) else torch.float32
+    if name not in get_args(Dtype):
+        raise UserError(f"--dtype is one of {', '.join(get_args(Dtype))}, not '{name}'.")
+    return getattr(torch, name)
+
+
+def _best_device() -> str:
+    return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def _has_bfloat16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+
+
+@contextmanager
+def memory_advice(settings: str) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if not isinstance(error, torch.OutOfMemoryError) and "can't allocate memory" not in str(error):
+            raise
+        raise UserError(f"Out of memory. Try {settings}, or lower.") from None
