@@ -196,5 +196,6 @@ def test_the_best_checkpoint_is_consistent_but_not_at_accuracys_cost():
         result(4, 0.9, 0, collapsed=True),
     ]
     assert best([base, *trained])["iteration"] == 2
+    assert best([result(1, None, 0.01), result(2, None, 0.02), result(3, None, 0, True)])["iteration"] == 2
     assert regressions(base, trained[1]) == []
     assert len(regressions(base, result(1, 0.5, 0.06, collapsed=True))) == 3

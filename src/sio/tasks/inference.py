@@ -50,7 +50,8 @@ def infer(task: Task, tables: Sequence[Table]) -> Task:
         and name in map(label_key, values)
     ):
         raise UserError(
-            f"{table.name} seems to have no header: '{task.target}' is a label. Add a first line that names the columns."
+            f"{table.name} seems to have no header: '{task.target}' is a label. "
+            "Add a first line that names the columns."
         )
     if answer == "label":
         labels = labels or _labels(values, task.target)

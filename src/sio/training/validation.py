@@ -61,12 +61,13 @@ class Validator:
 
 def best(results: Sequence[Result]) -> Result:
     """The most self-consistent trained checkpoint, among those that have not collapsed and whose accuracy is
-    within a standard error of the highest."""
+    within a standard error of the highest. Without labels, the last that has not collapsed."""
     trained = [result for result in results if result["iteration"]]
     candidates = [result for result in trained if not result["collapsed"]] or trained
-    if candidates[0]["accuracy"] is not None:
-        top = max(candidates, key=lambda result: result["accuracy"])
-        candidates = [result for result in candidates if result["accuracy"] >= top["accuracy"] - _error(top)]
+    if candidates[0]["accuracy"] is None:
+        return candidates[-1]  # with no accuracy to check it, a lower score may only be a stronger lean
+    top = max(candidates, key=lambda result: result["accuracy"])
+    candidates = [result for result in candidates if result["accuracy"] >= top["accuracy"] - _error(top)]
     return min(candidates, key=lambda result: result["self_inconsistency"])
 
 
