@@ -142,9 +142,16 @@ def test_chat_rows_bring_their_system_text_if_they_agree_on_it(load):
         load(rows(str))
 
 
+def test_half_a_character_names_its_row(load):
+    with pytest.raises(UserError, match="line 1 holds half a character"):
+        load([{"text": "cut \ud83d", "label": "good"}, *review_rows()])
+
+
 def test_too_few_rows(load):
     with pytest.raises(UserError, match="Too few rows for 2 shots"):
         load(review_rows(3), labels="good,bad")
+    with pytest.raises(UserError, match=r"No row of rows\.jsonl has a target"):
+        load([{"text": row["text"]} for row in review_rows()])
 
 
 def test_a_task_file_with_a_template_and_a_path_of_its_own(tmp_path):

@@ -28,6 +28,7 @@ def trained_logits(family, run):
     return Oracle(family, policy, Adapter()).logits("posterior", PROMPT, RESPONSE)
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
 @pytest.mark.parametrize("family", [*tiny.MAIN_FAMILIES, "cohere", "bloom"])
 def test_both_exports_are_the_trained_policy(family, reviews, tmp_path):
     base = tiny.save(tmp_path / "base", family)

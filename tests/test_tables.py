@@ -9,9 +9,9 @@ import pytest
 from pyarrow import parquet
 
 from sio import UserError
-from sio.tasks import tables
+from sio.tasks import formats
+from sio.tasks.formats import read_table
 from sio.tasks.sources import read_source
-from sio.tasks.tables import read_table
 
 from conftest import write_rows
 
@@ -37,6 +37,8 @@ def pairs(path):
         ("pasted.csv", CLEAN.replace("007\n", "007\ntext,label\n")),
         ("semicolons.csv", 'text;label\nNA;007\ncafé, “so” good;None\n"two\nlines";null\n'),
         ("tabs.tsv", 'text\tlabel\nNA\t007\ncafé, “so” good\tNone\n"two\nlines"\tnull\n'),
+        ("fenced.csv", f"```csv\n{CLEAN}```\n"),
+        ("list.jsonl", json.dumps(RECORDS, indent=1)),
         ("list.json", json.dumps(RECORDS, indent=1)),
         ("lines.json", "\n".join(map(json.dumps, RECORDS))),
         ("lines.jsonl", "\ufeff" + "\r\n\r\n".join(map(json.dumps, RECORDS))),
@@ -70,7 +72,7 @@ def test_a_quote_in_unquoted_tsv_is_a_character(tmp_path):
         ("a.csv", b"text,label,Text\na,x,b\n", "more than one column named 'text'"),
         ("a.csv", b"", "no rows"),
         ("a.jsonl", b'{"a": 1}\n{oops}\n', "line 2 is not valid JSON"),
-        ("a.jsonl", b"[1]\n", "line 1 is not an object"),
+        ("a.jsonl", b"[1]\n", "row 1 is not an object"),
         ("a.xlsx", b"text", "not an Excel workbook"),
         ("a.parquet", b"text", "not a Parquet file"),
         ("a.pkl", b"text", "what kind of file"),
@@ -84,7 +86,7 @@ def test_bad_files(tmp_path, name, content, message):
 
 def test_a_file_over_the_limit_is_refused_unread(tmp_path):
     with (tmp_path / "a.csv").open("wb") as file:
-        file.truncate(tables.MAX_BYTES + 1)
+        file.truncate(formats.MAX_BYTES + 1)
     with pytest.raises(UserError, match="over the limit"):
         read_table(tmp_path / "a.csv")
 

@@ -18,6 +18,7 @@ from sio.training.recipe import Optimizer
 from sio.training.schedule import learning_rate
 from sio.training.validation import best, regressions
 
+import tiny
 from conftest import NEEDS_GPU, QUICK, QUICK_GENERATION, review_rows, write_rows
 
 
@@ -51,12 +52,20 @@ def test_reward_goes_up(base, tmp_path):
     assert run.before["collapsed"] and not run.after["collapsed"]
 
 
-def test_without_labels_there_is_no_value_head_and_no_target_is_read(base, tmp_path):
+def test_without_labels_there_is_no_value_head_and_no_target_is_read(tmp_path):
+    base, model = tiny.save(tmp_path / "base"), tiny.model("llama")
+    for layer in model.model.layers:  # near-uniform attention has no order sensitivity to train away
+        layer.self_attn.q_proj.weight.data *= 8
+    model.save_pretrained(base)
     rows = [row | {"label": row["label"][0]} for row in review_rows()]
     spoiled = [
         row if split_of(Question(row["text"])) == "demonstration" else row | {"label": "b"} for row in rows
     ]
-    settings = QUICK | {"rollout.iterations": 20, "validation.every": 20, "optimizer.learning_rate": 0.003}
+    settings = QUICK | {
+        "rollout.iterations": 40,
+        "validation": {"every": 40, "questions": 16},
+        "optimizer.learning_rate": 0.01,
+    }
     for name, own in {"a": rows, "b": spoiled}.items():
         data = write_rows(tmp_path / "rows.jsonl", own)
         run = sio.train(base, data=data, shots=3, no_labels=True, settings=settings, out=tmp_path / name)

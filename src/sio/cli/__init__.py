@@ -1,5 +1,6 @@
 """The command line: arguments in, tables and progress out."""
 
+import io
 import logging
 import os
 import signal
@@ -20,6 +21,8 @@ class _Handler(logging.Handler):
 def main() -> None:
     for name, value in {"TRANSFORMERS_VERBOSITY": "error", "HF_HUB_VERBOSITY": "error"}.items():
         os.environ.setdefault(name, value)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal may lack some of the data's characters
+        sys.stdout.reconfigure(errors="backslashreplace")
     if not console.is_terminal:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     console.quiet = os.environ.get("RANK", "0") != "0"  # under torchrun, one process speaks for all

@@ -67,17 +67,10 @@ def evaluate(
     source = Source(model, trust_remote_code)
     codec = Codec(source, data)
     questions, left_out = choose_questions(data, source.run, limit, seed)
-    items = [
-        codec.item(
-            q,
-            protocol.variants,
-            protocol.max_new_tokens,
-            "evaluation",
-            seed,
-            None if data.task.demos else q.key,
-        )
-        for q in questions
-    ]
+    items = []
+    for question in questions:
+        draw = ("evaluation", seed, None if data.task.demos else question.key)
+        items.append(codec.item(question, protocol.variants, protocol.max_new_tokens, *draw))
     place = distributed.join(choose_device(device))
     precision = choose_dtype(dtype, place)
     settings = {

@@ -8,7 +8,8 @@ from typing import Any
 from sio.errors import UserError
 from sio.storage import write_jsonl
 from sio.tasks.answers import RULES
-from sio.tasks.tables import Row, Table, cell_text, read_table
+from sio.tasks.formats import read_table
+from sio.tasks.tables import Row, Table, cell_text
 
 
 @dataclass(frozen=True)

@@ -123,7 +123,7 @@ def _answer_rule(values: list[str]) -> str:
     if most([value.startswith(("{", "[")) and JsonRule().extract(value) is not None for value in head]):
         return "json"
     math = most([looks_like_math(value) for value in head])
-    few = len(distinct) <= min(20 if math else MAX_LABELS, len(values) / 3)
+    few = len(distinct) <= min(20 if math else MAX_LABELS, len(values) / 2)
     if values and few and all(len(value) <= 80 and "\n" not in value for value in values):
         return "label"
     return "math" if math else "text"

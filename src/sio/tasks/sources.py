@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from sio.errors import UserError
-from sio.tasks.tables import READERS, Readers, Table, make_table, numbered, read_table
+from sio.tasks.formats import READERS, Readers, read_table
+from sio.tasks.tables import Table, make_table, numbered
 
 _SPLITS = {"train": "train|training", "test": "test|testing", "validation": "validation|valid|val|dev"}
 

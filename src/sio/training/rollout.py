@@ -28,9 +28,8 @@ class Roller:
         self.settings, self.sampler, self.replay = recipe.rollout, sampler, replay
         self.recipe, self.policy = recipe, policy
         self.seed = (recipe.seed, iteration)
-        self.temperatures: list[float] = np.linspace(
-            *self.settings.temperatures, self.settings.samples
-        ).tolist()
+        low, high = self.settings.temperatures
+        self.temperatures: list[float] = np.linspace(low, high, self.settings.samples).tolist()
         self.counts: Counter[str] = Counter()
         self._correct: list[tuple[int, str, Ids]] = []
 
@@ -119,11 +118,9 @@ class Roller:
             if graded.correct:  # a gold solution is not, where the task asks for a thought before it
                 # The first variant rotates with the question, so a lone gold does not always go to one.
                 members.append((ids, self._reward(graded), (place + turn) % len(variants), 1.0))
-        return (
-            SampledGroup([variant.ids for variant in variants], *zip(*members, strict=True))
-            if members
-            else None
-        )
+        if not members:
+            return None
+        return SampledGroup([variant.ids for variant in variants], *zip(*members, strict=True))
 
     def _reward(self, graded: Grade) -> float:
         return graded.correct + self.settings.format_reward * graded.formatted
