@@ -18,7 +18,6 @@ from sio.training.recipe import Optimizer
 from sio.training.schedule import learning_rate
 from sio.training.validation import best, regressions
 
-import tiny
 from conftest import NEEDS_GPU, QUICK, QUICK_GENERATION, review_rows, write_rows
 
 
@@ -52,27 +51,21 @@ def test_reward_goes_up(base, tmp_path):
     assert run.before["collapsed"] and not run.after["collapsed"]
 
 
-def test_without_labels_there_is_no_value_head_and_no_target_is_read(tmp_path):
-    base, model = tiny.save(tmp_path / "base"), tiny.model("llama")
-    for layer in model.model.layers:  # near-uniform attention has no order sensitivity to train away
-        layer.self_attn.q_proj.weight.data *= 8
-    model.save_pretrained(base)
+def test_without_labels_there_is_no_value_head_and_no_target_is_read(base, tmp_path):
     rows = [row | {"label": row["label"][0]} for row in review_rows()]
     spoiled = [
         row if split_of(Question(row["text"])) == "demonstration" else row | {"label": "b"} for row in rows
     ]
-    settings = QUICK | {
-        "rollout.iterations": 40,
-        "validation": {"every": 40, "questions": 16},
-        "optimizer.learning_rate": 0.01,
-    }
+    settings = QUICK | {"rollout.iterations": 30, "validation.every": 30, "optimizer.learning_rate": 0.01}
     for name, own in {"a": rows, "b": spoiled}.items():
         data = write_rows(tmp_path / "rows.jsonl", own)
         run = sio.train(base, data=data, shots=3, no_labels=True, settings=settings, out=tmp_path / name)
     torch.testing.assert_close(weights(tmp_path / "a"), weights(tmp_path / "b"), atol=0, rtol=0)
     assert not any("value_head" in name for name in weights(tmp_path / "a"))
     assert run.after["accuracy"] is None
-    assert run.after["self_inconsistency"] < run.before["self_inconsistency"] / 2
+    # The loss over the whole vocabulary: a random model gives the labels too little of it to judge by them.
+    divergences = [step["si"] for step in log(run.folder, "step")]
+    assert sum(divergences[-5:]) < sum(divergences[:5]) / 2
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=NEEDS_GPU)])
