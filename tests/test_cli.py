@@ -65,6 +65,12 @@ def test_a_mistake_exits_with_2_and_names_its_cause(cli, base, reviews, tmp_path
     assert not (tmp_path / "out").exists()
 
 
+def test_a_warning_about_the_data_is_given_once(cli, base, tmp_path):
+    data = write_rows(tmp_path / "a.jsonl", [{"text": "", "label": "good"}, *review_rows()])
+    _, output = cli("eval", "--model", base, "--data", data, "--limit", 1, "--out", tmp_path / "out")
+    assert output.count("Rows with no input were left out: 1, the first at a.jsonl, line 1") == 1
+
+
 def test_folders_of_the_wrong_kind(cli, tmp_path):
     assert cli("compare", tmp_path, tmp_path)[0] == cli("export", tmp_path, "--out", tmp_path / "out")[0] == 2
 

@@ -12,10 +12,18 @@ from sio.progress import console, log, printable
 
 
 class _Handler(logging.Handler):
+    """Says each thing once: a warning about the data comes at the start, and again with the result."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.said: set[str] = set()
+
     def emit(self, record: logging.LogRecord) -> None:
         warning = record.levelno >= logging.WARNING
         text = ("Warning: " if warning else "") + printable(record.getMessage())
-        console.print(text, style="yellow" if warning else None, soft_wrap=True)
+        if text not in self.said:
+            self.said.add(text)
+            console.print(text, style="yellow" if warning else None, soft_wrap=True)
 
 
 def main() -> None:
