@@ -1,6 +1,7 @@
 """A causal model up to its last hidden states, run on packed rows where the architecture allows."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -26,6 +27,7 @@ class Body:
         self.device: torch.device = model.device
         self._own_attention = self.decoder.config._attn_implementation
         self.shares_prefixes = False
+        self._held: Prefixes | None = None
 
     def plain(self, tokens: Ids) -> Tensor:
         """[T, H] for one sequence, with the model's own attention."""
@@ -50,7 +52,8 @@ class Body:
             branches = [Branch((), prompt + reply[:-1]) for prompt, reply in pairs]
             attention = ForestAttention(Forest(branches))
         else:
-            branches = [Branch(prompt[:-1], prompt[-1:] + reply[:-1]) for prompt, reply in pairs]
+            stems = {prompt: prefixes.stem_of(prompt) for prompt in {prompt for prompt, _ in pairs}}
+            branches = [Branch(stems[p], p[len(stems[p]) :] + reply[:-1]) for p, reply in pairs]
             attention = ForestAttention(Forest(branches, prefixes.forest), prefixes.past)
         forest = attention.forest
         rows = [
@@ -58,6 +61,26 @@ class Body:
         ]
         states = self.packed(forest.tokens, forest.positions, attention)
         return states, torch.as_tensor(np.concatenate(rows) - forest.offset, device=self.device)
+
+    def prefixes(self, prompts: Collection[Ids]) -> "Prefixes":
+        """The prompts, run up to their last token; or those that are held, if they serve."""
+        if self.holds(prompts):
+            assert self._held is not None
+            return self._held
+        return Prefixes(self, prompts)
+
+    def holds(self, prompts: Iterable[Ids]) -> bool:
+        return self._held is not None and all(Branch((), p[:-1]) in self._held.forest.paths for p in prompts)
+
+    @contextmanager
+    def holding(self, prompts: Collection[Ids]) -> Iterator[None]:
+        """Runs the prompts once for all that is sampled and scored inside, where no gradient is taken."""
+        with torch.no_grad():
+            self._held = Prefixes(self, prompts) if self.shares_prefixes else None
+            try:
+                yield
+            finally:
+                self._held = None
 
     def cost(self, sequences: Iterable[Ids]) -> int:
         """The tokens that running these sequences together takes."""
@@ -123,6 +146,13 @@ class Prefixes:
             layer: precise(tensor.detach()).requires_grad_() if tensor.requires_grad else tensor
             for layer, tensor in self._computed.items()
         }
+
+    def stem_of(self, prompt: Ids) -> Ids:
+        """The longest of these prefixes that the prompt goes on from."""
+        if Branch((), prompt[:-1]) in self.forest.paths:
+            return prompt[:-1]
+        stems = (branch.tokens for branch in self.forest.paths)
+        return max((stem for stem in stems if prompt[:-1][: len(stem)] == stem), key=len)
 
     def backward(self) -> None:
         gradients = {layer: past.grad for layer, past in self.past.items() if past.grad is not None}

@@ -1,5 +1,6 @@
 """Token sequences packed into one row, with each shared prefix stored once."""
 
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from itertools import pairwise
 from typing import NamedTuple
@@ -38,7 +39,7 @@ class Forest:
             if trunk and branch.prefix != last.prefix:
                 last = Branch(branch.prefix, ())
                 path = trunk.paths[Branch((), branch.prefix)]
-            shared = _shared_length(last.tokens, branch.tokens)
+            shared = shared_length(last.tokens, branch.tokens)
             new, start = branch.tokens[shared:], len(branch.prefix) + shared
             path = np.concatenate([path[:start], self.offset + len(self.tokens) + np.arange(len(new))])
             self.paths[branch], last = path, branch
@@ -68,8 +69,9 @@ class Forest:
 
 def packed_size(sequences: Iterable[Ids]) -> int:
     """How many tokens the sequences come to, with shared prefixes counted once."""
-    return sum(len(b) - _shared_length(a, b) for a, b in pairwise([(), *sorted(sequences)]))
+    return sum(len(b) - shared_length(a, b) for a, b in pairwise([(), *sorted(sequences)]))
 
 
-def _shared_length(a: Ids, b: Ids) -> int:
-    return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
+def shared_length(a: Ids, b: Ids) -> int:
+    """By bisection, since slices compare far faster than a loop does."""
+    return bisect_left(range(1, min(len(a), len(b)) + 1), True, key=lambda n: a[:n] != b[:n])

@@ -31,26 +31,32 @@ class Head:
         self.vocabulary, self.hidden_size = self.unembedding.weight.shape
         self.value: ValueHead | None = None
         self.scale, self.cap = _measure_transform(model)
-        self.chunk_logits = 2**21 if model.device.type == "cpu" else 2**27
-        """The most logits that one tensor may hold."""
+        on_cpu = model.device.type == "cpu"
+        self.chunk_logits = min(2**25, max(2**21, self.unembedding.weight.numel() // 4)) if on_cpu else 2**27
+        """The most logits that one tensor may hold: enough rows to repay reading the unembedding."""
+        self.slice_logits = 2**19 if on_cpu else 2**26
+        """The most that elementwise work takes at once: on a CPU, what its cache holds."""
 
     def prior(self, hidden: Tensor) -> Tensor:
         """z_p; on the reference's hidden states, the reference's logits."""
-        return self._transform(precise(self.unembedding(hidden)))
+        return self.transform(precise(self.unembedding(hidden)))
 
     def posterior(self, hidden: Tensor) -> Tensor:
         """z_c = z_p + z_v."""
-        return self.both(hidden)[1]
+        raw = precise(self.unembedding(hidden))
+        return self.transform(raw if self.value is None else raw.add_(self.value(hidden)))
 
     def both(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
         """z_p and z_c from one product. z_v joins before any scale or cap, as it does once merged."""
         raw = precise(self.unembedding(hidden))
-        prior = self._transform(raw)
-        return prior, prior if self.value is None else self._transform(raw + self.value(hidden))
+        prior = self.transform(raw)
+        return prior, prior if self.value is None else self.transform(raw + self.value(hidden))
 
     def chunks(self, tokens: int, variants: int = 1) -> list[slice]:
-        size = max(1, self.chunk_logits // (variants * self.vocabulary))
-        return [slice(start, start + size) for start in range(0, tokens, size)]
+        return _runs(tokens, self.chunk_logits // (variants * self.vocabulary))
+
+    def slices(self, tokens: int, variants: int) -> list[slice]:
+        return _runs(tokens, self.slice_logits // (variants * self.vocabulary))
 
     @torch.no_grad()
     def log_probs(
@@ -65,15 +71,21 @@ class Head:
         for chunk in self.chunks(len(needed)):
             logits = self.posterior(states[needed[chunk]])
             if temperatures is not None:
-                logits = logits / temperatures[needed[chunk], None]
+                logits /= temperatures[needed[chunk], None]
             inside = (place >= chunk.start) & (place < chunk.stop)
             result[inside] = logits.log_softmax(-1)[place[inside] - chunk.start, tokens[inside]]
         return result
 
-    def _transform(self, logits: Tensor) -> Tensor:
+    def transform(self, logits: Tensor) -> Tensor:
+        """The model's own scale and cap."""
         if self.scale != 1:
             logits = logits * self.scale
         return logits if self.cap is None else self.cap * (logits / self.cap).tanh()
+
+
+def _runs(count: int, size: int) -> list[slice]:
+    size = max(1, size)
+    return [slice(start, start + size) for start in range(0, count, size)]
 
 
 @torch.no_grad()

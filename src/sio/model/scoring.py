@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, pairwise
 from typing import ClassVar, NamedTuple, TypeVar
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from sio.losses import generalized_jsd
 from sio.model.body import Body, Prefixes
-from sio.model.forest import Ids
+from sio.model.forest import Ids, shared_length
 from sio.model.policy import Policy
 
 T = TypeVar("T")
@@ -46,7 +46,8 @@ def teacher_force(body: Body, groups: Sequence[Group], budget: int) -> Iterator[
     is when the gathered gradient goes back through the prompts.
     """
     sequences = [p + r[:-1] for group in groups for p in group.prompts for r in group.responses]
-    if body.cost(sequences) <= budget:
+    held = body.holds(prompt for group in groups for prompt in group.prompts)
+    if not held and body.cost(sequences) <= budget:
         parts = [Part(index, slice(0, len(group.responses))) for index, group in enumerate(groups)]
         yield _run(body, groups, parts, None)
         return
@@ -60,7 +61,7 @@ def teacher_force(body: Body, groups: Sequence[Group], budget: int) -> Iterator[
         return len(prompts) * sum(map(len, responses)) + repeated
 
     for indices in _fill(range(len(groups)), lambda chosen: body.cost(prompts_of(chosen)), budget):
-        prefixes = Prefixes(body, prompts_of(indices)) if body.shares_prefixes else None
+        prefixes = body.prefixes(prompts_of(indices)) if body.shares_prefixes else None
         units = [part for index in indices for part in _units(index, groups[index])]
         for parts in _fill(units, lambda chosen: sum(map(cost, chosen)), budget):
             yield _run(body, groups, parts, prefixes)
@@ -68,37 +69,58 @@ def teacher_force(body: Body, groups: Sequence[Group], budget: int) -> Iterator[
             prefixes.backward()
 
 
-@torch.no_grad()
 def label_log_probs(policy: Policy, prompts: Sequence[Ids], labels: Sequence[Ids], budget: int) -> Tensor:
     """The posterior's log-prob of each whole label after each prompt: [prompts, labels], on the CPU."""
-    body = policy.body
-    tokens = flatten(labels, policy.device)
-    label_cost = body.cost(label[:-1] for label in labels)
-    copies = 1 if body.shares_prefixes else len(labels)
-    scores: dict[Ids, Tensor] = {}
-    # Sorted, prompts that share demonstrations fall in the same pass.
-    for batch in _fill(
-        sorted(set(prompts)), lambda ps: copies * body.cost(ps) + label_cost * len(ps), budget
-    ):
-        states, rows = body.states([(prompt, label) for prompt in batch for label in labels])
-        log_probs = policy.head.log_probs(states, rows, tokens.repeat(len(batch))).view(len(batch), -1)
-        scores.update(zip(batch, sum_by_response(log_probs, labels).cpu(), strict=True))
-    return torch.stack([scores[prompt] for prompt in prompts])
+    return response_log_probs(policy, [Group(prompts, labels)], budget)[0]
 
 
 @torch.no_grad()
+def response_log_probs(policy: Policy, groups: Sequence[Group], budget: int) -> list[Tensor]:
+    """For each group, the posterior's log-prob of each whole response: [prompts, responses], on the CPU."""
+    body = policy.body
+    # Sorted, prompts that share demonstrations fall in the same pass.
+    cases = sorted({(prompt, tuple(group.responses)) for group in groups for prompt in group.prompts})
+    first, last = cases[0][0], cases[-1][0]
+    stem = shared_length(first[:-1], last[:-1]) if body.shares_prefixes else 0
+    costs = []
+    for (before, _), (prompt, responses) in pairwise([(first[:stem], ()), *cases]):
+        shared = body.shares_prefixes
+        own = len(prompt) - shared_length(before, prompt) if shared else len(prompt) * len(responses)
+        costs.append(own + body.cost(response[:-1] for response in responses))
+    passes = list(_fill(range(len(cases)), lambda chosen: sum(costs[index] for index in chosen), budget))
+    # What all prompts open with, such as a long list of labels, runs once for all passes.
+    opening = Prefixes(body, [first[: stem + 1]]) if stem and len(passes) > 1 else None
+    scores: dict[tuple[Ids, tuple[Ids, ...]], Tensor] = {}
+    for indices in passes:
+        own_cases = [cases[index] for index in indices]
+        pairs = [(prompt, response) for prompt, responses in own_cases for response in responses]
+        states, rows = body.states(pairs, opening)
+        replies = [response for _, response in pairs]
+        sums = sum_by_response(policy.head.log_probs(states, rows, flatten(replies, policy.device)), replies)
+        scores |= zip(own_cases, sums.cpu().split([len(case[1]) for case in own_cases]), strict=True)
+    return [torch.stack([scores[p, tuple(group.responses)] for p in group.prompts]) for group in groups]
+
+
 def self_inconsistency(policy: Policy, groups: Sequence[Group], budget: int) -> list[float]:
     """Each group's JSD over variants: a mean over each response's tokens, then over responses."""
-    totals = [0.0] * len(groups)
+    return mean_divergence(policy, groups, budget, generalized_jsd)
+
+
+@torch.no_grad()
+def mean_divergence(
+    policy: Policy, groups: Sequence[Group], budget: int, divergence: Callable[[Tensor], Tensor]
+) -> list[float]:
+    """For each group, the mean of any function from log-probs [N, T, V] to [T]."""
+    totals, head = [0.0] * len(groups), policy.head
     for parts, responses, hidden in teacher_force(policy.body, groups, budget):
-        chunks = policy.head.chunks(hidden.shape[1], len(hidden))
-        jsd = torch.cat(
-            [generalized_jsd(policy.head.posterior(hidden[:, c]).log_softmax(-1)) for c in chunks]
-        )
+        values = []
+        for chunk in head.chunks(hidden.shape[1], len(hidden)):
+            logits = head.posterior(hidden[:, chunk].contiguous())
+            slices = head.slices(logits.shape[1], len(logits))
+            values += [divergence(logits[:, span].log_softmax(-1)) for span in slices]
         owners = [part.group for part in parts for _ in range(part.span.start, part.span.stop)]
-        for owner, response, total in zip(
-            owners, responses, sum_by_response(jsd, responses).tolist(), strict=True
-        ):
+        sums = sum_by_response(torch.cat(values), responses).tolist()
+        for owner, response, total in zip(owners, responses, sums, strict=True):
             totals[owner] += total / len(response) / len(groups[owner].responses)
     return totals
 

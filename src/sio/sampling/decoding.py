@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -10,50 +11,65 @@ from sio.model.attention import KeysValues, Scoring
 _GROWTH = 64
 
 
-class PromptCache:
-    """One prompt's keys and values, and those of its unfinished responses."""
-
-    def __init__(self, prompt: KeysValues, rows: int) -> None:
-        self.prompt, self.rows = prompt, rows
-        self.own: KeysValues = {
-            layer: cached.new_empty(2, cached.shape[1], rows, 0, cached.shape[3])
-            for layer, cached in prompt.items()
-        }
-
-    def keep(self, alive: Sequence[bool]) -> None:
-        if not all(alive):
-            self.rows = sum(alive)
-            self.own = {layer: cached[:, :, list(alive)] for layer, cached in self.own.items()}
-
-    def attend(self, layer: nn.Module, queries: Tensor, new: Tensor, scoring: Scoring, step: int) -> Tensor:
-        """Queries and result are [key heads, rows, queries a key head, head size]."""
-        own = self.own[layer]
-        if step == own.shape[3]:
-            own = self.own[layer] = nn.functional.pad(own, (0, 0, 0, _GROWTH))
-        own[:, :, :, step] = new
-        own, shared = own[:, :, :, : step + 1], self.prompt[layer]
-        if scoring.window is not None:
-            own = own[:, :, :, -scoring.window :]
-            shared = shared[:, :, max(0, shared.shape[2] + own.shape[3] - scoring.window) :]
-        # All rows meet the prompt in one product, so its keys are read once.
-        to_prompt = scoring(queries.flatten(1, 2), shared[0]).unflatten(1, queries.shape[1:3])
-        weights = torch.cat([to_prompt, scoring(queries, own[0])], -1).softmax(-1).to(queries.dtype)
-        on_prompt, on_own = weights.split([shared.shape[2], own.shape[3]], -1)
-        return (on_prompt.flatten(1, 2) @ shared[1]).view_as(queries) + on_own @ own[1]
-
-
 class DecodingAttention:
-    """One step: the packed row holds the newest token of each unfinished response, prompt by prompt."""
+    """Each step's packed row holds the newest token of each unfinished response.
 
-    def __init__(self, caches: Sequence[PromptCache], step: int) -> None:
-        self.caches, self.step = [cache for cache in caches if cache.rows], step
+    Responses sit in a grid, a line for each prompt, so that one product serves them all.
+    """
+
+    def __init__(self, past: KeysValues, paths: Sequence[np.ndarray], rows: Sequence[int]) -> None:
+        """`paths` are each prompt's tokens in `past`, and `rows` how many responses it has."""
+        device, longest = next(iter(past.values())).device, max(map(len, paths))
+        # Padded on the left, so that a window is the same slice of every prompt.
+        padded = np.stack([np.pad(path, (longest - len(path), 0), constant_values=-1) for path in paths])
+        tokens = torch.as_tensor(padded, device=device)
+        self.padding = torch.where(tokens < 0, -torch.inf, 0.0)[:, None]
+        self.prompts = {layer: cached[:, :, tokens] for layer, cached in past.items()}
+        """[2, key heads, lines, tokens, head size]"""
+        self.own = {
+            layer: cached.new_zeros(*cached.shape[:3], max(rows), 0, cached.shape[-1])
+            for layer, cached in self.prompts.items()
+        }
+        """[2, key heads, lines, seats, steps, head size]"""
+        self.lines, self.seats = _grid(torch.tensor(rows, device=device))
+        self.step = 0
+
+    def advance(self, alive: Sequence[bool]) -> None:
+        """Ends a step. The grid shrinks once a quarter of it can go."""
+        self.step += 1
+        self.lines, self.seats = self.lines[list(alive)], self.seats[list(alive)]
+        kept, rows = self.lines.unique(return_counts=True)
+        before = len(self.padding) * next(iter(self.own.values())).shape[3]
+        if len(kept) * int(rows.max()) > 0.75 * before:
+            return
+        lines, seats = _grid(rows)
+        for layer, own in self.own.items():
+            self.own[layer] = own.new_zeros(*own.shape[:2], len(kept), int(rows.max()), *own.shape[4:])
+            self.own[layer][:, :, lines, seats] = own[:, :, self.lines, self.seats]
+            if len(kept) < len(self.padding):
+                self.prompts[layer] = self.prompts[layer].index_select(2, kept)
+        self.lines, self.seats, self.padding = lines, seats, self.padding[kept]
 
     def __call__(self, layer: nn.Module, queries: Tensor, keys_values: Tensor, scoring: Scoring) -> Tensor:
-        sizes = [cache.rows for cache in self.caches]
-        pieces = zip(
-            self.caches, queries.transpose(1, 2).split(sizes, 1), keys_values.split(sizes, 2), strict=True
-        )
-        outputs = [
-            cache.attend(layer, own.contiguous(), new, scoring, self.step) for cache, own, new in pieces
-        ]
-        return torch.cat(outputs, 1).transpose(1, 2)
+        own, prompts, padding = self.own[layer], self.prompts[layer], self.padding
+        if self.step == own.shape[4]:
+            own = self.own[layer] = nn.functional.pad(own, (0, 0, 0, _GROWTH))
+        own[:, :, self.lines, self.seats, self.step] = keys_values
+        own = own[..., : self.step + 1, :]
+        if scoring.window is not None:
+            own = own[..., -scoring.window :, :]
+            first = max(0, prompts.shape[3] + own.shape[4] - scoring.window)
+            prompts, padding = prompts[..., first:, :], padding[..., first:]
+        seated = queries.new_zeros(*own.shape[1:4], queries.shape[1], queries.shape[3])
+        seated[:, self.lines, self.seats] = queries.transpose(1, 2)
+        to_prompt = (scoring(seated.flatten(2, 3), prompts[0]) + padding).unflatten(2, seated.shape[2:4])
+        weights = torch.cat([to_prompt, scoring(seated, own[0])], -1).softmax(-1).to(queries.dtype)
+        on_prompt, on_own = weights.split([prompts.shape[3], own.shape[4]], -1)
+        output = (on_prompt.flatten(2, 3) @ prompts[1]).view_as(seated) + on_own @ own[1]
+        return output[:, self.lines, self.seats].transpose(1, 2)
+
+
+def _grid(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Each response's line and seat, given how many each line has."""
+    lines = torch.repeat_interleave(rows)
+    return lines, torch.arange(len(lines), device=rows.device) - (rows.cumsum(0) - rows)[lines]

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sio.model.body import Prefixes
 from sio.model.codec import Codec
 from sio.model.forest import Branch, Ids
+from sio.model.merging import packed_for_decoding
 from sio.model.policy import Policy
 from sio.sampling import Request, Response
-from sio.sampling.decoding import DecodingAttention, PromptCache
+from sio.sampling.decoding import DecodingAttention
 
 
 @dataclass
@@ -44,28 +44,22 @@ class LocalSampler:
         return [[Response(tuple(row.tokens), row.finished) for row in own] for own in by_request]
 
     def _decode_shared(self, rows: list[_Row], codec: Codec, max_new_tokens: int) -> None:
-        by_prompt = _by_prompt(rows)
-        caches = self._prefill(by_prompt)
-        for step in range(max_new_tokens):
-            tokens = [row.tokens[-1] if step else row.prompt[-1] for row in rows]
-            positions = np.array([len(row.prompt) - 1 + step for row in rows])
-            hidden = self.policy.body.packed(tokens, positions, DecodingAttention(caches, step))
-            _extend(rows, self.policy.head.posterior(hidden), codec)
-            for cache, own in zip(caches, by_prompt.values(), strict=True):
-                cache.keep([not row.finished for row in own])
-                own[:] = [row for row in own if not row.finished]
-            rows = [row for row in rows if not row.finished]
-            if not rows:
-                return
+        attention = self._prefill(_by_prompt(rows))
+        with packed_for_decoding(self.policy):
+            for step in range(max_new_tokens):
+                tokens = [row.tokens[-1] if step else row.prompt[-1] for row in rows]
+                positions = np.array([len(row.prompt) - 1 + step for row in rows])
+                hidden = self.policy.body.packed(tokens, positions, attention)
+                _extend(rows, self.policy.head.posterior(hidden), codec)
+                if all(row.finished for row in rows):
+                    return
+                attention.advance([not row.finished for row in rows])
+                rows = [row for row in rows if not row.finished]
 
-    def _prefill(self, by_prompt: dict[Ids, list[_Row]]) -> list[PromptCache]:
-        prefixes = Prefixes(self.policy.body, by_prompt)
-        caches = []
-        for prompt, rows in by_prompt.items():
-            path = torch.as_tensor(prefixes.forest.paths[Branch((), prompt[:-1])], device=self.policy.device)
-            own = {layer: cached.index_select(2, path) for layer, cached in prefixes.past.items()}
-            caches.append(PromptCache(own, len(rows)))
-        return caches
+    def _prefill(self, by_prompt: dict[Ids, list[_Row]]) -> DecodingAttention:
+        prefixes = self.policy.body.prefixes(by_prompt)
+        paths = [prefixes.forest.paths[Branch((), prompt[:-1])] for prompt in by_prompt]
+        return DecodingAttention(prefixes.past, paths, [len(rows) for rows in by_prompt.values()])
 
     def _decode_plain(self, rows: list[_Row], codec: Codec, max_new_tokens: int) -> None:
         """For architectures with a cache of their own: `generate` runs the model, and we pick the tokens."""

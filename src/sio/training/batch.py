@@ -60,8 +60,8 @@ class Batch:
         )
 
     def _references(self) -> Iterator[Tensor]:
-        """The reference's hidden states for each micro-batch; none if DI has no weight."""
-        if not self.objective.di:
+        """The reference's hidden states for each micro-batch; none if no term reads them."""
+        if not self.objective.needs_reference:
             return
         if self._reference is not None:
             yield from (hidden.to(self.policy.device) for hidden in self._reference)

@@ -8,28 +8,17 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from sio.losses.divergences import distributional_inconsistency, generalized_jsd, reward_aligned_weights
-from sio.losses.penalties import value_l2
+from sio.losses.divergences import reward_aligned_weights
 from sio.losses.precision import precise
 from sio.model.head import Head
 from sio.model.scoring import MicroBatch, flatten, sum_by_response
 from sio.training.groups import TrainingGroup
 from sio.training.recipe import Objective
-
-
-class _Tokens(NamedTuple):
-    """What each response token brings to the objective. Tokens lie along the last dimension."""
-
-    ids: Tensor
-    shares: Tensor  # of the step's loss
-    temperatures: Tensor
-    slopes: Tensor  # [N, T]: d(policy terms) / d(log-prob)
-    di_weights: Tensor  # [N, T]
+from sio.training.token_terms import Tokens, backward_through_head
 
 
 class MicroBatchObjective:
@@ -58,7 +47,7 @@ class MicroBatchObjective:
     def backward(self, reference: Tensor | None, scale: float) -> Counter[str]:
         """Adds `scale` times this micro-batch's gradient, and returns its part of each term, as scaled."""
         totals, slopes = self._policy_terms(scale)
-        tokens = _Tokens(
+        tokens = Tokens(
             self.ids,
             self._spread([scale * (group.shares() / group.lengths)[span] for group, span in self.parts]),
             self.temperatures,
@@ -67,13 +56,11 @@ class MicroBatchObjective:
         )
         gradient = torch.empty_like(self.hidden)
         for chunk in self.head.chunks(len(self.ids), len(self.hidden)):
-            hidden = self.hidden[:, chunk].requires_grad_()
-            own = _Tokens(*(values[..., chunk] for values in tokens))
-            pull, terms = self._token_terms(hidden, None if reference is None else reference[:, chunk], own)
-            (pull + self.objective.total(terms)).backward()
+            hidden = self.hidden[:, chunk].contiguous().requires_grad_()
+            frozen = None if reference is None else reference[:, chunk].contiguous()
+            totals.update(backward_through_head(self.head, hidden, frozen, tokens.at(chunk), self.objective))
             assert hidden.grad is not None
             gradient[:, chunk] = hidden.grad
-            totals.update({name: term.item() for name, term in terms.items()})
         self.batch.hidden.backward(gradient)
         return totals
 
@@ -87,27 +74,6 @@ class MicroBatchObjective:
             slopes += torch.autograd.grad(loss, log_probs)
             totals.update({name: scale * term.item() for name, term in terms._asdict().items()})
         return totals, slopes
-
-    def _token_terms(
-        self, hidden: Tensor, reference: Tensor | None, tokens: _Tokens
-    ) -> tuple[Tensor, dict[str, Tensor]]:
-        """A stand-in with the policy terms' gradient, and the terms that are sums over tokens."""
-        prior_logits, posterior_logits = self.head.both(hidden)
-        posterior = posterior_logits.log_softmax(-1)
-        per_token = {"si": generalized_jsd(posterior)}
-        if reference is not None:
-            prior = posterior if self.head.value is None else prior_logits.log_softmax(-1)
-            base = self.head.prior(reference).log_softmax(-1)
-            per_token["di"] = distributional_inconsistency(prior, base, tokens.di_weights)
-        if (value := self.head.value) is not None:
-            per_token["l2"] = value_l2(value.activations(hidden), value.up.T @ value.up).mean(0)
-        tempered = posterior
-        if (tokens.temperatures != 1).any():
-            tempered = (posterior_logits / tokens.temperatures[:, None]).log_softmax(-1)
-        chosen = tempered.gather(-1, tokens.ids.expand(len(hidden), -1)[..., None]).squeeze(-1)
-        return (tokens.slopes * chosen).sum(), {
-            name: tokens.shares @ term for name, term in per_token.items()
-        }
 
     def _score(self, wanted: Tensor, temperatures: Tensor | None) -> Sequence[Tensor]:
         """Each part's posterior log-probs of whole responses, [N, responses]; zero where unwanted."""

@@ -4,10 +4,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from sio.errors import UserError
 from sio.evaluation.measure import Protocol
+from sio.functions import Function, beside
 from sio.model.config import Adapter, Dtype, Memory
 from sio.settings import Settings, find_toml, merge, read_toml
 from sio.tasks.spec import Task, anchored, task_fields
@@ -32,7 +33,14 @@ class Rollout(Settings):
     gold_share: float = Field(0.25, ge=0, lt=1)
     """Replay in a choice task: the share of a group that is given to the gold label."""
     format_reward: float = Field(0.2, ge=0)
-    """A correct answer earns 1, and the right format this much more."""
+    accuracy_reward: float = Field(1.0, ge=0)
+    rewards: tuple[Function, ...] = ()
+    """Functions with TRL's signature, whose values are added to those two."""
+
+    @field_validator("rewards", mode="before")
+    @classmethod
+    def _one_or_many(cls, value: Any) -> Any:
+        return value if isinstance(value, list | tuple) else [value]
 
     @model_validator(mode="after")
     def _ordered(self) -> Self:
@@ -52,16 +60,24 @@ class Objective(Settings):
     """In a choice task, the weight on -log P(any label)."""
     calibrated_di: float = Field(0.0, ge=0)
     """In a choice task, the weight on DI over the labels, against the reference less its lean to a label."""
+    token_loss: Function | None = None
+    """One more loss, with a value for each response token."""
+    extra: float = Field(1.0, ge=0)
+    """Its weight."""
     weights: Literal["uniform", "reward_aligned"] = "uniform"
     """The variants' weights in DI."""
     clip_low: float = Field(0.2, gt=0, lt=1)
     clip_high: float = Field(0.2, gt=0)
 
+    @property
+    def needs_reference(self) -> bool:
+        return bool(self.di or self.token_loss)
+
     def total(self, terms: Mapping[str, Any]) -> Any:
         """The weighted sum of those terms that are present."""
         return sum(
             getattr(self, name) * terms[name]
-            for name in ("gspo", "di", "si", "l2", "off_label", "calibrated_di")
+            for name in ("gspo", "di", "si", "l2", "off_label", "calibrated_di", "extra")
             if name in terms
         )
 
@@ -101,11 +117,19 @@ class Recipe(Settings):
     validation: Validation = Validation()
     memory: Memory = Memory()
 
+    @property
+    def functions(self) -> list[str]:
+        """The user's own, those of the tasks apart."""
+        return [*self.rollout.rewards, *filter(None, [self.objective.token_loss])]
+
     @model_validator(mode="after")
     def _coherent(self) -> Self:
-        if not self.objective.gspo + self.objective.di + self.objective.si + self.objective.calibrated_di:
+        objective = self.objective
+        if not any(
+            (objective.gspo, objective.di, objective.si, objective.calibrated_di, objective.token_loss)
+        ):
             raise ValueError("With gspo, di and si all zero, there is nothing to train")
-        if self.objective.calibrated_di and min(self.rollout.questions, self.rollout.questions_per_draw) < 2:
+        if objective.calibrated_di and min(self.rollout.questions, self.rollout.questions_per_draw) < 2:
             raise ValueError("calibrated_di needs rollout.questions and questions_per_draw of 2 or more")
         return self
 
@@ -127,6 +151,9 @@ def read_recipe(name: str | Path, extended_by: tuple[Path, ...] = ()) -> dict[st
     for index, entry in enumerate(entries):
         base = task_fields(named(entry.pop("task"))) if "task" in entry else {}
         entries[index] = merge(base, anchored(entry, path.parent))
+    for table, key in (("rollout", "rewards"), ("objective", "token_loss")):
+        if isinstance(fields.get(table), dict) and key in fields[table]:
+            fields[table][key] = beside(fields[table][key], path.parent)
     if "extends" in fields:
         return merge(read_recipe(named(fields.pop("extends")), (*extended_by, path.resolve())), fields)
     return fields

@@ -123,4 +123,4 @@ class Roller:
         return SampledGroup([variant.ids for variant in variants], *zip(*members, strict=True))
 
     def _reward(self, graded: Grade) -> float:
-        return graded.correct + self.settings.format_reward * graded.formatted
+        return self.settings.accuracy_reward * graded.correct + self.settings.format_reward * graded.formatted
