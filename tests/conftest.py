@@ -1,15 +1,17 @@
 import json
 import random
+import socket
 import sys
 
 import pytest
 import torch
 from hypothesis import settings
+from safetensors.torch import load_file
 
 import sio
 from sio.cli import main
 from sio.model import hardware
-from sio.progress import log
+from sio.progress import log as logger
 
 import tiny
 
@@ -17,6 +19,7 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 torch.set_num_threads(1)  # tiny tensors gain nothing from more
 
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 QUICK = {"rollout.iterations": 4, "rollout.questions": 4, "validation.questions": 8, "validation.every": 2}
 QUICK_GENERATION = QUICK | {
@@ -33,6 +36,22 @@ QUICK_GENERATION = QUICK | {
 def write_rows(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path
+
+
+def weights(folder):
+    tensors = load_file(folder / "state.safetensors")
+    return {name: tensor for name, tensor in tensors.items() if name.startswith("weights/")}
+
+
+def log(folder, event):
+    lines = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
+    return [line for line in lines if line["event"] == event]
+
+
+def free_port():
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        return free.getsockname()[1]
 
 
 def review_rows(count=200):
@@ -87,4 +106,4 @@ def cli(monkeypatch, capsys):
         return stopped.value.code, "".join(capsys.readouterr())
 
     yield invoke
-    log.handlers, log.propagate = [], True
+    logger.handlers, logger.propagate = [], True

@@ -47,7 +47,7 @@ def test_gates(cli, base, reviews, tmp_path, gate, code):
         (["eval", "--shots", 2, "--variants", 3], "2 order(s)"),
         (["eval", "--variants", 1], "'variants'"),
         (["eval", "--limit", 0], "--limit"),
-        (["eval", "--noise", "typo"], "'order', 'case' or 'space'"),
+        (["eval", "--noise", "typo"], "'typo' is not order, options, case, space"),
         (["eval", "--require", "flips<1"], "flip_rate"),
         (["eval", "--device", "abacus"], "not available"),
         (["eval", "--task", "nothing"], "gsm8k"),

@@ -63,7 +63,7 @@ def test_variants_must_differ_after_rendering(make):
 @pytest.mark.parametrize("chat", [True, False])
 def test_one_bos_and_labels_as_the_demonstrations_spell_them(make, chat):
     codec = make(chat=chat)
-    text, ids, _ = variants(codec)[0]
+    text, ids, *_ = variants(codec)[0]
     assert ids.count(codec.tokenizer.bos_token_id) == 1 and not text.endswith(" ")
     assert [codec.tokenizer.decode(label) for label in codec.labels] == (
         ["bad<end>", "good<end>"] if chat else [" bad\n\n", " good\n\n"]

@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 
 import pytest
@@ -9,29 +10,30 @@ import sio
 from sio import UserError
 from sio.evaluation.report import write_evaluation_report
 from sio.model.source import Source
+from sio.sampling.local import LocalSampler
 
+import tiny
 from conftest import review_rows, write_rows
 from oracle import jsd
 
 GENERATION = {"shots": 2, "variants": 2, "samples": 3, "temperature": 1.0, "max_new_tokens": 12, "limit": 4}
 
 
+def log_prob(model, tokenizer, prompt, label):
+    head, tail = (tokenizer(text, add_special_tokens=False).input_ids for text in (prompt, label + "<end>"))
+    log_probs = model(torch.tensor([head + tail])).logits[0, len(head) - 1 : -1].log_softmax(-1)
+    return log_probs[range(len(tail)), tail].sum().item()
+
+
 def test_choice_records_match_plain_transformers_on_the_recorded_prompts(base, reviews, tmp_path):
     sio.evaluate(base, data=reviews, shots=3, limit=3, dtype="float32", out=tmp_path)
     model, tokenizer = AutoModelForCausalLM.from_pretrained(base), AutoTokenizer.from_pretrained(base)
-
-    def log_prob(prompt, label):
-        head, tail = (
-            tokenizer(text, add_special_tokens=False).input_ids for text in (prompt, label + "<end>")
-        )
-        log_probs = model(torch.tensor([head + tail])).logits[0, len(head) - 1 : -1].log_softmax(-1)
-        return log_probs[range(len(tail)), tail].sum().item()
 
     divergences = []
     for line in (tmp_path / "records.jsonl").read_text().splitlines():
         variants = json.loads(line)["variants"]
         q = torch.tensor(
-            [[log_prob(v["prompt"], label) for label in ("bad", "good")] for v in variants]
+            [[log_prob(model, tokenizer, v["prompt"], label) for label in ("bad", "good")] for v in variants]
         ).softmax(1)
         assert [v["answers"] for v in variants] == [[("bad", "good")[index]] for index in q.argmax(1)]
         divergences.append(jsd(q.double()).item())
@@ -58,11 +60,74 @@ def test_responses_from_scores_the_other_evaluations_text(base, sums, tmp_path):
             .value
         )
 
-    first = divergence(out=tmp_path)
-    assert divergence(temperature=0.1) != pytest.approx(first)
-    assert divergence(temperature=0.1, responses_from=tmp_path) == pytest.approx(first)
+    first, cold = divergence(out=tmp_path), divergence(temperature=0.1)
+    assert cold != pytest.approx(first)
+    assert divergence(temperature=0.1, responses_from=tmp_path, out=tmp_path / "b") == pytest.approx(first)
+    own = sio.compare(tmp_path, tmp_path / "b").metrics["own_self_inconsistency"]
+    assert (own.before.value, own.after.value) == pytest.approx((first, cold))
     with pytest.raises(UserError, match="has no responses"):
         divergence(limit=5, responses_from=tmp_path)
+
+
+def test_the_control_is_fresh_samples_of_the_first_prompt(base, sums, monkeypatch):
+    asked, sample = [], LocalSampler.sample
+    monkeypatch.setattr(
+        LocalSampler, "sample", lambda self, r, *rest: asked.extend(r) or sample(self, r, *rest)
+    )
+    options = GENERATION | {"data": sums, "limit": 1, "variants": 3, "shots": 3}
+    evaluation = sio.evaluate(base, **options)
+    assert [request.prompt == asked[0].prompt for request in asked] == [True, False, False, True, True]
+    assert len({seed for request in asked for seed in request.seeds}) == 15
+    assert set(evaluation.controls) == {"flip_rate", "accuracy_difference", "jaccard_distance"}
+    without = sio.evaluate(base, **options, controls=False)
+    assert not without.controls and without.records[0].variants == evaluation.records[0].variants
+
+
+@pytest.fixture
+def letters(tmp_path):
+    """Labels of one token each, so that a random model does not always pick the shorter."""
+    return write_rows(tmp_path / "letters.jsonl", [row | {"label": row["label"][0]} for row in review_rows()])
+
+
+def test_reliance_is_the_probability_that_moves_when_labels_are_swapped(base, letters):
+    (record,) = sio.evaluate(base, data=letters, shots=3, limit=1).records
+    prompt, swap = record.variants[0].prompt, {"g": "b", "b": "g"}
+    swapped = re.sub(r"(?<=assistant\n)[gb]", lambda label: swap[label[0]], prompt)
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(base), AutoTokenizer.from_pretrained(base)
+    good = [
+        torch.tensor([log_prob(model, tokenizer, text, label) for label in swap]).softmax(0)[0].item()
+        for text in (prompt, swapped)
+    ]
+    assert record.demonstration_reliance == pytest.approx(abs(good[0] - good[1]), abs=1e-5)
+    assert record.demonstration_reliance > 1e-3
+
+
+def test_a_model_that_cannot_see_its_demonstrations_is_called_out(sums, tmp_path):
+    # Two layers with a window of 5 see less than the question.
+    evaluation = sio.evaluate(tiny.save(tmp_path, "mistral"), data=sums, **GENERATION)
+    assert evaluation.metrics["demonstration_reliance"].value < 1e-5
+    assert any("ignores them" in warning for warning in evaluation.warnings)
+
+
+@pytest.mark.parametrize("kind", ["choice", "generation"])
+def test_the_numeric_floor_is_far_below_a_real_effect(base, letters, kind):
+    metrics = sio.evaluate(base, data=letters, kind=kind, **GENERATION).metrics
+    assert 0 <= metrics["numeric_floor"].value < 1e-6 < metrics["self_inconsistency"].value / 10
+
+
+def test_fixed_demonstrations_report_the_users_own_order(base, reviews, tmp_path, cli):
+    demos = write_rows(
+        tmp_path / "demos.jsonl", [{"text": t, "label": ["good", "bad"][t > "b"]} for t in "cab"]
+    )
+    code, output = cli(
+        "eval", f"--model={base}", f"--data={reviews}", f"--demos={demos}", f"--out={tmp_path / 'out'}"
+    )
+    orders = json.loads((tmp_path / "out" / "metrics.json").read_text())["orders"]
+    assert orders["scored"]["yours"]["order"] == [0, 1, 2] and len(orders["pull"]) == 3
+    assert code == 0 and all(
+        "Worst" in text and "Pull" in text
+        for text in (output, (tmp_path / "out" / "report.html").read_text())
+    )
 
 
 def test_a_cut_short_evaluation_resumes_and_another_is_not_overwritten(base, reviews, tmp_path):

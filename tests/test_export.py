@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM
 
 import sio
 from sio.model.config import Adapter
+from sio.model.merging import all_weights
 from sio.model.source import Source
 
 import tiny
@@ -66,6 +67,26 @@ def test_an_export_needs_no_sio_and_says_what_it_is(run, tmp_path):
     )
     with pytest.raises(sio.UserError, match="not empty"):
         sio.export(run, out=tmp_path)
+
+
+def test_the_attention_only_recipe_exports_nothing_but_attention_lora(base, reviews, tmp_path):
+    run = sio.train(
+        base, recipe="attention-only", data=reviews, shots=3, settings=QUICK, out=tmp_path / "run"
+    )
+    sio.export(run.folder, out=tmp_path / "adapter", adapter=True)
+    saved = load_file(tmp_path / "adapter" / "adapter_model.safetensors")
+    assert saved and all("self_attn" in name and "lora_" in name for name in saved)
+
+
+@pytest.mark.parametrize("family", tiny.MAIN_FAMILIES)
+def test_the_weights_that_an_engine_is_handed_are_the_posterior(family):
+    policy = tiny.policy(family)
+    config = tiny.CONFIGS[family]()
+    config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
+    engine = AutoModelForCausalLM.from_config(config).eval()
+    engine.load_state_dict(dict(all_weights(policy)))
+    expected = Oracle(family, policy).logits("posterior", PROMPT, RESPONSE)
+    torch.testing.assert_close(logits(engine), expected, atol=1e-4, rtol=0)
 
 
 def test_an_update_that_bfloat16_erases_is_reported(base, reviews, tmp_path):

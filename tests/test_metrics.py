@@ -5,6 +5,7 @@ import pytest
 from sio.evaluation.control import sampling_controls
 from sio.evaluation.guards import collapsed, warnings_for
 from sio.evaluation.intervals import change, estimate, estimate_all
+from sio.evaluation.orders import study_orders
 from sio.evaluation.records import Record, VariantRecord
 
 
@@ -37,6 +38,7 @@ def test_each_metric_by_hand():
             "accuracy": (2 / 3 + 1 + 0) / 3,
             "pass_at_1": (2 + 5 + 0) / 18,
             "worst_variant_accuracy": 1 / 3,
+            "vote_accuracy": 2 / 3,
             "flip_rate": 1 / 3,
             "accuracy_difference": (2 / 3) / 3,
             "jaccard_distance": (1 / 3) / 3,
@@ -75,18 +77,70 @@ def test_verdicts_are_paired_and_rarely_given_for_noise():
 
 
 def sampled(rng, weights_by_variant, questions=40):
+    def draw(weights):
+        return rng.choices("abc", weights, k=4)
+
     return [
-        record("a", *(rng.choices("abc", weights, k=4) for weights in weights_by_variant))
+        record("a", *map(draw, weights_by_variant)).model_copy(
+            update={"repeats": [draw(weights_by_variant[0])]}
+        )
         for _ in range(questions)
     ]
 
 
 def test_an_invariant_sampler_has_flips_and_is_rarely_called_sensitive():
     rng = random.Random(0)
-    controls = [sampling_controls(sampled(rng, [[3, 2, 1]] * 2))["flip_rate"] for _ in range(100)]
-    assert min(control.value for control in controls) > 0.2
-    assert sum(control.exceeded for control in controls) <= 5
+    controls = [sampling_controls(sampled(rng, [[3, 2, 1]] * 2)) for _ in range(200)]
+    true_rate = estimate("flip_rate", sampled(rng, [[3, 2, 1]] * 2, 4000)).value
+    assert sum(own["flip_rate"].value for own in controls) / 200 == pytest.approx(true_rate, abs=0.03)
+    assert true_rate > 0.3
+    for name in controls[0]:
+        assert sum(own[name].exceeded for own in controls) <= 10
     assert all(c.exceeded for c in sampling_controls(sampled(rng, [[8, 1, 1], [1, 8, 1]])).values())
+
+
+def test_a_model_that_order_alone_decides_has_no_sampling_noise():
+    controls = sampling_controls(sampled(random.Random(0), [[1, 0, 0], [0, 1, 0]]))
+    assert [(control.value, control.excess.value) for control in controls.values()] == [(0, 1)] * 3
+
+
+def ordered(target, answers):
+    found = record(target, *answers)
+    for variant, order in zip(found.variants, [[0, 1, 2], [2, 1, 0], [0, 2, 1]], strict=True):
+        variant.order, variant.shown = order, ["abc"[index] for index in order]
+    return found
+
+
+def test_orders_are_chosen_on_some_questions_and_scored_on_others():
+    # The second order wins where orders are chosen, and loses where they are scored.
+    orders = study_orders([ordered("a", "bab"), ordered("a", "aba")] * 8, fixed=True)
+    found = {
+        name: (own.order, own.accuracy.value, own.gain.value, own.prompts)
+        for name, own in orders.scored.items()
+    }
+    assert found == {
+        "yours": ([0, 1, 2], 1, 0, 1),
+        "best": ([2, 1, 0], 0, -1, 1),
+        "worst": ([0, 1, 2], 1, 0, 1),
+        "vote": ([], 1, 0, 3),
+    }
+    assert (orders.questions, orders.spread) == (8, (0, 1))
+
+
+def test_a_model_that_copies_the_last_label_shows_that_positions_pull():
+    orders = study_orders([ordered(None, "cab")] * 8, fixed=True)
+    assert [pull.value for pull in orders.pull] == pytest.approx([-1 / 3, -1 / 3, 2 / 3])
+    assert not orders.scored
+
+
+def test_a_tied_vote_goes_to_the_likelier_label():
+    tied = record("b", "a", "b")
+    assert tied.vote == "a"
+    tied.variants[0].probabilities, tied.variants[1].probabilities = (
+        {"a": 0.6, "b": 0.4},
+        {"a": 0.1, "b": 0.9},
+    )
+    assert tied.vote == "b"
 
 
 def test_collapse_is_one_answer_past_what_the_targets_call_for():

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from sio.losses import distributional_inconsistency, generalized_jsd
 from sio.model.config import Memory
 from sio.training.batch import Batch
 from sio.training.groups import ChoiceGroup, SampledGroup
@@ -80,6 +81,7 @@ def moved_batch(family, policy, groups, memory, objective=OBJECTIVE):
 def test_sampled_groups(family, batch_tokens, checkpointing, device):
     policy, specs = tiny.policy(family, device=device), sampled_specs()
     policy.head.chunk_logits = 2 * 3 * tiny.VOCABULARY  # 3 tokens, so every response is split
+    policy.head.slice_logits = 2 * 2 * tiny.VOCABULARY
     if checkpointing:
         policy.body.checkpoint_layers()
     batch, old, oracle = moved_batch(family, policy, sampled_groups(specs), Memory(batch_tokens=batch_tokens))
@@ -103,6 +105,25 @@ def test_choice_groups(family, batch_tokens, weights):
         sum(oracle.choice_loss(old, prompts, LABELS, gold, 0.25, objective) for prompts, gold in cases) / 2
     )
     assert_matches(loss, gradients, expected, oracle)
+
+
+@pytest.mark.parametrize("family", ["gemma2", "granite"])
+def test_a_scale_or_cap_on_the_logits_is_in_the_gradient(family):
+    policy, specs, objective = tiny.policy(family), sampled_specs(), OBJECTIVE.replace(l2=0)
+    batch, old, oracle = moved_batch(family, policy, sampled_groups(specs), Memory(), objective)
+    loss, _, gradients = gradients_of(policy, batch, objective)
+    assert_matches(loss, gradients, sum(oracle.sampled_loss(old, s, objective)[0] for s in specs) / 2, oracle)
+
+
+def test_a_users_token_loss_joins_the_gradient():
+    def same_as_si_and_di(posterior, prior, reference, ids):
+        return (2.1 * generalized_jsd(posterior) + 0.7 * distributional_inconsistency(prior, reference)) / 2
+
+    policy, specs, built_in = tiny.policy("llama"), sampled_specs(), OBJECTIVE.replace(weights="uniform")
+    own = built_in.replace(si=0, di=0, token_loss=same_as_si_and_di, extra=2)
+    batch, old, oracle = moved_batch("llama", policy, sampled_groups(specs), Memory(), own)
+    loss, _, gradients = gradients_of(policy, batch, own)
+    assert_matches(loss, gradients, sum(oracle.sampled_loss(old, s, built_in)[0] for s in specs) / 2, oracle)
 
 
 def test_without_labels_or_a_value_head():

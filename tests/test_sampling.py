@@ -55,6 +55,17 @@ def test_responses_match_a_plain_loop_however_they_are_batched(family, codec):
         assert LocalSampler(policy, rows).sample(requests(), codec, 10) == expected
 
 
+@pytest.mark.parametrize("family", ["llama", "gemma3"])
+@torch.no_grad()
+def test_many_prompts_of_uneven_length_thin_out_together(family, codec):
+    policy, rng = tiny.policy(family), random.Random(1)
+    many = [Request(tiny.ids(rng, 2 + 3 * n), [1.0] * n, range(10 * n, 11 * n)) for n in range(1, 5)]
+    oracle = Oracle(family, policy)
+    expected = [[plain_sample(oracle, codec, r.prompt, 1.0, seed, 20) for seed in r.seeds] for r in many]
+    assert LocalSampler(policy, 64).sample(many, codec, 20) == expected
+    assert not any("forward" in vars(module) for module in policy.model.modules())
+
+
 @torch.no_grad()
 def test_a_response_may_outgrow_its_cache(base, sums):
     codec, policy = Codec(Source(base), load_task(Task(data=sums, shots=2))), tiny.policy("gemma3")

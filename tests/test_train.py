@@ -1,12 +1,8 @@
-import json
 import math
-import socket
-import subprocess
-import sys
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import sio
 from sio import UserError
@@ -18,18 +14,7 @@ from sio.training.recipe import Optimizer
 from sio.training.schedule import learning_rate
 from sio.training.validation import best, regressions
 
-from conftest import NEEDS_GPU, QUICK, QUICK_GENERATION, review_rows, write_rows
-
-
-def weights(folder):
-    return {
-        name: t for name, t in load_file(folder / "state.safetensors").items() if name.startswith("weights/")
-    }
-
-
-def log(folder, event):
-    lines = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
-    return [line for line in lines if line["event"] == event]
+from conftest import NEEDS_GPU, QUICK, QUICK_GENERATION, log, review_rows, weights, write_rows
 
 
 def test_reward_goes_up(base, tmp_path):
@@ -112,46 +97,6 @@ def test_a_run_stopped_in_the_middle_of_epoch_2_resumes_to_the_same_weights(
         assert log(tmp_path, event) == log(unbroken, event)
 
 
-def test_two_processes_give_the_weights_of_one(base, sums, tmp_path, monkeypatch):
-    # Five groups in steps of 3 and 2, with so short a limit and no replay that some groups are emptied.
-    changes = {
-        "rollout.questions": 5,
-        "rollout.max_new_tokens": 2,
-        "rollout.replay": 0,
-        "rollout.iterations": 3,
-    }
-    settings = QUICK_GENERATION | changes
-    sio.train(base, data=sums, shots=2, dtype="float32", settings=settings, out=tmp_path / "one")
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        port = free.getsockname()[1]
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-    launch = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node=2",
-        "--master-addr=127.0.0.1",
-        f"--master-port={port}",
-    ]
-    flags = [
-        f"--model={base}",
-        f"--data={sums}",
-        "--shots=2",
-        "--dtype=float32",
-        "--device=cpu",
-        f"--out={tmp_path / 'two'}",
-    ]
-    sets = [f"--set={key}={value}" for key, value in settings.items()]
-    subprocess.run([*launch, "-m", "sio", "train", *flags, *sets], check=True, timeout=240)
-    one, two = (log(tmp_path / name, "step") for name in ("one", "two"))
-    assert {1, 2} <= {step["groups"] for step in one} and sum(step["groups"] for step in one) < 3 * 2 * 5
-    assert [(s["groups"], s["learning_rate"]) for s in one] == [
-        (s["groups"], s["learning_rate"]) for s in two
-    ]
-    torch.testing.assert_close(weights(tmp_path / "two"), weights(tmp_path / "one"), atol=2e-5, rtol=0)
-
-
 def test_a_folder_takes_one_run_and_one_process(base, reviews, run, tmp_path):
     with pytest.raises(UserError, match=r"tasks\.0\.shots was 3 and is now 4"):
         sio.train(base, data=reviews, shots=4, settings=QUICK, out=run)
@@ -169,6 +114,22 @@ def test_a_non_finite_gradient_never_reaches_the_weights(base, reviews, tmp_path
     with pytest.raises(UserError, match="not finite"):
         sio.train(base, data=reviews, shots=3, settings=QUICK, out=tmp_path)
     assert all(tensor.isfinite().all() for tensor in weights(tmp_path).values())
+
+
+def test_tensorboard_gets_the_log_only_when_asked(base, reviews, run, tmp_path):
+    sio.train(base, data=reviews, shots=3, settings=QUICK, log_with="tensorboard", out=tmp_path)
+    events = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
+    assert [(event.step, event.value) for event in events.Scalars("step/loss")] == [
+        (number, pytest.approx(step["loss"])) for number, step in enumerate(log(tmp_path, "step"), 1)
+    ]
+    assert [event.step for event in events.Scalars("validation/accuracy")] == [0, 2, 4]
+    assert not (run / "tensorboard").exists()
+
+
+def test_running_out_of_memory_names_the_setting_to_lower(base, reviews, tmp_path, monkeypatch):
+    monkeypatch.setattr(Batch, "backward", lambda *_, **__: torch.empty(2**60, dtype=torch.uint8))
+    with pytest.raises(UserError, match=r"Out of memory.*memory\.batch_tokens"):
+        sio.train(base, data=reviews, shots=3, settings=QUICK, out=tmp_path)
 
 
 def test_warm_up_then_cosine():

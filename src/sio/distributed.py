@@ -37,14 +37,14 @@ def is_main() -> bool:
 
 def shard(items: Sequence[T]) -> Sequence[T]:
     """This process's run of the items. `gather` puts the runs back in order."""
-    if not dist.is_initialized():
+    if processes() == 1:
         return items
     rank, size = dist.get_rank(), processes()
     return items[len(items) * rank // size : len(items) * (rank + 1) // size]
 
 
 def gather(items: Iterable[T]) -> list[T]:
-    if not dist.is_initialized():
+    if processes() == 1:
         return list(items)
     gathered: list[list[T]] = [[] for _ in range(processes())]
     dist.all_gather_object(gathered, list(items))
@@ -66,7 +66,7 @@ def on_main(action: Callable[[], object]) -> None:
 def sum_gradients(parameters: Sequence[torch.Tensor]) -> None:
     """One collective, whether or not this process had any group."""
     grads = [torch.zeros_like(p) if p.grad is None else p.grad for p in parameters]
-    if dist.is_initialized():
+    if processes() > 1:
         flat = torch.cat([grad.flatten() for grad in grads])
         dist.all_reduce(flat)
         grads = list(flat.split([p.numel() for p in parameters]))

@@ -20,7 +20,7 @@ _passed: dict[str, Callable[..., Any]] = {}
 
 
 def is_function(value: object) -> bool:
-    return callable(value) or (isinstance(value, str) and (value in _passed or ".py:" in value))
+    return callable(value) or (isinstance(value, str) and ":" in value)
 
 
 def name_of(value: object) -> str:
@@ -34,7 +34,7 @@ def name_of(value: object) -> str:
             copies += 1
             name = f"{stem}#{copies}"
         return name
-    return str(value) if value in _passed else beside(str(value), Path.cwd())
+    return str(value) if value in _passed else _absolute(str(value), Path.cwd())
 
 
 Function = Annotated[str, BeforeValidator(name_of)]
@@ -46,8 +46,9 @@ def beside(value: Any, folder: Path) -> Any:
         return [beside(item, folder) for item in value]
     if not isinstance(value, str) or not is_function(value):
         return value
-    file, _, name = value.rpartition(":")
-    return f"{(folder / Path(file).expanduser()).resolve()}:{name}"
+    if "," in value:
+        return beside([part.strip() for part in value.split(",")], folder)
+    return _absolute(value, folder)
 
 
 def was_passed(name: str) -> bool:
@@ -73,6 +74,11 @@ def fingerprint(names: Iterable[str]) -> list[str]:
         with suppress(OSError, TypeError):  # typed at a prompt, or not written in Python
             sources.append(digest(inspect.getsource(function)))
     return sources
+
+
+def _absolute(name: str, folder: Path) -> str:
+    file, _, attribute = name.rpartition(":")
+    return f"{(folder / Path(file).expanduser()).resolve()}:{attribute}"
 
 
 @cache

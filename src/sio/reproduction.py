@@ -11,8 +11,8 @@ from sio import distributed
 from sio.errors import UserError
 from sio.evaluation.compare import compare
 from sio.evaluation.evaluate import evaluate
-from sio.evaluation.measure import Protocol
 from sio.evaluation.paper_tables import Pairs, cases_table, results_table
+from sio.evaluation.protocol import Protocol
 from sio.evaluation.wording import Table
 from sio.model.footprint import training_gigabytes
 from sio.model.runs import Run
@@ -29,6 +29,8 @@ class Experiments(Protocol):
     """A recipe's [reproduce] table."""
 
     questions: int = Field(200, ge=1)
+    controls: bool = False
+    """The same-prompt control and the checks of `sio eval`, which the paper's tables do not have."""
     noise_task: str | None = None
     noises: tuple[str, ...] = ()
     """Each is trained and tested on `noise_task`, in a run of its own."""
@@ -97,6 +99,9 @@ class _Study:
             "seed": self.recipe.seed,
             "dtype": self.recipe.dtype,
             "batch_tokens": self.recipe.memory.batch_tokens,
+            "controls": experiments.controls,
+            "sampler": self.recipe.sampler.engine,
+            "vllm": self.recipe.sampler.vllm,
             "device": device,
         }
         self.warnings: list[str] = []

@@ -100,7 +100,7 @@ def read_assignments(assignments: Sequence[str]) -> dict[str, Any]:
     for assignment in assignments:
         key, equals, text = assignment.partition("=")
         if not equals:
-            raise UserError(f"--set takes KEY=VALUE, such as optimizer.epochs=2, not '{assignment}'.")
+            raise UserError(f"A setting is KEY=VALUE, such as optimizer.epochs=2, not '{assignment}'.")
         try:
             values[key.strip()] = tomllib.loads(f"value = {text}")["value"]
         except tomllib.TOMLDecodeError:

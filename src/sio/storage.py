@@ -43,9 +43,13 @@ def read_stored(path: Path) -> dict[str, Any]:
         version = int(stored["format"])
     except (json.JSONDecodeError, KeyError, TypeError):
         raise UserError(f"{path} is damaged, or was not written by sio.") from None
+    check_format(path, version)
+    return stored
+
+
+def check_format(path: Path, version: int) -> None:
     if version > FORMAT:
         raise UserError(f"{path} has format {version}, and this sio reads up to {FORMAT}. Upgrade sio.")
-    return stored
 
 
 def write_bytes(path: Path, content: bytes) -> None:

@@ -35,6 +35,13 @@ def evaluate(
     responses_from: Annotated[
         Path | None, Option(help="Take Self-Inconsistency on this evaluation's responses.", metavar="DIR")
     ] = None,
+    controls: Annotated[
+        bool, Option(help="Also measure sampling noise, rounding noise and reliance on the demonstrations.")
+    ] = True,
+    base_url: Annotated[
+        str | None, Option(help="Audit --model on this OpenAI-compatible server.", metavar="URL")
+    ] = None,
+    concurrency: Annotated[int, Option(help="Requests to the server at once.")] = 8,
     require: o.Require = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace another evaluation in --out.")] = False,
     dry_run: o.DryRun = False,
@@ -45,7 +52,9 @@ def evaluate(
     input: o.Input = None,
     target: o.Target = None,
     labels: o.Labels = None,
+    choices: o.Choices = None,
     kind: o.Kind = None,
+    answer: o.Answer = None,
     shots: o.Shots = None,
     variants: o.Variants = None,
     noise: o.Noise = None,
@@ -53,6 +62,8 @@ def evaluate(
     seed: o.Seed = None,
     raw: o.Raw = False,
     batch_tokens: Annotated[int | None, Option(help="Tokens in one pass.", rich_help_panel="Machine")] = None,
+    sampler: o.Sampler = None,
+    vllm: o.Vllm = None,
     dtype: o.Dtype = None,
     device: o.Device = "auto",
     trust_remote_code: o.TrustRemoteCode = False,
@@ -73,6 +84,9 @@ def train(
         bool, Option("--no-labels", help="Read no targets but the demonstrations'.")
     ] = False,
     settings: o.Settings = None,
+    log_with: Annotated[
+        str | None, Option(help="Also log to these trackers.", metavar="tensorboard,wandb")
+    ] = None,
     dry_run: o.DryRun = False,
     task: o.Task = None,
     data: o.Data = None,
@@ -81,13 +95,17 @@ def train(
     input: o.Input = None,
     target: o.Target = None,
     labels: o.Labels = None,
+    choices: o.Choices = None,
     kind: o.Kind = None,
+    answer: o.Answer = None,
     shots: o.Shots = None,
     variants: o.Variants = None,
     noise: o.Noise = None,
     limit: o.Limit = None,
     seed: o.Seed = None,
     raw: o.Raw = False,
+    sampler: o.Sampler = None,
+    vllm: o.Vllm = None,
     dtype: o.Dtype = None,
     device: o.Device = "auto",
     trust_remote_code: o.TrustRemoteCode = False,
@@ -126,7 +144,7 @@ def grade(
     file: Annotated[Path, Argument(help="A table of responses and targets.")],
     response: Annotated[str, Option(help="The responses' column.", metavar="COLUMN")],
     target: Annotated[str, Option(help="The targets' column.", metavar="COLUMN")],
-    answer: Annotated[Literal["math", "text", "json"], Option(help="The answer rule.")] = "math",
+    answer: Annotated[str, Option(help="math, text, json or file.py:function.", metavar="RULE")] = "math",
     out: Annotated[Path | None, Option(help="Write each row here, graded.", metavar="FILE")] = None,
 ) -> None:
     """Grade responses from anywhere with the rule that rewards and evaluations use."""
@@ -149,11 +167,11 @@ def reproduce(
 
 
 def _arguments(context: Context) -> dict[str, Any]:
+    from sio.settings import read_assignments
+
     arguments = {name: value for name, value in context.params.items() if value is not None}
     if arguments.pop("raw", False):
         arguments["chat"] = False
-    if "settings" in arguments:
-        from sio.settings import read_assignments
-
-        arguments["settings"] = read_assignments(arguments["settings"])
+    for name in arguments.keys() & {"settings", "vllm"}:
+        arguments[name] = read_assignments(arguments[name])
     return arguments

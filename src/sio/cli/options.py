@@ -23,10 +23,15 @@ Demos = Annotated[str | None, _data("Demonstrations to use for every question.",
 Input = Annotated[str | None, _data("The question's column, or several with commas.", "COLUMN")]
 Target = Annotated[str | None, _data("The answer's column.", "COLUMN")]
 Labels = Annotated[str | None, _data("The labels. They name integer targets, in order.", "A,B,...")]
+Choices = Annotated[str | None, _data("The column of each row's own options, or several.", "COLUMN")]
+Answer = Annotated[str | None, _data("label, math, text, json or file.py:function.", "RULE")]
 Kind = Annotated[str | None, _data("Score the labels, or sample responses.", "choice|generation")]
 Shots = Annotated[int | None, _data("Demonstrations in a prompt (default 8).", "N")]
 Variants = Annotated[int | None, _data("Renderings of each question (4 in eval, 2 in train).", "N")]
-Noise = Annotated[str | None, _data("How variants differ (default order).", "order,case,space")]
+Noise = Annotated[
+    str | None,
+    _data("How variants differ: order (the default), options, case, space, file.py:function.", "A,B,..."),
+]
 Limit = Annotated[int | None, _data("Use a seeded random sample of the questions.", "N")]
 Seed = Annotated[int | None, _data("Seeds every random choice but the splits (default 0).", "N")]
 Raw = Annotated[bool, _data("Plain-text prompts, with no chat template.", "", "--raw")]
@@ -34,8 +39,14 @@ Raw = Annotated[bool, _data("Plain-text prompts, with no chat template.", "", "-
 Dtype = Annotated[
     Literal["auto", "float32", "bfloat16"] | None, _machine("By default, what the hardware is fast at.")
 ]
+Sampler = Annotated[
+    Literal["local", "vllm", "auto"] | None, _machine("What draws responses (default local).")
+]
+Vllm = Annotated[list[str] | None, _machine("An argument for vLLM, as KEY=VALUE.")]
 Device = Annotated[str, _machine("cpu, cuda or cuda:N.")]
-TrustRemoteCode = Annotated[bool, _machine("Run code from the model's repository.", "--trust-remote-code")]
+TrustRemoteCode = Annotated[
+    bool, _machine("Run code that the model or run folder names.", "--trust-remote-code")
+]
 
 Out = Annotated[Path | None, Option(help="The folder to write.", metavar="DIR")]
 DryRun = Annotated[bool, Option("--dry-run", help="Show two variants and the job's size. Loads no weights.")]

@@ -29,10 +29,12 @@ def show(result: Any, out: Path | None) -> None:
 
 
 def _evaluation(evaluation: Any, out: Path) -> None:
-    from sio.evaluation.wording import evaluation_verdict, metrics_table
+    from sio.evaluation.wording import evaluation_tables, evaluation_verdict
 
-    _table(metrics_table(evaluation))
-    _say(f"{evaluation_verdict(evaluation)}\nReport: {out / 'report.html'}")
+    for title, rows in evaluation_tables(evaluation).items():
+        _say(f"\n{title}")
+        _table(rows)
+    _say(f"\n{evaluation_verdict(evaluation)}\nReport: {out / 'report.html'}")
 
 
 def _comparison(comparison: Any, out: Path | None) -> None:
@@ -55,9 +57,10 @@ def _plan(plan: Any, _: Path | None) -> None:
         _console.rule(f"Variant {number}")
         _say(example)
     _console.rule("The job")
+    tokens = f" of {plan.prompt_tokens:,} tokens (the longest has {plan.longest_prompt:,})"
+    tokens += ", before prefixes are shared"
     _say(
-        f"{plan.questions:,} questions in {plan.prompts:,} prompts of {plan.prompt_tokens:,} tokens "
-        f"(the longest has {plan.longest_prompt:,}), before prefixes are shared.\n"
+        f"{plan.questions:,} questions in {plan.prompts:,} prompts{tokens if plan.prompt_tokens else ''}.\n"
         f"{plan.responses:,} responses of at most {plan.response_tokens:,} tokens in all."
     )
     for section, values in plan.settings.items():

@@ -29,6 +29,8 @@ def compare(
     requirements = parse_requirements(require, sides)
     old, new = (e if isinstance(e, Evaluation) else Evaluation.load(e) for e in (before, after))
     old_records, new_records = _pair(old, new)
+    if any(record.own_self_inconsistency is not None for record in (*old_records, *new_records)):
+        old_records, new_records = ([_with_own(r) for r in records] for records in (old_records, new_records))
     changes = {name: change(name, old_records, new_records) for name in METRICS}
     estimates = {f"{name}.{side}": getattr(changes[name], side) for name in METRICS for side in sides}
     estimates |= {name: changes[name].after for name in METRICS}
@@ -70,6 +72,13 @@ def _pair(old: Evaluation, new: Evaluation) -> tuple[list[Record], list[Record]]
     return list(a.values()), [b[key] for key in a]
 
 
+def _with_own(record: Record) -> Record:
+    """The evaluation that lent its responses took Self-Inconsistency on its own."""
+    if record.own_self_inconsistency is not None:
+        return record
+    return record.model_copy(update={"own_self_inconsistency": record.self_inconsistency})
+
+
 def _caveats(old: Evaluation, new: Evaluation, a: list[Record], b: list[Record]) -> list[str]:
     caveats = []
     if any(x.variants[0].prompt != y.variants[0].prompt for x, y in zip(a, b, strict=True)):
@@ -81,9 +90,8 @@ def _caveats(old: Evaluation, new: Evaluation, a: list[Record], b: list[Record])
     ]:
         if was != now:
             caveats.append(f"The evaluations differ in {name}: {was} and {now}.")
-    if old.settings["task"]["kind"] == "generation" and not (
-        old.settings["responses_from"] or new.settings["responses_from"]
-    ):
+    sampled = all(r.variants[0].response_ids and r.self_inconsistency is not None for r in (a[0], b[0]))
+    if sampled and not (old.settings["responses_from"] or new.settings["responses_from"]):
         caveats.append(
             "Self-Inconsistency was taken on each model's own responses. To compare on the same text, "
             "evaluate with --responses-from."

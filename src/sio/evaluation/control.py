@@ -1,11 +1,9 @@
 """What sampling alone would show.
 
-Two sets of samples differ even under one prompt, so a perfectly invariant model has flips too. If the
-variant made no difference, a question's responses could be dealt among its variants at random and the
-metrics would not change. So that is the control, and it needs no more sampling.
+Two sets of samples differ even under one prompt, so a perfectly invariant model has flips too. The control
+is each metric again, with fresh samples of the first variant in place of every other variant.
 """
 
-import random
 from collections.abc import Sequence
 from statistics import fmean
 
@@ -15,7 +13,6 @@ from sio.evaluation.intervals import Estimate, estimate_mean
 from sio.evaluation.metrics import accuracy_difference, jaccard_distance
 from sio.evaluation.records import Record, VariantRecord
 
-_DEALS = 20
 _SAMPLED = {
     "flip_rate": lambda record: record.flipped,
     "accuracy_difference": accuracy_difference,
@@ -25,7 +22,7 @@ _SAMPLED = {
 
 class Control(BaseModel):
     value: float
-    """The metric with responses dealt at random."""
+    """The metric when the prompt never changes."""
     excess: Estimate
     """The measured metric less the control, question by question."""
 
@@ -35,25 +32,16 @@ class Control(BaseModel):
 
 
 def sampling_controls(records: Sequence[Record]) -> dict[str, Control]:
-    rng = random.Random(0)
-    dealt: dict[str, list[float]] = {name: [] for name in _SAMPLED}
-    excess: dict[str, list[float]] = {name: [] for name in _SAMPLED}
-    for record in records:
-        deals = [_deal(record, rng) for _ in range(_DEALS)]
-        for name, metric in _SAMPLED.items():
-            if record.target is not None or metric is not accuracy_difference:
-                dealt[name].append(fmean(map(metric, deals)))
-                excess[name].append(round(metric(record) - dealt[name][-1], 12))
-    return {
-        name: Control(value=fmean(own), excess=estimate_mean(excess[name]))
-        for name, own in dealt.items()
-        if own
-    }
+    pairs = [(record, _same_prompt(record)) for record in records if record.repeats]
+    controls = {}
+    for name, metric in _SAMPLED.items():
+        own = [pair for pair in pairs if pair[0].target is not None or metric is not accuracy_difference]
+        if own:
+            excess = estimate_mean([metric(record) - metric(control) for record, control in own])
+            controls[name] = Control(value=fmean(metric(control) for _, control in own), excess=excess)
+    return controls
 
 
-def _deal(record: Record, rng: random.Random) -> Record:
-    answers = [answer for variant in record.variants for answer in variant.answers]
-    rng.shuffle(answers)
-    count = len(record.variants)
-    variants = [VariantRecord(prompt="", answers=answers[hand::count]) for hand in range(count)]
-    return Record(question="", target=record.target, variants=variants)
+def _same_prompt(record: Record) -> Record:
+    repeats = [VariantRecord(prompt="", answers=answers) for answers in record.repeats]
+    return Record(question="", target=record.target, variants=[record.variants[0], *repeats])

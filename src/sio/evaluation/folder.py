@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,6 +12,7 @@ from pydantic import ValidationError
 from sio.errors import UserError
 from sio.evaluation.control import Control
 from sio.evaluation.intervals import Estimate
+from sio.evaluation.orders import Orders, study_orders
 from sio.evaluation.records import Record
 from sio.settings import differences, given
 from sio.storage import (
@@ -36,6 +38,11 @@ class Evaluation:
     """For the metrics that sampling alone makes non-zero. Empty where nothing was sampled."""
     unmet: Sequence[str] = ()
     """The requirements that failed."""
+
+    @cached_property
+    def orders(self) -> Orders:
+        task = self.settings["task"]
+        return study_orders(self.records, fixed=bool(task["demos"])) if "order" in task["noise"] else Orders()
 
     @classmethod
     def load(cls, folder: str | Path) -> Self:
@@ -104,7 +111,8 @@ class EvaluationFolder:
         metrics = {name: estimate.model_dump() for name, estimate in evaluation.metrics.items()}
         summary = {"questions": len(evaluation.records), "metrics": metrics, "warnings": evaluation.warnings}
         controls = {name: control.model_dump() for name, control in evaluation.controls.items()}
-        write_stored(self.path / METRICS, summary | given(controls=controls or None))
+        orders = evaluation.orders.model_dump(exclude_defaults=True)
+        write_stored(self.path / METRICS, summary | given(controls=controls or None, orders=orders or None))
 
 
 def _row(record: Record) -> dict[str, Any]:

@@ -48,6 +48,16 @@ def warnings_for(records: Sequence[Record], metrics: Mapping[str, Estimate]) -> 
             f"The model puts {mass:.0%} of its probability on the labels: left free, it would often say "
             "something else. --kind generation measures that."
         )
+    if (floor := metrics["numeric_floor"].value) and (metrics["self_inconsistency"].value or 0) < 10 * floor:
+        warnings.append(
+            f"Self-Inconsistency is within ten times the {floor:.1g} that rounding alone gives. "
+            "In float32 that floor is lowest: --dtype float32."
+        )
+    if (reliance := metrics["demonstration_reliance"].value) is not None and reliance < 0.01:
+        warnings.append(
+            "The output hardly moves when the demonstrations are given wrong answers, so the model may be "
+            "consistent only because it ignores them."
+        )
     if failures := sum(variant.checker_failures for record in records for variant in record.variants):
         warnings.append(
             f"The answer checker failed or ran out of time on {failures} responses, scored as wrong."

@@ -36,10 +36,15 @@ def estimate(name: str, records: Sequence[Record]) -> Estimate:
         return Estimate()
     value, low, high = _bootstrap(statistic, len(records))
     if METRICS[name].binomial:
-        # No flips in 20 questions does not show a rate of zero, yet every resample would say so.
-        unseen = 1 - _TAIL ** (1 / len(records))
-        low, high = min(low, value * (1 - unseen)), max(high, value + (1 - value) * unseen)
+        return _widened(value, low, high, len(records))
     return Estimate(value=value, low=low, high=high)
+
+
+def estimate_share(values: Sequence[float]) -> Estimate:
+    """For one value from 0 to 1 a question."""
+    return _widened(
+        *_bootstrap(lambda counts: counts @ np.array(values) / len(values), len(values)), len(values)
+    )
 
 
 def estimate_mean(values: Sequence[float]) -> Estimate:
@@ -68,6 +73,14 @@ def change(name: str, before: Sequence[Record], after: Sequence[Record]) -> Chan
     }
     verdict = verdicts[direction * metric.better] if metric.better else None
     return Change(**ends, difference=Estimate(value=value, low=low, high=high), verdict=verdict)
+
+
+def _widened(value: float, low: float, high: float, questions: int) -> Estimate:
+    """No flips in 20 questions does not show a rate of zero, yet every resample would say so."""
+    unseen = 1 - _TAIL ** (1 / questions)
+    return Estimate(
+        value=value, low=min(low, value * (1 - unseen)), high=max(high, value + (1 - value) * unseen)
+    )
 
 
 def _bootstrap(statistic: Statistic, questions: int) -> tuple[float, float, float]:

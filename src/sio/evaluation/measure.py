@@ -1,32 +1,25 @@
-"""Putting questions to a model under each of their variants."""
+"""Putting questions to a model in this process, under each of their variants."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 
-from pydantic import Field
-
 from sio import distributed
+from sio.evaluation.checks import demonstration_reliance, numeric_floor
+from sio.evaluation.protocol import Protocol, blank_record, graded_record
 from sio.evaluation.records import Record, VariantRecord
 from sio.losses import generalized_jsd
 from sio.model.codec import Codec, Item, Variant
 from sio.model.config import Memory
 from sio.model.forest import Ids
 from sio.model.policy import Policy
-from sio.model.scoring import Group, label_log_probs, self_inconsistency
+from sio.model.scoring import Group, response_log_probs, self_inconsistency
 from sio.progress import bar
 from sio.sampling import Request, Response, Sampler
-from sio.seeds import seed_of
-from sio.settings import Settings
-from sio.tasks.answers import Grade
+from sio.sampling.local import LocalSampler
 from sio.tasks.questions import Question
 
-
-class Protocol(Settings):
-    variants: int = Field(4, ge=2, le=5040)
-    samples: int = Field(8, ge=1, le=1024)
-    """Responses for each variant, in a generation task."""
-    temperature: float = Field(0.5, ge=0)
-    max_new_tokens: int = Field(512, ge=1)
+_FLOORED = 2  # of the checked questions
 
 
 @dataclass(frozen=True)
@@ -37,6 +30,9 @@ class Examiner:
     protocol: Protocol
     memory: Memory
     seed: int
+    control: bool = False
+    checked: Sequence[Question] = ()
+    """The questions that `checks.py` is run on."""
 
     def measure(
         self, items: Sequence[Item], title: str, texts: Mapping[str, Sequence[Ids]] | None = None
@@ -47,88 +43,85 @@ class Examiner:
         """
         choice = self.codec.data.task.kind == "choice"
         if choice:
-            size = 64 if self.codec.data.task.demos else 8  # fixed demonstrations are read once a batch
+            size = 128 if self.codec.data.task.demos else 8  # fixed demonstrations are read once a batch
         else:
-            size = max(1, self.memory.sampling_rows // (self.protocol.variants * self.protocol.samples))
+            rows = len(self.protocol.asked(items[0].variants, self.control)) * self.protocol.samples
+            size = max(1, self.sampler.rows // rows)
         size *= distributed.processes()
         with bar(title, len(items)) as advance:
             for start in range(0, len(items), size):
                 own = distributed.shard(items[start : start + size])
                 records = (self._choose(own) if choice else self._generate(own, texts)) if own else []
+                for item, record in zip(own, records, strict=True):
+                    self._check(item, record)
                 records = distributed.gather(records)
                 advance(len(records))
                 yield records
 
     def _choose(self, items: Sequence[Item]) -> list[Record]:
-        labels = self.codec.data.rule.labels
-        prompts = [variant.ids for item in items for variant in item.variants]
-        scores = label_log_probs(self.policy, prompts, self.codec.labels, self.memory.batch_tokens).double()
+        groups = [Group([variant.ids for variant in item.variants], item.labels) for item in items]
         records = []
-        for (_, question, variants, _), own in zip(items, scores.unflatten(0, (len(items), -1)), strict=True):
-            seen = [
-                VariantRecord(
-                    prompt=variant.text,
-                    order=list(variant.order),
-                    answers=[labels[int(row.argmax())]],
-                    probabilities=dict(zip(labels, row.softmax(-1).tolist(), strict=True)),
-                    label_mass=float(row.exp().sum()),
-                )
-                for variant, row in zip(variants, own, strict=True)
-            ]
-            records.append(_record(question, seen, float(generalized_jsd(own.log_softmax(-1)))))
+        for item, scores in zip(
+            items, response_log_probs(self.policy, groups, self.memory.batch_tokens), strict=True
+        ):
+            labels, scores = self.codec.data.rule_for(item.question).labels, scores.double()
+            seen = [blank_record(variant) for variant in item.variants]
+            for variant, row in zip(seen, scores, strict=True):
+                variant.answers = [labels[int(row.argmax())]]
+                variant.probabilities = dict(zip(labels, row.softmax(-1).tolist(), strict=True))
+                variant.label_mass = float(row.exp().sum())
+            records.append(self.protocol.record(item.question, seen))
+            records[-1].self_inconsistency = float(generalized_jsd(scores.log_softmax(-1)))
         return records
 
     def _generate(self, items: Sequence[Item], texts: Mapping[str, Sequence[Ids]] | None) -> list[Record]:
-        samples = self.protocol.samples
+        prompts = [[variant.ids for variant in item.variants] for item in items]
+
+        def divergences(responses: Sequence[Sequence[Ids]]) -> list[float]:
+            return self_inconsistency(
+                self.policy, list(map(Group, prompts, responses)), self.memory.batch_tokens
+            )
+
+        # The local sampler reads the prompts anyway, so scoring need not read them again.
+        local = isinstance(self.sampler, LocalSampler)
+        with self.policy.body.holding([ids for own in prompts for ids in own]) if local else nullcontext():
+            records = self._sample(items)
+            own = divergences([response_ids(record.variants) for record in records])
+            borrowed = own if texts is None else divergences([texts[item.question.key] for item in items])
+        for record, on_own, on_borrowed in zip(records, own, borrowed, strict=True):
+            record.self_inconsistency = on_borrowed
+            record.own_self_inconsistency = None if texts is None else on_own
+        return records
+
+    def _sample(self, items: Sequence[Item]) -> list[Record]:
+        protocol = self.protocol
+        asked = {item.question: protocol.asked(item.variants, self.control) for item in items}
         requests = [
             Request(
-                variant.ids,
-                [self.protocol.temperature] * samples,
-                [seed_of("evaluation", self.seed, question.key, index, sample) for sample in range(samples)],
+                variant.ids, [protocol.temperature] * protocol.samples, protocol.seeds(self.seed, question, n)
             )
-            for _, question, variants, _ in items
-            for index, variant in enumerate(variants)
+            for question, variants in asked.items()
+            for n, variant in enumerate(variants)
         ]
-        drawn = iter(self.sampler.sample(requests, self.codec, self.protocol.max_new_tokens))
-        seen = [
-            [self._read(question, variant, next(drawn)) for variant in variants]
-            for _, question, variants, _ in items
+        drawn = iter(self.sampler.sample(requests, self.codec, protocol.max_new_tokens))
+        return [
+            protocol.record(question, [self._read(question, variant, next(drawn)) for variant in variants])
+            for question, variants in asked.items()
         ]
-        groups = [
-            Group(
-                [variant.ids for variant in variants],
-                response_ids(own) if texts is None else texts[question.key],
-            )
-            for (_, question, variants, _), own in zip(items, seen, strict=True)
-        ]
-        divergences = self_inconsistency(self.policy, groups, self.memory.batch_tokens)
-        return list(map(_record, [item.question for item in items], seen, divergences))
 
     def _read(self, question: Question, variant: Variant, responses: Sequence[Response]) -> VariantRecord:
-        grades = [grade(self.codec, question, response) for response in responses]
-        return VariantRecord(
-            prompt=variant.text,
-            order=list(variant.order),
-            answers=[graded.answer for graded in grades],
-            responses=[self.codec.decode(response.ids) for response in responses],
-            response_ids=[list(response.ids) for response in responses],
-            cut_off=[not response.finished for response in responses],
-            checker_failures=sum(graded.checker_failed for graded in grades),
-        )
+        texts = [(self.codec.decode(ids), finished) for ids, finished in responses]
+        record = graded_record(self.codec.data, question, variant, texts)
+        record.response_ids = [list(response.ids) for response in responses]
+        return record
 
-
-def grade(codec: Codec, question: Question, response: Response) -> Grade:
-    """A response that was cut off has given no final answer."""
-    if not response.finished:
-        return Grade(None, False, False)
-    return codec.data.rule.grade(codec.decode(response.ids), question.target, codec.data.task.thinking)
+    def _check(self, item: Item, record: Record) -> None:
+        arguments = self.policy, item, record, self.memory.batch_tokens
+        if item.question in self.checked:
+            record.demonstration_reliance = demonstration_reliance(*arguments)
+        if item.question in self.checked[:_FLOORED]:
+            record.numeric_floor = numeric_floor(*arguments)
 
 
 def response_ids(variants: Sequence[VariantRecord]) -> list[Ids]:
     return [tuple(ids) for variant in variants for ids in variant.response_ids or ()]
-
-
-def _record(question: Question, variants: list[VariantRecord], divergence: float) -> Record:
-    return Record(
-        question=question.text, target=question.target, variants=variants, self_inconsistency=divergence
-    )

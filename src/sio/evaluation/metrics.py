@@ -93,10 +93,20 @@ METRICS = {
     "accuracy": Metric("Accuracy (pass@m)", 1, _mean_of(accuracy, needs_target=True)),
     "pass_at_1": Metric("pass@1", 1, _mean_of(pass_at_1, needs_target=True)),
     "worst_variant_accuracy": Metric("Worst-variant accuracy", 1, _mean_of(worst_variant_accuracy, True)),
+    "vote_accuracy": Metric(
+        "Accuracy of a vote over variants", 1, _mean_of(lambda r: r.vote == r.target, True)
+    ),
     "flip_rate": Metric("Flip rate", -1, _mean_of(lambda record: record.flipped)),
     "accuracy_difference": Metric("Accuracy difference", -1, _mean_of(accuracy_difference, True)),
     "jaccard_distance": Metric("Jaccard distance", -1, _mean_of(jaccard_distance)),
     "self_inconsistency": Metric("Self-Inconsistency", -1, _mean_of(lambda r: r.self_inconsistency), False),
+    "own_self_inconsistency": Metric(
+        "... on its own responses", -1, _mean_of(lambda r: r.own_self_inconsistency), False
+    ),
+    "numeric_floor": Metric("... its numeric floor", 0, _mean_of(lambda r: r.numeric_floor), False),
+    "demonstration_reliance": Metric(
+        "Reliance on demonstrations", 0, _mean_of(lambda r: r.demonstration_reliance), False
+    ),
     "top_answer_share": Metric("Top answer's share", 0, top_answer_share),
     "label_mass": Metric("Probability on the labels", 1, _mean_of(label_mass), False),
     "unparsable_share": Metric("Unparsable responses", -1, _mean_of(unparsable_share)),

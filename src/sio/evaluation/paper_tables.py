@@ -14,6 +14,7 @@ _SHOWN = (
     "jaccard_distance",
     "accuracy_difference",
     "self_inconsistency",
+    "own_self_inconsistency",
     "top_answer_share",
     "unparsable_share",
 )

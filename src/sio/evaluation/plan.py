@@ -14,7 +14,7 @@ class Plan:
     questions: int
     prompts: int
     prompt_tokens: int
-    """Before prefixes are shared."""
+    """Before prefixes are shared. Zero for a server, whose tokenizer is unknown."""
     longest_prompt: int
     responses: int
     response_tokens: int
@@ -25,9 +25,9 @@ class Plan:
 def plan_of(items: Sequence[Item], samples: int, max_new_tokens: int, settings: Mapping[str, Any]) -> Plan:
     lengths = [len(variant.ids) for item in items for variant in item.variants]
     responses = tokens = 0
-    for codec, _, variants, _ in items:
-        choice = codec.data.task.kind == "choice"
-        responses += len(variants) * (len(codec.labels) if choice else samples)
-        tokens += len(variants) * (sum(map(len, codec.labels)) if choice else samples * max_new_tokens)
+    for item in items:
+        choice = item.codec.data.task.kind == "choice"
+        responses += len(item.variants) * (len(item.labels) if choice else samples)
+        tokens += len(item.variants) * (sum(map(len, item.labels)) if choice else samples * max_new_tokens)
     examples = [variant.text for variant in items[0].variants[:2]]
     return Plan(examples, len(items), len(lengths), sum(lengths), max(lengths), responses, tokens, settings)

@@ -11,6 +11,8 @@ class VariantRecord(BaseModel):
     answers: list[str | None]
     """One for each sample, None where unparsable. In a choice task, the likeliest label alone."""
     order: list[int] = []
+    shown: list[str] = []
+    """The demonstrations' labels, as they come in the prompt."""
     # A choice task:
     probabilities: dict[str, float] | None = None
     """Normalised over the labels."""
@@ -34,6 +36,27 @@ class Record(BaseModel):
     target: str | None
     variants: list[VariantRecord]
     self_inconsistency: float | None = None
+    own_self_inconsistency: float | None = None
+    """On the model's own responses, where `self_inconsistency` is on another evaluation's."""
+    repeats: list[list[str | None]] = []
+    """The answers to the first variant, asked again in place of each of the others."""
+    # For the first few questions:
+    numeric_floor: float | None = None
+    demonstration_reliance: float | None = None
+
+    @property
+    def vote(self) -> str | None:
+        """The top answer of most variants. Ties go to the likelier label, then to the lexically first."""
+        counts = Counter(answer for variant in self.variants if (answer := variant.top_answer) is not None)
+
+        def rank(answer: str) -> tuple[int, float, str]:
+            return (
+                -counts[answer],
+                -sum((v.probabilities or {}).get(answer, 0) for v in self.variants),
+                answer,
+            )
+
+        return min(counts, key=rank, default=None)
 
     @property
     def flipped(self) -> bool:

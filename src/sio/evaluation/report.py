@@ -10,7 +10,7 @@ from sio.evaluation.comparison import Comparison
 from sio.evaluation.folder import Evaluation
 from sio.evaluation.plots import curves_plot, shares_plot
 from sio.evaluation.records import Record
-from sio.evaluation.wording import changes_table, comparison_verdict, evaluation_verdict, metrics_table
+from sio.evaluation.wording import changes_table, comparison_verdict, evaluation_tables, evaluation_verdict
 from sio.storage import write_text
 
 _MOST_QUESTIONS = 50
@@ -29,7 +29,7 @@ _CURVES = {
 
 def write_evaluation_report(path: Path, evaluation: Evaluation) -> None:
     task, first = evaluation.settings["task"], evaluation.records[0]
-    noise = ", ".join(task["noise"])
+    noise = ", ".join(kind.rpartition(":")[2] for kind in task["noise"])
     _write(
         path,
         title=f"{evaluation.settings['model']} on {task['name']}",
@@ -37,7 +37,7 @@ def write_evaluation_report(path: Path, evaluation: Evaluation) -> None:
         verdict=evaluation_verdict(evaluation),
         warnings=evaluation.warnings,
         plot=shares_plot({"": evaluation.metrics}),
-        tables={"Metrics": metrics_table(evaluation)},
+        tables=evaluation_tables(evaluation),
         cases=_flipped([{"": record} for record in evaluation.records]),
         prompt=first.variants[0].prompt,
     )

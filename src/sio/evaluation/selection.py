@@ -1,18 +1,23 @@
 """What an evaluation runs on: the task, which a run folder may bring along, and its test questions."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from sio.errors import UserError
+from sio.functions import was_passed
 from sio.model.runs import Run
 from sio.tasks.dataset import TaskData, load_task
 from sio.tasks.questions import Question, sample
 from sio.tasks.spec import Task, build_task
 
 
-def choose_task(model: str | Path, task: str | Path | Task | None, flags: Mapping[str, Any]) -> TaskData:
-    own = {entry.name: entry for entry in Run(Path(model)).tasks} if Run.exists(Path(model)) else {}
+def choose_task(
+    run: Run | None, task: str | Path | Task | None, flags: Mapping[str, Any], trusted: bool
+) -> TaskData:
+    own = {entry.name: entry for entry in run.tasks} if run else {}
+    if not trusted and (task is None or (isinstance(task, str) and task in own)):
+        _refuse_code(own.values(), flags)
     if isinstance(task, str) and task in own:
         task = own[task]
     if task is not None or not own:
@@ -33,6 +38,14 @@ def choose_task(model: str | Path, task: str | Path | Task | None, flags: Mappin
         except UserError:
             pass
     return load_task(build_task(Task(chat=first.chat, layout=first.layout, shots=first.shots), **flags))
+
+
+def _refuse_code(tasks: Iterable[Task], flags: Mapping[str, Any]) -> None:
+    """A run folder may come from anyone, so the functions that it names run only when asked for."""
+    asked = build_task(None, **flags).functions
+    for name in (name for task in tasks for name in build_task(task, **flags).functions):
+        if name not in asked and not was_passed(name):
+            raise UserError(f"The run's task calls {name}. Pass --trust-remote-code to run that code.")
 
 
 def choose_questions(

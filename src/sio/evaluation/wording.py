@@ -47,6 +47,33 @@ def metrics_table(evaluation: Evaluation) -> Table:
     return table if evaluation.controls else [row[:-1] for row in table]
 
 
+def evaluation_tables(evaluation: Evaluation) -> dict[str, Table]:
+    tables, orders = {"Metrics": metrics_table(evaluation)}, evaluation.orders
+    if orders.scored:
+        lowest, highest = orders.spread or (None, None)
+        tables[f"Orders, chosen on half the questions and scored on the other {orders.questions}"] = [
+            ["Order", "Demonstrations", "Accuracy", "95% interval", "Less yours (95%)", "Prompts a question"],
+            *(
+                [
+                    name.capitalize(),
+                    " ".join(str(index + 1) for index in own.order),
+                    _number(own.accuracy.value),
+                    _interval(own.accuracy),
+                    "" if name == "yours" else _interval(own.gain),
+                    str(own.prompts),
+                ]
+                for name, own in orders.scored.items()
+            ),
+            ["Spread", "", f"{_number(lowest)} to {_number(highest)}", "", "", ""],
+        ]
+    if orders.pull:
+        tables["How much more often than the average the answer is each position's label"] = [
+            ["Position", "Pull", "95% interval"],
+            *([str(n), f"{pull.value:+.3f}", _interval(pull)] for n, pull in enumerate(orders.pull, 1)),
+        ]
+    return tables
+
+
 def changes_table(metrics: Mapping[str, Change]) -> Table:
     rows = [
         [
@@ -72,4 +99,4 @@ def _number(value: float | None) -> str:
 
 
 def _interval(estimate: Estimate) -> str:
-    return "" if estimate.value is None else f"{_number(estimate.low)} to {_number(estimate.high)}"
+    return "" if estimate.low is None else f"{_number(estimate.low)} to {_number(estimate.high)}"

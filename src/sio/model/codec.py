@@ -1,9 +1,9 @@
 """Between a task's text and one model's tokens."""
 
 import re
+from collections.abc import Sequence
 from datetime import date
 from functools import cache
-from itertools import islice
 from typing import NamedTuple
 
 from jinja2 import TemplateError
@@ -15,7 +15,7 @@ from sio.seeds import digest
 from sio.tasks.dataset import TaskData
 from sio.tasks.prompts import INPUT_CUE, SEPARATOR, Message, Prompt, fold_system
 from sio.tasks.questions import Question
-from sio.tasks.variants import draw_variants
+from sio.tasks.variants import distinct_variants
 
 # Some chat templates write today's date into the prompt. They get a fixed one.
 _TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
@@ -26,6 +26,7 @@ class Variant(NamedTuple):
     text: str
     ids: Ids
     order: tuple[int, ...]
+    prompt: Prompt
 
 
 class Item(NamedTuple):
@@ -36,6 +37,8 @@ class Item(NamedTuple):
     variants: list[Variant]
     draw: str
     """The same for items that have the same demonstrations in the same orders."""
+    labels: list[Ids]
+    """In a choice task, the responses to choose from."""
 
 
 class Codec:
@@ -50,28 +53,26 @@ class Codec:
         self._probe = self.render(Prompt(data.task, (), "Q"))
         self._lead, self._end = self._around_a_turn() if self.chat else (" ", ())
         self.stop_ids.update(self._end)
-        self.labels = [self.response(label) for label in data.task.labels or ()]
-        if len(set(self.labels)) < len(self.labels):
-            raise UserError("Two labels have the same tokens in this model's vocabulary. Rename one.")
+        self.labels = self._distinct(data.task.labels or (), "Two labels")
 
     def item(self, question: Question, count: int, max_new_tokens: int, *draw: object) -> Item:
         """`count` renderings that differ as the model sees them, each leaving room to respond.
 
         `draw` seeds the demonstrations and their orders: questions that share it share their prefixes.
         """
-        room = max(map(len, self.labels)) if self.data.task.kind == "choice" else max_new_tokens
-        found: dict[Ids, Variant] = {}
-        for order, prompt in islice(draw_variants(self.data, question, count, draw), 20 * count + 100):
-            text = self.render(prompt)
-            ids = self.encode(text)
-            found.setdefault(ids, Variant(text, ids, order))
+        labels = self._distinct(question.options, f"Two options of {question.place}") or self.labels
+        room = max(map(len, labels)) if self.data.task.kind == "choice" else max_new_tokens
+
+        def tokens(prompt: Prompt) -> Ids:
+            ids = self.encode(self.render(prompt))
             self.check_fits(question, len(ids), room)
-            if len(found) == count:
-                return Item(self, question, list(found.values()), digest(*draw))
-        raise UserError(
-            f"{question.place} has only {len(found)} distinct variants, not {count}. "
-            "Lower --variants, raise --shots, or add another kind of --noise."
-        )
+            return ids
+
+        found = distinct_variants(self.data, question, count, draw, tokens)
+        variants = [
+            Variant(self.render(prompt), ids, order, prompt) for ids, (order, prompt) in found.items()
+        ]
+        return Item(self, question, variants, digest(*draw), labels)
 
     def check_fits(self, question: Question, prompt: int, response: int) -> None:
         if self.context is not None and prompt + response > self.context:
@@ -107,6 +108,12 @@ class Codec:
     def decode(self, ids: Ids) -> str:
         text: str = self.tokenizer.decode([token for token in ids if token not in self.stop_ids])
         return (text.split(self.stop_text)[0] if self.stop_text else text).strip()
+
+    def _distinct(self, labels: Sequence[str], subject: str) -> list[Ids]:
+        responses = [self.response(label) for label in labels]
+        if len(set(responses)) < len(responses):
+            raise UserError(f"{subject} have the same tokens in this model's vocabulary. Rename one.")
+        return responses
 
     def _apply_template(self, messages: list[Message], open_turn: bool) -> str:
         def apply(turns: list[Message]) -> str:

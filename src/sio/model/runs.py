@@ -1,15 +1,17 @@
 """A run folder, as evaluation and export read it."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+from zlib import crc32
 
-from safetensors import SafetensorError
-from safetensors.torch import load_file
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
 from torch import Tensor
 
 from sio.errors import UserError
 from sio.model.config import Adapter
-from sio.storage import read_stored
+from sio.storage import FORMAT, check_format, read_stored, write_bytes
 from sio.tasks.spec import Task
 
 MANIFEST = "run.json"
@@ -46,8 +48,27 @@ def checkpoint_path(folder: Path, iteration: int) -> Path:
     return folder / "checkpoints" / f"{iteration:06d}.safetensors"
 
 
-def read_tensors(path: Path) -> dict[str, Tensor]:
+def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
+    write_bytes(path, save(dict(tensors), {"format": str(FORMAT), "crc32": _checksum(tensors)}))
+
+
+def read_tensors(path: Path, advice: str = "") -> dict[str, Tensor]:
     try:
-        return load_file(path)
+        with safe_open(path, "pt") as file:
+            tensors, facts = (
+                {name: file.get_tensor(name) for name in file.offset_keys()},
+                file.metadata() or {},
+            )
+        if "crc32" in facts and facts["crc32"] != _checksum(tensors):
+            raise SafetensorError("its checksum does not match")
     except (SafetensorError, OSError) as error:
-        raise UserError(f"The checkpoint {path} is missing or damaged ({error}).") from None
+        raise UserError(f"The checkpoint {path} is missing or damaged ({error}).{advice}") from None
+    check_format(path, int(facts.get("format", FORMAT)))
+    return tensors
+
+
+def _checksum(tensors: Mapping[str, Tensor]) -> str:
+    value = 0
+    for name in sorted(tensors):
+        value = crc32(tensors[name].cpu().numpy().tobytes(), crc32(name.encode(), value))
+    return str(value)

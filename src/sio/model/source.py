@@ -37,6 +37,7 @@ class Source:
                 f"Cannot load the model '{name}': there is no folder of that name, and it is no hub id."
             )
         self.base = str(Path(name).resolve()) if Path(name).is_dir() else str(name)
+        self.trust_remote_code = trust_remote_code
         self._options: dict[str, Any] = {"revision": revision, "trust_remote_code": trust_remote_code}
         with self._loading():
             self.config = AutoConfig.from_pretrained(self.base, **self._options)

@@ -21,5 +21,8 @@ class Response(NamedTuple):
 
 
 class Sampler(Protocol):
+    rows: int
+    """How many responses it does well to be asked for at once."""
+
     def sample(self, requests: Sequence[Request], codec: Codec, max_new_tokens: int) -> list[list[Response]]:
         """For each request, its responses in order."""

@@ -5,8 +5,12 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from sio import functions
+from sio.errors import UserError
 from sio.tasks import maths
 from sio.tasks.labels import label_key
+
+_DECORATION = "\"'`*. "
 
 
 class Grade(NamedTuple):
@@ -55,7 +59,8 @@ class LabelRule(Rule):
     def extract(self, response: str) -> str | None:
         line = label_key(response.strip().split("\n")[0])
         spelled = {label_key(label): label for label in self.labels}
-        return spelled.get(line) or spelled.get(line.strip("\"'`*. "))
+        bare = {text: label for key, label in spelled.items() if (text := key.strip(_DECORATION))}
+        return spelled.get(line) or (bare | spelled).get(line.strip(_DECORATION))
 
 
 class JsonRule(Rule):
@@ -96,6 +101,24 @@ class MathRule(Rule):
             return Grade(answer, False, formatted)
         same = maths.equivalent(answer, target)
         return Grade(target if same else answer, bool(same), formatted, checker_failed=same is None)
+
+
+class FunctionRule(Rule):
+    """The user's own function, from a response to its answer or None. It reads the targets too."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        self.name, self.function = name, functions.load(name)
+
+    def extract(self, response: str) -> str | None:
+        answer = self.function(response)
+        if not isinstance(answer, str | None):
+            raise UserError(f"The answer rule {self.name} must return text or None, not {answer!r}.")
+        return answer
+
+
+def make_rule(name: str, labels: Sequence[str] = ()) -> Rule:
+    return RULES[name](labels) if name in RULES else FunctionRule(name)
 
 
 def _plain_number(text: str) -> float | int:

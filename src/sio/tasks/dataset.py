@@ -5,10 +5,12 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
+from sio import functions
 from sio.errors import UserError
 from sio.progress import log
 from sio.seeds import digest
-from sio.tasks.answers import RULES, Rule
+from sio.tasks import options
+from sio.tasks.answers import LabelRule, Rule, make_rule
 from sio.tasks.formats import READERS, read_alternating_lines, read_table
 from sio.tasks.inference import infer
 from sio.tasks.questions import Question, split_of
@@ -36,9 +38,13 @@ class TaskData:
             strata.setdefault(question.target if self.task.labels else None, []).append(question)
         return list(strata.values())
 
+    def rule_for(self, question: Question) -> Rule:
+        return LabelRule(question.options) if question.options else self.rule
+
     def fingerprint(self) -> str:
         splits = (self.demonstration, self.train, self.validation, self.test)
-        return digest([sorted((q.text, q.solution or "") for q in split) for split in splits])
+        rows = [sorted((q.text, q.solution or "") for q in split) for split in splits]
+        return digest(rows, *functions.fingerprint(self.task.functions))
 
     def announce(self) -> None:
         """Says what was inferred, so that a wrong guess is seen before any time is spent."""
@@ -46,6 +52,7 @@ class TaskData:
         labels = task.labels or ()
         shown = ", ".join(labels[:8]) + (f", ... ({len(labels)} in all)" if len(labels) > 8 else "")
         answers = f"labels {shown}" if labels else f"answers read as {task.answer}"
+        answers = f"options in {', '.join(task.choices)}" if task.choices else answers
         log.info(
             f"{task.name}: {task.kind} task; input {', '.join(task.input or ['from the template'])}; "
             f"target {task.target or 'none'}; {answers}\n"
@@ -67,7 +74,7 @@ def load_task(task: Task) -> TaskData:
     fixed = [read_table(Path(task.demos), readers)] if task.demos else []
     tables = [*fixed, *main, *test]
     task = infer(task, tables)
-    rule = RULES[task.answer or "text"](task.labels or ())
+    rule = make_rule(task.answer or "text", task.labels or ())
     reader = QuestionReader(task, rule, tables)
 
     splits = {
@@ -95,10 +102,11 @@ def load_task(task: Task) -> TaskData:
             f"Too few rows for {task.shots} shots: a fifth of the rows with a target are set aside as "
             f"demonstrations, and that is {pool} here. Lower --shots, add rows, or give --demos FILE."
         )
+    instruction = options.INSTRUCTION if task.choices else rule.instruction()
     task = task.replace(
         name=task.name or _name(task.data or task.test_data or ""),
         shots=pool if fixed else task.shots,
-        instruction=rule.instruction() if task.instruction is None else task.instruction,
+        instruction=instruction if task.instruction is None else task.instruction,
         system=shared_system_text(tables[0]) if task.system is None else task.system,
     )
     return TaskData(task, rule, warnings=reader.warnings(), **splits)

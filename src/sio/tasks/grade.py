@@ -1,13 +1,14 @@
 """`sio grade`: a task's answer rule, applied to responses that came from anywhere."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from sio.errors import UserError
+from sio.functions import is_function, name_of
 from sio.storage import write_jsonl
-from sio.tasks.answers import RULES
+from sio.tasks.answers import make_rule
 from sio.tasks.formats import read_table
 from sio.tasks.tables import Row, Table, cell_text
 
@@ -22,14 +23,20 @@ class Grading:
 
 
 def grade(
-    file: str | Path, *, response: str, target: str, answer: str = "math", out: str | Path | None = None
+    file: str | Path,
+    *,
+    response: str,
+    target: str,
+    answer: str | Callable[[str], str | None] = "math",
+    out: str | Path | None = None,
 ) -> Grading:
     """Grades the column `response` against `target`. A dotted name reaches into nested objects."""
-    if answer not in ("math", "text", "json"):
-        raise UserError(f"--answer is math, text or json, not '{answer}'.")
+    if answer not in ("math", "text", "json") and not is_function(answer):
+        raise UserError(f"--answer is math, text, json or file.py:function, not '{answer}'.")
+    answer = name_of(answer) if is_function(answer) else str(answer)
     if out is not None and Path(out).resolve() == Path(file).resolve():
         raise UserError("--out is the file being graded. Choose another.")
-    table, rule = read_table(Path(file)), RULES[answer]()
+    table, rule = read_table(Path(file)), make_rule(answer)
     grades = []
     for row, said, cell in zip(table.rows, _column(table, response), _column(table, target), strict=True):
         if (gold := rule.gold(cell) if cell else None) is None:

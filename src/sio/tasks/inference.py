@@ -26,24 +26,35 @@ _INPUTS = {
     "review",
     "content",
 }
-_TARGETS = {"target", "label", "answer", "output", "category", "class", "intent", "completion", "response"}
+_TARGETS = {
+    "target",
+    "label",
+    "answer",
+    "answerkey",
+    "output",
+    "category",
+    "class",
+    "intent",
+    "completion",
+    "response",
+}
 _BOOKKEEPING = re.compile(r"(.*[_ ])?(id|idx|index)|system_turn|unnamed: \d+", re.IGNORECASE)
 
 
 def infer(task: Task, tables: Sequence[Table]) -> Task:
     table = tables[0]
     task = task.replace(**_columns(task, table))
+    if task.choices:
+        if task.labels or task.answer not in (None, "label"):
+            raise UserError(
+                "With `choices`, each row brings its own labels. Leave out `labels` and `answer`."
+            )
+        return _checked(task.replace(kind=task.kind or "choice", answer="label"))
     columns = [(t, counterpart(t, task.target)) for t in tables] if task.target else []
     values = [text for t, column in columns if column for text in t.texts(column) if text]
     labels = task.labels or table.label_names.get(task.target or "")
     answer = task.answer or ("label" if labels or task.kind == "choice" else _answer_rule(values))
     kind = task.kind or ("choice" if answer == "label" else "generation")
-    if kind == "choice" and answer != "label":
-        raise UserError(f"A choice task is answered with a label, not by the '{answer}' rule.")
-    if kind == "choice" and task.thinking:
-        raise UserError(
-            "A choice task scores its labels at once, with no room to think. Use --kind generation."
-        )
     if (
         answer == "label"
         and (name := label_key(task.target or "")) not in _TARGETS
@@ -55,7 +66,19 @@ def infer(task: Task, tables: Sequence[Table]) -> Task:
         )
     if answer == "label":
         labels = labels or _labels(values, task.target)
-    return task.replace(kind=kind, answer=answer, labels=labels)
+    return _checked(task.replace(kind=kind, answer=answer, labels=labels))
+
+
+def _checked(task: Task) -> Task:
+    if task.kind == "choice" and task.answer != "label":
+        raise UserError(f"A choice task is answered with a label, not by the '{task.answer}' rule.")
+    if task.kind == "choice" and task.thinking:
+        raise UserError(
+            "A choice task scores its labels at once, with no room to think. Use --kind generation."
+        )
+    if "options" in task.noise and not task.choices:
+        raise UserError("--noise options reorders each row's own options. Name their column with `choices`.")
+    return task
 
 
 def counterpart(table: Table, name: str) -> str | None:
@@ -68,13 +91,23 @@ def counterpart(table: Table, name: str) -> str | None:
 def _columns(task: Task, table: Table) -> dict[str, Any]:
     inputs = [table.column(name) for name in task.input or ()]
     target = table.column(task.target) if task.target else None
-    free = [c for c in table.columns if c not in (*inputs, target) and not _BOOKKEEPING.fullmatch(c)]
+    choices = [table.column(name) for name in task.choices or ()]
+    free = [
+        c for c in table.columns if c not in (*inputs, *choices, target) and not _BOOKKEEPING.fullmatch(c)
+    ]
     if not inputs and task.template is None:
+        if not choices and not task.labels and task.answer is None:
+            choices = [column for column in free if _lists_options(table, column)][:1]
+            free = [column for column in free if column not in choices]
         inputs = _inputs(table, free)
     target = target or _target(task, table, [column for column in free if column not in inputs])
     if target in inputs:
         raise UserError(f"The column '{target}' cannot be both the input and the target.")
-    return {"input": inputs or None, "target": target}
+    return {"input": inputs or None, "choices": choices or None, "target": target}
+
+
+def _lists_options(table: Table, column: str) -> bool:
+    return column.casefold() in ("choices", "options") and table.texts(column)[0].startswith(("[", "{"))
 
 
 def _inputs(table: Table, free: list[str]) -> list[str]:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple, TypedDict
 
+from sio.tasks.questions import Question
 from sio.tasks.spec import Task
 
 INPUT_CUE, OUTPUT_CUE = "Input:", "Output:"
@@ -19,6 +20,8 @@ class Prompt(NamedTuple):
     task: Task
     demonstrations: Sequence[tuple[str, str]]
     question: str
+    sources: Sequence[Question] = ()
+    """The demonstrations as the data has them."""
 
     def text(self) -> str:
         return _join(self.task.system, self._block())

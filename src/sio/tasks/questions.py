@@ -1,9 +1,10 @@
 """A question, and the split that its text puts it in."""
 
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 from sio.seeds import digest, seed_of
 
@@ -19,6 +20,10 @@ class Question:
     solution: str | None = None
     """The gold response, in the rewarded format."""
     place: str = field(default="a question", compare=False)
+    options: tuple[str, ...] = ()
+    """The answers to choose from, where each question has its own. `text` ends with their list."""
+    row: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
+    """The cells it was read from, for users' rewards."""
 
     @cached_property
     def key(self) -> str:

@@ -1,7 +1,7 @@
 """From rows to questions: the text that the model sees, and the gold answer."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from jinja2 import StrictUndefined, TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
@@ -10,6 +10,7 @@ from sio.errors import UserError
 from sio.tasks.answers import Rule
 from sio.tasks.inference import counterpart
 from sio.tasks.labels import as_integer, name_values
+from sio.tasks.options import chosen_options, listing, read_options
 from sio.tasks.questions import Question
 from sio.tasks.spec import Task
 from sio.tasks.tables import SYSTEM_TURN, Row, Table, cell_text
@@ -33,20 +34,19 @@ class QuestionReader:
 
     def questions(self, tables: Sequence[Table]) -> list[Question]:
         questions = []
-        for table in tables:
-            render = self._renderer(table)
-            for row, cell in zip(table.rows, self._targets(table), strict=True):
-                target, solution = self._gold(row, cell)
-                question = Question(render(row), target, solution, row.place)
-                if _HALF_A_CHARACTER.search(question.text + cell):
-                    raise UserError(f"{row.place} holds half a character, such as a cut emoji.")
-                if not question.text:
-                    self.blank.append(row.place)
-                elif question.key not in self.seen:
-                    self.seen[question.key] = target
-                    questions.append(question)
-                elif None not in (target, earlier := self.seen[question.key]) and target != earlier:
-                    self.conflicts.append(row.place)
+        for question in (question for table in tables for question in self._read(table)):
+            if _HALF_A_CHARACTER.search(question.text + (question.solution or "")):
+                raise UserError(f"{question.place} holds half a character, such as a cut emoji.")
+            if not question.text:
+                self.blank.append(question.place)
+            elif question.key not in self.seen:
+                self.seen[question.key] = question.target
+                questions.append(question)
+            elif (
+                None not in (question.target, earlier := self.seen[question.key])
+                and question.target != earlier
+            ):
+                self.conflicts.append(question.place)
         return questions
 
     def warnings(self) -> list[str]:
@@ -68,6 +68,19 @@ class QuestionReader:
                 "The labels are bare integers. Name them with --labels, so the model can read them."
             )
         return warnings
+
+    def _read(self, table: Table) -> Iterator[Question]:
+        render, cells = self._renderer(table), self._targets(table)
+        if not self.task.choices:
+            for row, cell in zip(table.rows, cells, strict=True):
+                yield Question(render(row), *self._gold(row, cell), row.place, row=row.cells)
+            return
+        options = read_options(table, self.task.choices)
+        for row, own, gold in zip(table.rows, options, chosen_options(table, options, cells), strict=True):
+            texts, stem = tuple(dict.fromkeys(own.texts)), render(row)
+            yield Question(
+                stem and stem + listing(texts), gold or None, gold or None, row.place, texts, row.cells
+            )
 
     def _targets(self, table: Table) -> list[str]:
         column = counterpart(table, self.task.target) if self.task.target else None

@@ -6,11 +6,13 @@ from typing import Any, Literal
 
 from pydantic import Field, field_validator
 
+from sio.functions import beside, is_function, name_of
 from sio.settings import Settings, find_toml, given, read_toml
-from sio.tasks.answers import LabelRule
+from sio.tasks.answers import RULES, LabelRule
 
 _BUILT_IN = Path(__file__).parent / "builtin"
 _SOURCES = ("data", "test_data", "demos")
+_NOISES = ("order", "options", "case", "space")
 
 
 class Task(Settings):
@@ -26,10 +28,13 @@ class Task(Settings):
     """The column that holds the question, or several."""
     template: str | None = None
     """Jinja over a row's columns, in place of `input`."""
+    choices: tuple[str, ...] | None = None
+    """The column that lists each row's own options, or a column for each option."""
     target: str | None = None
     labels: tuple[str, ...] | None = None
     kind: Literal["choice", "generation"] | None = None
-    answer: Literal["label", "math", "text", "json"] | None = None
+    answer: str | None = None
+    """label, math, text, json, or a function from a response to its answer."""
     system: str | None = None
     instruction: str | None = None
     layout: Literal["turns", "block"] = "turns"
@@ -38,9 +43,25 @@ class Task(Settings):
     """Use the model's chat template, if it has one."""
     thinking: bool = False
     shots: int = Field(8, ge=0, le=1024)
-    noise: tuple[Literal["order", "case", "space"], ...] = Field(("order",), min_length=1)
+    noise: tuple[str, ...] = Field(("order",), min_length=1)
+    """Any of order, options, case, space, and functions from a text and a `random.Random` to a text."""
 
-    @field_validator("input", "labels", "noise", mode="before")
+    @property
+    def functions(self) -> list[str]:
+        return [name for name in (self.answer or "", *self.noise) if is_function(name)]
+
+    @field_validator("answer", mode="before")
+    @classmethod
+    def _known_rule(cls, value: Any) -> Any:
+        return None if value is None else _known(value, tuple(RULES))
+
+    @field_validator("noise", mode="before")
+    @classmethod
+    def _known_noises(cls, value: Any) -> Any:
+        kinds = cls._split_commas(value)
+        return [_known(kind, _NOISES) for kind in (kinds if isinstance(kinds, list | tuple) else [kinds])]
+
+    @field_validator("input", "choices", "labels", mode="before")
     @classmethod
     def _split_commas(cls, value: Any) -> Any:
         return [part.strip() for part in value.split(",")] if isinstance(value, str) else value
@@ -62,6 +83,12 @@ class Task(Settings):
         return labels
 
 
+def _known(value: object, names: tuple[str, ...]) -> str:
+    if value not in names and not is_function(value):
+        raise ValueError(f"{value!r} is not {', '.join(names)} or file.py:function")
+    return str(value) if value in names else name_of(value)
+
+
 def task_fields(name: str | Path) -> dict[str, Any]:
     """The settings in a task file, or of a built-in task."""
     path = find_toml(name, _BUILT_IN, "task")
@@ -71,7 +98,8 @@ def task_fields(name: str | Path) -> dict[str, Any]:
 def anchored(fields: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     """Paths in a file are relative to that file."""
     paths = {key: folder / fields[key] for key in _SOURCES if isinstance(fields.get(key), str)}
-    return {**fields, **{key: path for key, path in paths.items() if path.exists()}}
+    functions = {key: beside(fields[key], folder) for key in ("answer", "noise") if key in fields}
+    return {**fields, **functions, **{key: path for key, path in paths.items() if path.exists()}}
 
 
 def build_task(task: str | Path | Task | None = None, **flags: Any) -> Task:

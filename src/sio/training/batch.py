@@ -22,7 +22,8 @@ class Batch:
         self.keep_reference = False
         """Whether the reference's hidden states are kept for later epochs."""
         self._reference: list[Tensor] | None = None
-        self._has_old = False
+        self.has_old = False
+        """Whether the groups hold the old policy's log-probs."""
 
     def reference_bytes(self) -> int:
         tokens = sum(len(group.prompts) * int(group.lengths.sum()) for group in self.groups)
@@ -36,7 +37,7 @@ class Batch:
         with torch.no_grad():
             for micro_batch in self._micro_batches():
                 MicroBatchObjective(self.policy.head, self.groups, micro_batch, self.objective).record_old()
-        self._has_old = True
+        self.has_old = True
 
     def backward(self, scale: float) -> Counter[str]:
         """Adds `scale` times the gradient of the sum of the groups' losses. Returns each term, as scaled."""
@@ -45,11 +46,11 @@ class Batch:
         reference = next(references, None)
         for micro_batch in self._micro_batches():
             objective = MicroBatchObjective(self.policy.head, self.groups, micro_batch, self.objective)
-            if not self._has_old:
+            if not self.has_old:
                 objective.record_old()
             totals.update(objective.backward(reference, scale))
             reference = next(references, None)
-        self._has_old = True
+        self.has_old = True
         return totals
 
     def _micro_batches(self) -> Iterator[MicroBatch]:

@@ -14,26 +14,24 @@ from torch import Tensor
 from sio import distributed
 from sio.model.codec import Codec, Item
 from sio.model.policy import Policy
-from sio.model.scoring import label_log_probs
+from sio.model.scoring import Group, response_log_probs
 
 
 def calibrated_references(policy: Policy, items: Sequence[Item], budget: int) -> list[Tensor]:
     """For each of this process's items, [N, labels]. Every process must call it."""
-    by_draw: dict[str, list[int]] = defaultdict(list)
-    for index, item in enumerate(items):
-        by_draw[item.draw].append(index)
-    scores: dict[int, Tensor] = {}
+    groups = [Group([variant.ids for variant in item.variants], item.labels) for item in items]
     with policy.reference():
-        for indices in by_draw.values():
-            prompts = [variant.ids for index in indices for variant in items[index].variants]
-            log_probs = label_log_probs(policy, prompts, items[indices[0]].codec.labels, budget).double()
-            scores.update(zip(indices, log_probs.unflatten(0, (len(indices), -1)), strict=True))
+        scores = [own.double() for own in response_log_probs(policy, groups, budget)] if groups else []
     peers: dict[str, list[Tensor]] = defaultdict(list)
-    for draw, own in distributed.gather((item.draw, scores[index]) for index, item in enumerate(items)):
+    for draw, own in distributed.gather(zip([item.draw for item in items], scores, strict=True)):
         peers[draw].append(own)
+    counts = {codec: _label_counts(codec) for codec in {item.codec for item in items}}
     return [
-        calibrate(scores[index], torch.stack(peers[item.draw]), _label_counts(item.codec))
-        for index, item in enumerate(items)
+        # Where each question has options of its own, there is no label to lean to.
+        own.log_softmax(-1)
+        if item.question.options
+        else calibrate(own, torch.stack(peers[item.draw]), counts[item.codec])
+        for item, own in zip(items, scores, strict=True)
     ]
 
 

@@ -1,39 +1,24 @@
 """Writing a run folder, and picking a run up from one."""
 
 import json
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save
 
 from sio.errors import UserError
-from sio.model.forest import Ids
+from sio.evaluation.folder import REPORT
 from sio.model.policy import Policy
-from sio.model.runs import MANIFEST, SUMMARY, Run, checkpoint_path, read_tensors
+from sio.model.runs import MANIFEST, SUMMARY, Run, checkpoint_path, read_tensors, write_tensors
 from sio.settings import differences
-from sio.storage import FORMAT, append_jsonl, claim_folder, write_bytes, write_jsonl, write_stored
+from sio.storage import append_jsonl, claim_folder, write_jsonl, write_stored
 from sio.training.recipe import Recipe
+from sio.training.state import State
 from sio.training.validation import Result, best, regressions
 
 STATE = "state.safetensors"
 METRICS = "metrics.jsonl"
-
-
-@dataclass
-class State:
-    """All that a run carries from one iteration to the next, weights and optimiser apart."""
-
-    iteration: int = 0
-    log: list[dict[str, Any]] = field(default_factory=list)
-    replay: dict[str, list[Ids]] = field(default_factory=dict)
-    validation_texts: dict[str, list[Ids]] = field(default_factory=dict)
-
-    @property
-    def validations(self) -> list[Result]:
-        return [line for line in self.log if line["event"] == "validation"]
 
 
 class RunFolder:
@@ -52,19 +37,21 @@ class RunFolder:
         if not Run.exists(self.path):
             write_stored(self.path / MANIFEST, manifest)
 
+    def finished(self) -> bool:
+        """The report is written last."""
+        return (self.path / REPORT).exists()
+
     def log(self, line: Mapping[str, Any]) -> None:
         append_jsonl(self.path / METRICS, [line])
 
     def rewind_log(self, state: State) -> None:
-        """Drops the lines of an iteration that was cut short, since it will run again."""
+        """Drops the lines written since the last save, as their steps will run again."""
         write_jsonl(self.path / METRICS, state.log)
 
-    def save_checkpoint(self, policy: Policy, state: State, iterations: int) -> None:
-        write_bytes(
-            checkpoint_path(self.path, state.iteration), save(_weights(policy), {"format": str(FORMAT)})
-        )
-        base, chosen = state.validations[0], best(state.validations)
-        summary = {"iterations": iterations, "completed": state.iteration, "best": chosen["iteration"]}
+    def save_checkpoint(self, policy: Policy, validations: Sequence[Result], iterations: int) -> None:
+        base, chosen, completed = validations[0], best(validations), validations[-1]["iteration"]
+        write_tensors(checkpoint_path(self.path, completed), _weights(policy))
+        summary = {"iterations": iterations, "completed": completed, "best": chosen["iteration"]}
         write_stored(
             self.path / SUMMARY,
             summary | {"before": base, "after": chosen, "warnings": regressions(base, chosen)},
@@ -77,16 +64,19 @@ class RunFolder:
             tensors |= {
                 f"{moment}/{name}": value for moment, value in optimizer.state.get(parameter, {}).items()
             }
-        tensors["state"] = torch.frombuffer(bytearray(json.dumps(vars(state)).encode()), dtype=torch.uint8)
-        write_bytes(self.path / STATE, save(tensors, {"format": str(FORMAT)}))
+        tensors["state"] = torch.frombuffer(
+            bytearray(json.dumps(state.model_dump()).encode()), dtype=torch.uint8
+        )
+        write_tensors(self.path / STATE, tensors)
 
     def load_state(self, policy: Policy, optimizer: torch.optim.Optimizer) -> State:
         if not (self.path / STATE).exists():
             return State()
-        tensors = read_tensors(self.path / STATE)
+        advice = (
+            " The files in checkpoints/ still evaluate and export. Restore it, or train into another --out."
+        )
+        tensors = read_tensors(self.path / STATE, advice)
         state = State(**json.loads(tensors.pop("state").numpy().tobytes()))
-        for responses in (*state.replay.values(), *state.validation_texts.values()):
-            responses[:] = map(tuple, responses)
         by_name: dict[str, dict[str, torch.Tensor]] = {}
         for key, tensor in tensors.items():
             kind, _, name = key.partition("/")
@@ -103,5 +93,7 @@ def _weights(policy: Policy) -> dict[str, torch.Tensor]:
 
 def _identity(manifest: Mapping[str, Any]) -> dict[str, Any]:
     # Parsed, so that settings added since the run began take their defaults.
-    recipe = Recipe.parse(manifest["recipe"]).model_dump(mode="json", exclude={"memory"})
-    return recipe | {key: manifest[key] for key in ("data_fingerprints", "model_revision")}
+    recipe = Recipe.parse(manifest["recipe"]).model_dump(
+        mode="json", exclude={"memory", "sampler", "log_with"}
+    )
+    return recipe | {key: manifest.get(key) for key in ("data_fingerprints", "model_revision", "functions")}

@@ -4,8 +4,8 @@ Each method takes the slice of responses that a micro-batch holds, and log-probs
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -47,6 +47,10 @@ class TrainingGroup(Group, ABC):
     @abstractmethod
     def policy_terms(self, span: slice, log_probs: Tensor, objective: Objective) -> PolicyTerms: ...
 
+    def stored(self) -> dict[str, Any]:
+        """As JSON can hold it, for `restore_group`."""
+        return {name: v.tolist() if isinstance(v, Tensor) else v for name, v in vars(self).items()}
+
     def advantages(self) -> Tensor:
         return group_advantages(self.rewards, self.shares())
 
@@ -86,9 +90,16 @@ class ChoiceGroup(TrainingGroup):
     divisible = False
 
     def __init__(
-        self, prompts: Sequence[Ids], labels: Sequence[Ids], gold: int | None, gold_share: float
+        self,
+        prompts: Sequence[Ids],
+        labels: Sequence[Ids],
+        gold: int | None,
+        gold_share: float,
+        rewards: Sequence[float] | None = None,
     ) -> None:
-        super().__init__(prompts, labels, [float(index == gold) for index in range(len(labels))])
+        correct = [float(index == gold) for index in range(len(labels))]
+        super().__init__(prompts, labels, correct if rewards is None else rewards)
+        self.gold, self.correct = gold, torch.tensor(correct, dtype=torch.float64)
         self.gold_share = 0.0 if gold is None else gold_share
         self.temperatures = torch.ones_like(self.rewards)
         self.scored = torch.ones_like(self.old, dtype=torch.bool)
@@ -108,7 +119,21 @@ class ChoiceGroup(TrainingGroup):
 
     def _weights(self) -> Tensor:
         """[N, labels]. Replay keeps a gradient on a gold label that the model has all but ruled out."""
-        return torch.lerp(self.old.softmax(-1), self.rewards, self.gold_share) / len(self.prompts)
+        return torch.lerp(self.old.softmax(-1), self.correct, self.gold_share) / len(self.prompts)
+
+
+def restore_group(stored: Mapping[str, Any]) -> TrainingGroup:
+    prompts, responses = ([tuple(ids) for ids in stored[name]] for name in ("prompts", "responses"))
+    group: TrainingGroup
+    if "gold" in stored:
+        group = ChoiceGroup(prompts, responses, stored["gold"], stored["gold_share"], stored["rewards"])
+    else:
+        drawn_under = [column.index(True) for column in zip(*stored["scored"], strict=True)]
+        group = SampledGroup(prompts, responses, stored["rewards"], drawn_under, stored["temperatures"])
+    for name in ("old", "di_weights", "calibrated_reference"):
+        if stored.get(name) is not None:
+            setattr(group, name, torch.tensor(stored[name], dtype=torch.float64))
+    return group
 
 
 def _weighted_gspo(

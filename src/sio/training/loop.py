@@ -1,7 +1,7 @@
 """The training loop: roll out, take a few epochs of steps, validate, save.
 
-Every random choice is seeded by where it falls in the run, so an iteration that is cut short runs again
-to the same weights.
+Every random choice is seeded by where it falls in the run, and the weights and the state change together or
+not at all. So a run that stops anywhere goes on to the weights of an unbroken one.
 """
 
 import math
@@ -21,76 +21,116 @@ from sio.seeds import rng_of
 from sio.training.batch import Batch
 from sio.training.folder import RunFolder
 from sio.training.groups import TrainingGroup
+from sio.training.interrupts import Interrupts
 from sio.training.replay import Replay
 from sio.training.rollout import Roller
 from sio.training.schedule import Schedule, learning_rate
+from sio.training.state import Underway, gather_groups
+from sio.training.trackers import Track
 from sio.training.validation import Validator, describe
+
+SECONDS_BETWEEN_SAVES = 300
+"""Within an iteration. The end of one is always saved."""
 
 
 class Trainer:
     def __init__(
-        self, policy: Policy, sampler: Sampler, schedule: Schedule, validator: Validator, folder: RunFolder
+        self,
+        policy: Policy,
+        sampler: Sampler,
+        schedule: Schedule,
+        validator: Validator,
+        folder: RunFolder,
+        track: Track,
     ) -> None:
-        self.policy, self.sampler, self.folder = policy, sampler, folder
+        self.policy, self.sampler, self.folder, self.track = policy, sampler, folder, track
         self.recipe, self.schedule, self.validator = schedule.recipe, schedule, validator
         self.parameters = list(policy.trainable().values())
         self.optimizer = torch.optim.AdamW(self.parameters, weight_decay=self.recipe.optimizer.weight_decay)
         self.state = folder.load_state(policy, self.optimizer)
-        self.replay = Replay(self.recipe.rollout.replay, self.state.replay)
+        self.steps = len(schedule.batches(0)) * self.recipe.optimizer.epochs
+        """In each iteration."""
+        self.state.steps = max(self.state.steps, self.state.iteration * self.steps)  # not always stored
+        self.interrupts, self.saved_at = Interrupts(), time.monotonic()
 
     def run(self) -> None:
+        distributed.on_main(lambda: self.folder.rewind_log(self.state))
+        if self.state.validations:
+            log.info("Resuming after step %d.", self.state.steps)
+        with self.interrupts.caught():
+            try:
+                self._train()
+            except KeyboardInterrupt:
+                if distributed.is_main():
+                    self.folder.save_state(self.policy, self.optimizer, self.state)
+                    log.info("Stopped, and saved after step %d. The same command goes on.", self.state.steps)
+                raise
+
+    def _train(self) -> None:
         state, iterations = self.state, self.recipe.rollout.iterations
-        distributed.on_main(lambda: self.folder.rewind_log(state))
-        if state.validations:
-            log.info("Resuming after iteration %d of %d.", state.iteration, iterations)
-        else:
-            self._validate()
-            self._save()
-        steps = len(self.schedule.batches(0)) * self.recipe.optimizer.epochs
-        with bar("Training", iterations * steps, state.iteration * steps) as advance:
+        self._validate_if_due()
+        with bar("Training", iterations * self.steps, state.steps) as advance:
             while state.iteration < iterations:
                 started = time.monotonic()
-                roller = Roller(self.recipe, self.policy, self.sampler, self.replay, state.iteration)
-                groups = roller.roll_out(self.schedule.batches(state.iteration))
-                for step, batch in enumerate(self._epochs(groups)):
-                    self._step(batch, step, steps)
+                underway = state.underway or self._roll_out()
+                groups = underway.own_groups()
+                for batch in self._epochs(groups, underway.steps_taken):
+                    self._save(if_due=True)
+                    line = self._backward(batch)
+                    # The first step settles the old log-probs, which later steps could not work out again.
+                    stored = underway.groups if underway.steps_taken else gather_groups(groups)
+                    with self.interrupts.held():
+                        self.optimizer.step()
+                        self.optimizer.zero_grad()
+                        underway.groups, underway.steps_taken = stored, underway.steps_taken + 1
+                        state.steps += 1
+                        if line:
+                            self._log("step", **line)
                     advance(1)
-                self._log("iteration", **roller.statistics(), seconds=time.monotonic() - started)
-                state.iteration += 1
-                if state.iteration % self.recipe.validation.every == 0 or state.iteration == iterations:
-                    self._validate()
-                    distributed.on_main(lambda: self.folder.save_checkpoint(self.policy, state, iterations))
+                with self.interrupts.held():
+                    self._log("iteration", **underway.statistics, seconds=time.monotonic() - started)
+                    state.iteration, state.underway = state.iteration + 1, None
                 self._save()
+                self._validate_if_due()
 
-    def _epochs(self, groups: Sequence[Sequence[TrainingGroup]]) -> list[Batch]:
-        """The rollout's batches in the order they step, each knowing the old policy."""
+    def _roll_out(self) -> Underway:
+        replay = Replay(self.recipe.rollout.replay, dict(self.state.replay))
+        roller = Roller(self.recipe, self.policy, self.sampler, replay, self.state.iteration)
+        groups = roller.roll_out(self.schedule.batches(self.state.iteration))
+        underway = Underway(groups=gather_groups(groups), statistics=roller.statistics())
+        with self.interrupts.held():
+            self.state.replay, self.state.underway = replay.correct, underway
+        return underway
+
+    def _epochs(self, groups: Sequence[Sequence[TrainingGroup]], taken: int) -> list[Batch]:
+        """The batches that have yet to step, in order, each knowing the old policy."""
         batches = [Batch(self.policy, own, self.recipe.objective, self.recipe.memory) for own in groups]
         room = self.recipe.memory.reference_gb * 2**30
         for batch in batches:
             room -= batch.reference_bytes()
             batch.keep_reference = room >= 0 and self.recipe.optimizer.epochs > 1
+            batch.has_old = taken > 0
         rng = rng_of("epochs", self.recipe.seed, self.state.iteration)
         order = [
             batch for _ in range(self.recipe.optimizer.epochs) for batch in rng.sample(batches, len(batches))
         ]
-        for batch in order[1 : len(batches)]:
+        for batch in () if taken else order[1 : len(batches)]:
             batch.record_old()
-        return order
+        return order[taken:]
 
-    def _step(self, batch: Batch, step: int, steps: int) -> None:
-        settings = self.recipe.optimizer
-        if settings.schedule == "run":
-            step, steps = self.state.iteration * steps + step, self.recipe.rollout.iterations * steps
+    def _backward(self, batch: Batch) -> dict[str, Any] | None:
+        """Leaves the optimiser ready to step, and returns the step's line of the log."""
         groups = sum(distributed.gather([len(batch.groups)]))
         if not groups:
             log.warning("Skipped a step: all its responses were cut off. Raise rollout.max_new_tokens.")
-            return
+            return None
         own = batch.backward(scale=1 / groups)
         own.update({"reward": sum((g.shares() @ g.rewards).item() for g in batch.groups) / groups})
         terms: Counter[str] = Counter()
         for part in distributed.gather([own]):
             terms.update(part)
         distributed.sum_gradients(self.parameters)
+        settings = self.recipe.optimizer
         norm = torch.nn.utils.clip_grad_norm_(self.parameters, settings.max_grad_norm).item()
         loss = self.recipe.objective.total(terms)
         if not math.isfinite(loss + norm):
@@ -98,20 +138,35 @@ class Trainer:
                 f"The loss or its gradient is not finite in iteration {self.state.iteration}. "
                 "The weights were not touched. Lower optimizer.learning_rate, or use --dtype float32."
             )
-        rate = self.optimizer.param_groups[0]["lr"] = learning_rate(settings, step, steps)
-        self.optimizer.step()
-        self.optimizer.zero_grad()
-        self._log("step", loss=loss, **terms, grad_norm=norm, learning_rate=rate, groups=groups)
+        span = self.steps * (self.recipe.rollout.iterations if settings.schedule == "run" else 1)
+        rate = self.optimizer.param_groups[0]["lr"] = learning_rate(settings, self.state.steps % span, span)
+        return {"loss": loss, **terms, "grad_norm": norm, "learning_rate": rate, "groups": groups}
 
-    def _validate(self) -> None:
-        result = self.validator(self.policy, self.sampler, self.state.iteration, self.state.validation_texts)
-        self._log("validation", **result)
-        log.info("Validation after %d iterations: %s", self.state.iteration, describe(result))
+    def _validate_if_due(self) -> None:
+        state, iterations = self.state, self.recipe.rollout.iterations
+        due = state.iteration % self.recipe.validation.every == 0 or state.iteration == iterations
+        if not due or any(result["iteration"] == state.iteration for result in state.validations):
+            return
+        result = self.validator(self.policy, self.sampler, state.iteration, state.validation_texts)
+        log.info("Validation after %d iterations: %s", state.iteration, describe(result))
+        if state.iteration:
+            results = [*state.validations, {"event": "validation", **result}]
+            distributed.on_main(lambda: self.folder.save_checkpoint(self.policy, results, iterations))
+        with self.interrupts.held():
+            self._log("validation", **result)
+        self._save()
 
-    def _save(self) -> None:
-        distributed.on_main(lambda: self.folder.save_state(self.policy, self.optimizer, self.state))
+    def _save(self, if_due: bool = False) -> None:
+        def save() -> None:
+            if not if_due or time.monotonic() - self.saved_at >= SECONDS_BETWEEN_SAVES:
+                self.folder.save_state(self.policy, self.optimizer, self.state)
+                self.saved_at = time.monotonic()
+
+        distributed.on_main(save)
 
     def _log(self, event: str, **values: Any) -> None:
         line = {"event": event, "iteration": self.state.iteration, **values}
         self.state.log.append(line)
-        distributed.on_main(lambda: self.folder.log(line))
+        if distributed.is_main():
+            self.folder.log(line)
+            self.track(line, self.state.steps)

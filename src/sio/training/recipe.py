@@ -7,9 +7,10 @@ from typing import Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from sio.errors import UserError
-from sio.evaluation.measure import Protocol
+from sio.evaluation.protocol import Protocol
 from sio.functions import Function, beside
 from sio.model.config import Adapter, Dtype, Memory
+from sio.sampling.engines import Sampling
 from sio.settings import Settings, find_toml, merge, read_toml
 from sio.tasks.spec import Task, anchored, task_fields
 
@@ -116,6 +117,13 @@ class Recipe(Settings):
     optimizer: Optimizer = Optimizer()
     validation: Validation = Validation()
     memory: Memory = Memory()
+    sampler: Sampling = Sampling()
+    log_with: tuple[Literal["tensorboard", "wandb"], ...] = ()
+
+    @field_validator("log_with", mode="before")
+    @classmethod
+    def _split_commas(cls, value: Any) -> Any:
+        return [part.strip() for part in value.split(",")] if isinstance(value, str) else value
 
     @property
     def functions(self) -> list[str]:

@@ -47,6 +47,8 @@ def resolve(
 
     if not recipe.use_labels:
         recipe = recipe.replace(objective={"gspo": 0.0})
+    if recipe.rollout.rewards and not recipe.objective.gspo:
+        raise UserError("rollout.rewards would have no effect: GSPO is off under --no-labels or gspo = 0.")
     if not recipe.objective.gspo:
         # Without a reward nothing anchors z_v, and it would reach SI = 0 by always giving one answer.
         recipe = recipe.replace(adapter={"value_head": False})
@@ -63,7 +65,7 @@ def _select(data: TaskData, recipe: Recipe) -> TaskData:
     def usable(questions: list[Question]) -> list[Question]:
         if recipe.use_labels:
             return [question for question in questions if question.target is not None]
-        return [replace(question, target=None, solution=None) for question in questions]
+        return [replace(question, target=None, solution=None, row={}) for question in questions]
 
     train = sample(usable(data.train), recipe.limit, recipe.seed)
     held_out = min(recipe.validation.questions, max(8, recipe.limit or recipe.validation.questions))

@@ -4,9 +4,10 @@ from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
+from transformers import TrainerState
 
 from sio import distributed
-from sio.evaluation.measure import grade
+from sio.evaluation.protocol import grade_text
 from sio.model.codec import Codec, Item
 from sio.model.forest import Ids
 from sio.model.policy import Policy
@@ -17,6 +18,7 @@ from sio.training.calibration import calibrated_references
 from sio.training.groups import ChoiceGroup, SampledGroup, TrainingGroup
 from sio.training.recipe import Recipe
 from sio.training.replay import Replay
+from sio.training.rewards import users_rewards
 
 
 class Roller:
@@ -28,6 +30,7 @@ class Roller:
         self.settings, self.sampler, self.replay = recipe.rollout, sampler, replay
         self.recipe, self.policy = recipe, policy
         self.seed = (recipe.seed, iteration)
+        self.progress = TrainerState(global_step=iteration, max_steps=self.settings.iterations)
         low, high = self.settings.temperatures
         self.temperatures: list[float] = np.linspace(low, high, self.settings.samples).tolist()
         self.counts: Counter[str] = Counter()
@@ -84,24 +87,31 @@ class Roller:
         ]
 
     def _choice_groups(self, items: Sequence[Item]) -> list[ChoiceGroup]:
-        groups = []
-        for codec, question, variants, _ in items:
-            gold = None if question.target is None else codec.data.rule.labels.index(question.target)
-            groups.append(
-                ChoiceGroup([v.ids for v in variants], codec.labels, gold, self.settings.gold_share)
-            )
+        groups = [self._choice_group(item) for item in items]
         if self.recipe.objective.calibrated_di:
             references = calibrated_references(self.policy, items, self.recipe.memory.batch_tokens)
             for group, reference in zip(groups, references, strict=True):
                 group.calibrated_reference = reference
         return groups
 
+    def _choice_group(self, item: Item) -> ChoiceGroup:
+        labels, target = item.codec.data.rule_for(item.question).labels, item.question.target
+        extra = users_rewards(self.settings.rewards, item, item.labels, [0] * len(labels), self.progress)
+        rewards = [
+            self.settings.accuracy_reward * (label == target) + more
+            for label, more in zip(labels, extra, strict=True)
+        ]
+        gold = None if target is None else labels.index(target)
+        return ChoiceGroup(
+            [v.ids for v in item.variants], item.labels, gold, self.settings.gold_share, rewards
+        )
+
     def _sampled_group(self, item: Item, drawn: list[list[Response]], place: int) -> SampledGroup | None:
-        codec, question, variants, _ = item
+        codec, question, variants = item.codec, item.question, item.variants
         members: list[tuple[Ids, float, int, float]] = []
         for under, responses in enumerate(drawn):
             for response, temperature in zip(responses, self.temperatures, strict=True):
-                graded = grade(codec, question, response)
+                graded = grade_text(codec.data, question, codec.decode(response.ids), response.finished)
                 self.counts.update(
                     sampled=1,
                     discarded=not response.finished,
@@ -114,13 +124,16 @@ class Roller:
                 if graded.correct:
                     self._correct.append((place, question.key, response.ids))
         for turn, ids in enumerate(self.replay.responses(codec, question, self.settings.max_new_tokens)):
-            graded = grade(codec, question, Response(ids, finished=True))
+            graded = grade_text(codec.data, question, codec.decode(ids), finished=True)
             if graded.correct:  # a gold solution is not, where the task asks for a thought before it
                 # The first variant rotates with the question, so a lone gold does not always go to one.
                 members.append((ids, self._reward(graded), (place + turn) % len(variants), 1.0))
         if not members:
             return None
-        return SampledGroup([variant.ids for variant in variants], *zip(*members, strict=True))
+        kept, earned, drawn_under, temperatures = zip(*members, strict=True)
+        extra = users_rewards(self.settings.rewards, item, kept, drawn_under, self.progress)
+        rewards = [own + more for own, more in zip(earned, extra, strict=True)]
+        return SampledGroup([variant.ids for variant in variants], kept, rewards, drawn_under, temperatures)
 
     def _reward(self, graded: Grade) -> float:
         return self.settings.accuracy_reward * graded.correct + self.settings.format_reward * graded.formatted

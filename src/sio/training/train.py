@@ -7,7 +7,9 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from sio import distributed
+import torch
+
+from sio import distributed, functions
 from sio.errors import UserError
 from sio.evaluation.folder import REPORT
 from sio.evaluation.plan import Plan, plan_of
@@ -19,13 +21,15 @@ from sio.model.policy import Policy
 from sio.model.runs import Run
 from sio.model.source import Source
 from sio.progress import log
-from sio.sampling.local import LocalSampler
+from sio.sampling.engines import Engine
 from sio.storage import locked
 from sio.tasks.spec import Task
 from sio.training.folder import RunFolder
 from sio.training.loop import Trainer
+from sio.training.recipe import Recipe
 from sio.training.resolve import resolve
 from sio.training.schedule import Schedule
+from sio.training.trackers import check_installed, tracking
 from sio.training.validation import Validator, describe
 
 
@@ -51,6 +55,9 @@ def train(
     limit: int | None = None,
     seed: int | None = None,
     settings: Mapping[str, Any] | None = None,
+    log_with: str | Sequence[str] | None = None,
+    sampler: Engine | None = None,
+    vllm: Mapping[str, Any] | None = None,
     dtype: Dtype | None = None,
     device: str = "auto",
     trust_remote_code: bool = False,
@@ -71,10 +78,15 @@ def train(
         "limit": limit,
         "seed": seed,
         "dtype": dtype,
+        "log_with": log_with,
+        "sampler.engine": sampler,
+        "sampler.vllm": vllm or None,
     }
     resolved, tasks = resolve(recipe, flags, task, task_settings, settings or {})
     for data in tasks:
         data.announce()
+    check_installed(resolved.log_with)
+    sources = functions.fingerprint(resolved.functions)
     source = Source(resolved.model, trust_remote_code)
     if source.run is not None:
         raise UserError(
@@ -95,33 +107,42 @@ def train(
         "recipe": resolved.model_dump(mode="json"),
         "model_revision": source.revision,
         "data_fingerprints": [data.fingerprint() for data in tasks],
+        "functions": sources or None,
         "versions": {name: version(name) for name in ("sio-llm", "torch", "transformers", "peft")},
         "trained_on": sorted({item.question.key for item in asked}),
     }
     del asked
     folder = RunFolder(Path(out))
     place = distributed.join(choose_device(device))
-    with (
-        ExitStack() as stack,
-        memory_advice("--set memory.batch_tokens=1024 --set memory.checkpointing=true"),
-    ):
+    with ExitStack() as stack:
         distributed.on_main(lambda: stack.enter_context(locked(folder.path)))
         distributed.on_main(lambda: folder.check(manifest))
-        base = source.base_model(place, choose_dtype(resolved.dtype, place))
-        log.info("Training %s on %s in %s.", resolved.model, place, str(base.dtype).removeprefix("torch."))
-        policy = Policy(base, resolved.adapter, resolved.seed)
-        if resolved.memory.checkpointing:
-            policy.body.checkpoint_layers()
-        distributed.on_main(lambda: folder.begin(manifest))
-        trainer = Trainer(
-            policy, LocalSampler(policy, resolved.memory.sampling_rows), schedule, validator, folder
-        )
-        trainer.run()
-        summary = Run(folder.path).summary()
-        before, after = describe(summary["before"]), describe(summary["after"])
-        verdict = f"On validation questions. Before: {before}. After: {after}."
-        report = folder.path / REPORT
-        distributed.on_main(
-            lambda: write_run_report(report, resolved.model, verdict, summary["warnings"], trainer.state.log)
-        )
+        if not any(distributed.gather([folder.finished()])):
+            with memory_advice("--set memory.batch_tokens=1024 --set memory.checkpointing=true"):
+                policy = _policy(resolved, source, place)
+                distributed.on_main(lambda: folder.begin(manifest))
+                engine = resolved.sampler.sampler(policy, source, resolved.memory.sampling_rows)
+                track = stack.enter_context(
+                    tracking(resolved.log_with if distributed.is_main() else (), folder.path)
+                )
+                trainer = Trainer(policy, engine, schedule, validator, folder, track)
+                trainer.run()
+            distributed.on_main(lambda: _report(folder.path, resolved.model, trainer.state.log))
+    summary = Run(folder.path).summary()
     return Training(folder.path, summary["best"], summary["before"], summary["after"], summary["warnings"])
+
+
+def _policy(recipe: Recipe, source: Source, device: torch.device) -> Policy:
+    base = source.base_model(device, choose_dtype(recipe.dtype, device))
+    log.info("Training %s on %s in %s.", recipe.model, device, str(base.dtype).removeprefix("torch."))
+    policy = Policy(base, recipe.adapter, recipe.seed)
+    if recipe.memory.checkpointing:
+        policy.body.checkpoint_layers()
+    return policy
+
+
+def _report(folder: Path, model: str, lines: Sequence[Mapping[str, Any]]) -> None:
+    summary = Run(folder).summary()
+    before, after = describe(summary["before"]), describe(summary["after"])
+    verdict = f"On validation questions. Before: {before}. After: {after}."
+    write_run_report(folder / REPORT, model, verdict, summary["warnings"], lines)

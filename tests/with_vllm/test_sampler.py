@@ -1,0 +1,56 @@
+"""The sampler on a real vLLM engine. `make test-vllm` runs these."""
+
+import pytest
+import torch
+
+import sio
+from sio.model.codec import Codec
+from sio.model.config import Adapter
+from sio.model.policy import Policy
+from sio.model.source import Source
+from sio.sampling import Request
+from sio.sampling.local import LocalSampler
+from sio.sampling.vllm import VllmSampler
+from sio.tasks.dataset import load_task
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ARGUMENTS = {"enforce_eager": True, "gpu_memory_utilization": 0.3, "max_model_len": 1024}
+
+
+@pytest.fixture(scope="module")
+def setup(sums):
+    source = Source(MODEL)
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    policy = Policy(source.base_model(device, torch.float32), Adapter())
+    codec = Codec(source, load_task(sio.Task(data=sums, shots=2)))
+    prompt = codec.item(codec.data.test[0], 2, 16, "draw").variants[0].ids
+    return policy, codec, prompt, VllmSampler(policy, source, ARGUMENTS | {"enable_sleep_mode": False})
+
+
+@pytest.mark.parametrize(("part", "size"), [("proj.up", 0.3), ("offset", 0.2), ("value_head.up", 0.2)])
+@torch.no_grad()
+def test_the_probe_fails_until_each_part_is_synced(setup, part, size):
+    policy, codec, prompt, sampler = setup
+    for tensor in (t for name, t in policy.trainable().items() if not name.endswith("down")):
+        tensor.zero_()
+    greedy = [Request(prompt, [0.0], [0])]
+    sampler.sample(greedy, codec, 12)  # leaves the prompt in the engine's prefix cache
+    generator = torch.Generator().manual_seed(0)
+    for tensor in (t for name, t in policy.trainable().items() if name.endswith(part)):
+        tensor += size * torch.randn(tensor.shape, generator=generator).to(tensor.device)
+    with pytest.raises(sio.UserError, match="does not hold the trained policy") as stale:
+        sampler.check(prompt)
+    assert float(str(stale.value).split("off by ")[1].split()[0]) > 0.5, "far above bfloat16's noise"
+    assert sampler.sample(greedy, codec, 12) == LocalSampler(policy, 1).sample(greedy, codec, 12)
+    print(part, stale.value, "After the sync:", sampler.check(prompt))
+    assert sampler.check(prompt) < 1e-3
+
+
+def test_each_response_has_its_own_seed_temperature_and_end(setup):
+    policy, codec, prompt, sampler = setup
+    policy.load({name: torch.zeros_like(tensor) for name, tensor in policy.trainable().items()})
+    requests = [Request(prompt, [0.0, 0.0, 3.0, 3.0, 3.0], [1, 2, 3, 4, 3])]
+    ((cold, also_cold, hot, other, same),) = sampler.sample(requests, codec, 24)
+    assert cold == also_cold and hot == same and hot != other
+    assert cold.finished and cold.ids[-1] in codec.stop_ids
+    assert not hot.finished and len(hot.ids) == 24
