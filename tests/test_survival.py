@@ -26,19 +26,19 @@ FORK.set_forkserver_preload(
 )
 
 SETTINGS = QUICK_GENERATION | {
-    "rollout.iterations": 12,
+    "rollout.iterations": 16,
     "rollout.max_new_tokens": 14,
     "validation.max_new_tokens": 4,
     "objective.weights": "reward_aligned",
     "objective.clip_high": 4e-4,
 }
-# Where a signal may fall, and about how many calls an iteration makes there.
+# Where a signal may fall, and about how many calls are made there in an iteration and a half.
 PLACES = {
-    "sio/sampling/local.py": 900,
-    "sio/training/objective.py": 500,
-    "torch/optim/adam.py": 900,
-    "sio/storage.py": 60,
-    "sio/training/loop.py": 100,
+    "sio/sampling/local.py": 1800,
+    "sio/training/objective.py": 550,
+    "torch/optim/adam.py": 2400,
+    "sio/storage.py": 120,
+    "sio/training/loop.py": 130,
 }
 
 
@@ -112,7 +112,7 @@ def test_kill_9_at_twenty_moments(options, tmp_path, processes):
 
 @pytest.mark.parametrize("kind", ["generation", "choice without labels"])
 def test_ctrl_c_and_sigterm_save_every_step_taken(options, reviews, tmp_path, kind):
-    settings = SETTINGS | {"rollout.iterations": 4}
+    settings = SETTINGS | {"rollout.iterations": 8, "validation.variants": 2}
     if kind != "generation":
         options |= {"data": reviews, "no_labels": True}
     options |= {"settings": settings, "seconds_between_saves": 300}
