@@ -1,6 +1,7 @@
 import json
 import random
 import socket
+import subprocess
 import sys
 
 import pytest
@@ -54,6 +55,12 @@ def free_port():
         return free.getsockname()[1]
 
 
+def torchrun(*arguments):
+    launcher = ["torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    command = [sys.executable, "-m", *launcher, f"--master-port={free_port()}", "-m", "sio", *arguments]
+    subprocess.run([*command, "--dtype=float32", "--device=cpu"], check=True, timeout=600)
+
+
 def review_rows(count=200):
     rng = random.Random(0)
     labels = [rng.choice(["good", "bad"]) for _ in range(count)]
@@ -66,6 +73,7 @@ def plain_hardware():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(hardware, "_best_device", lambda: "cpu")
         patch.setattr(hardware, "_has_bfloat16", lambda device: False)
+        patch.setenv("GLOO_SOCKET_IFNAME", LOOPBACK)
         yield
 
 

@@ -9,23 +9,7 @@ import torch
 import sio
 from sio.evaluation.folder import Evaluation
 
-from conftest import LOOPBACK, QUICK_GENERATION, free_port, log, weights
-
-
-@pytest.fixture(autouse=True)
-def loopback(monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", LOOPBACK)
-
-
-def torchrun(*arguments):
-    launcher = [
-        "torch.distributed.run",
-        "--nproc-per-node=2",
-        "--master-addr=127.0.0.1",
-        f"--master-port={free_port()}",
-    ]
-    command = [sys.executable, "-m", *launcher, "-m", "sio", *arguments, "--dtype=float32", "--device=cpu"]
-    subprocess.run(command, check=True, timeout=240)
+from conftest import QUICK_GENERATION, free_port, log, torchrun, weights
 
 
 def accelerate_launch(*arguments):

@@ -53,11 +53,11 @@ UNSHARED = ["bloom", "lfm2"]
 ADAPTER = Adapter(rank=4, alpha=3)
 
 
-def model(family, dtype=torch.float32):
+def model(family, dtype=torch.float32, **shape):
     torch.manual_seed(0)
-    return (
-        hf.AutoModelForCausalLM.from_config(CONFIGS[family](), attn_implementation="eager").to(dtype).eval()
-    )
+    config = CONFIGS[family]()
+    config.update(shape)
+    return hf.AutoModelForCausalLM.from_config(config, attn_implementation="eager").to(dtype).eval()
 
 
 def policy(family, adapter=ADAPTER, dtype=torch.float32, device="cpu"):
@@ -94,9 +94,9 @@ def tokenizer(chat_template=CHAT_TEMPLATE):
     )
 
 
-def save(folder, family="llama", chat_template=CHAT_TEMPLATE, stop_ids=None):
+def save(folder, family="llama", chat_template=CHAT_TEMPLATE, stop_ids=None, **shape):
     """`stop_ids` makes a random model end its responses soon."""
-    made = model(family)
+    made = model(family, **shape)
     if stop_ids is not None:
         made.generation_config.eos_token_id = list(stop_ids)
     made.save_pretrained(folder)

@@ -13,8 +13,9 @@ from sio.sampling.local import LocalSampler
 from sio.sampling.vllm import VllmSampler
 from sio.tasks.dataset import load_task
 
+from engine import ARGUMENTS
+
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-ARGUMENTS = {"enforce_eager": True, "gpu_memory_utilization": 0.3, "max_model_len": 1024}
 
 
 @pytest.fixture(scope="module")
@@ -27,7 +28,7 @@ def setup(sums):
     return policy, codec, prompt, VllmSampler(policy, source, ARGUMENTS | {"enable_sleep_mode": False})
 
 
-@pytest.mark.parametrize(("part", "size"), [("proj.up", 0.3), ("offset", 0.2), ("value_head.up", 0.2)])
+@pytest.mark.parametrize(("part", "size"), [("proj.up", 0.3), ("offset", 0.05), ("value_head.up", 0.4)])
 @torch.no_grad()
 def test_the_probe_fails_until_each_part_is_synced(setup, part, size):
     policy, codec, prompt, sampler = setup

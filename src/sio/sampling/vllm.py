@@ -33,6 +33,9 @@ class VllmSampler:
         self._sleeps = bool(arguments.get("enable_sleep_mode", policy.device.type == "cuda"))
         self._asleep = False
         self._synced: list[int] | None = None
+        if distributed.processes() > 1:  # engines start together, and a process may never get a question
+            with self._awake():
+                self.engine.reset_prefix_cache()
 
     def sample(self, requests: Sequence[Request], codec: Codec, max_new_tokens: int) -> list[list[Response]]:
         from vllm import SamplingParams
@@ -90,7 +93,7 @@ class VllmSampler:
 
     @cached_property
     def engine(self) -> Any:
-        """Started on first use, so a choice task never pays for it."""
+        """Started on first use, so a choice task in one process never pays for it."""
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # weights are handed over in memory
         os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
         from vllm import LLM
