@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test test-vllm lint
+.PHONY: install demo test test-vllm benchmark lint
 
 install: .venv/installed
 
@@ -27,6 +27,10 @@ test: install
 
 test-vllm: .venv-vllm/installed
 	.venv-vllm/bin/pytest tests/with_vllm
+
+benchmark: install
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[benchmarks]'
+	$(BIN)/python -m benchmarks $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

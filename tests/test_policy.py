@@ -12,7 +12,7 @@ PAIR = ((5, 9, 33, 8, 21, 7, 40), (12, 90, 14))
 
 def logits(policy):
     states, rows = policy.body.states([PAIR])
-    return policy.head.both(states[rows])
+    return policy.head.prior(states[rows]), policy.head.posterior(states[rows])
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -46,7 +46,8 @@ def test_every_view_matches_a_plain_forward(family):
         for budget in (10_000, 20):
             with policy.reference():
                 reference = policy.head.prior(hidden(budget))
-            for got, wanted in zip([reference, *policy.head.both(hidden(budget))], expected, strict=True):
+            views = [reference, policy.head.prior(hidden(budget)), policy.head.posterior(hidden(budget))]
+            for got, wanted in zip(views, expected, strict=True):
                 torch.testing.assert_close(got.double(), wanted, atol=2e-4, rtol=0)
 
 

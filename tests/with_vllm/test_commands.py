@@ -1,11 +1,10 @@
-"""Whole commands on real engines: the paper's two model classes, two processes, and `vllm serve`."""
+"""Whole commands on real engines: the paper's two model classes, two processes, and vLLM's server."""
 
 import json
 import subprocess
 import sys
 import time
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from urllib.request import urlopen
 
 import sio
@@ -29,7 +28,9 @@ def served(*arguments):
     port = free_port()
     flags = ["--host=127.0.0.1", f"--port={port}", "--dtype=float32", "--enforce-eager"]
     flags += [f"--{key}={value}" for key, value in ARGUMENTS.items() if key != "enforce_eager"]
-    with subprocess.Popen([Path(sys.executable).with_name("vllm"), "serve", *arguments, *flags]) as server:
+    # What `vllm serve` runs. That command needs a distribution named vllm, which this build is not.
+    command = [sys.executable, "-m", "vllm.entrypoints.openai.api_server"]
+    with subprocess.Popen([*command, *arguments, *flags]) as server:
         try:
             while server.poll() is None:
                 with suppress(OSError), urlopen(f"http://127.0.0.1:{port}/health"):
@@ -65,21 +66,28 @@ def test_a_gemma3_run_answers_the_same_under_either_sampler(sums, tmp_path):
     assert responses(sio.evaluate(base, data=sums, shots=2, **GREEDY)) != expected
 
 
+def readable(evaluation):
+    """A random model emits broken UTF-8, which a server holds back and a tokenizer replaces."""
+    return [text.replace("\ufffd", "").strip() for (text,) in responses(evaluation)]
+
+
 def test_a_server_takes_both_exports_and_is_audited_like_the_runs(reviews, sums, tmp_path):
     def trained(model, name, **options):
-        return sio.train(model, data=reviews, shots=3, settings=QUICK | FAR, out=tmp_path / name, **options)
+        settings = QUICK | {"optimizer.learning_rate": 0.004}
+        return sio.train(model, data=reviews, shots=3, settings=settings, out=tmp_path / name, **options)
 
-    base, merged, adapter = tiny.save(tmp_path / "base", **SHAPE), tmp_path / "merged", tmp_path / "adapter"
+    base = tiny.save(tmp_path / "base", "qwen3", **SHAPE)
+    merged, adapter = tmp_path / "merged", tmp_path / "adapter"
     full = trained(base, "full").folder
     sio.export(full, out=merged)
     attention = trained(merged, "attention", recipe="attention-only").folder
     sio.export(attention, out=adapter, adapter=True)
     options = GREEDY | {"data": sums, "shots": 2}
-    local = [responses(sio.evaluate(model, **options)) for model in (base, full, attention)]
-    assert local[0] != local[1] != local[2]
+    local = [readable(sio.evaluate(model, **options)) for model in (base, full, attention)]
+    assert local[0] != local[1] != local[2] and any(local[1]) and any(local[2])
     lora = ["--enable-lora", f"--lora-modules=adapter={adapter}"]
-    with served(merged, "--served-model-name=merged", *lora) as url:
+    with served(f"--model={merged}", "--served-model-name=merged", *lora) as url:
         remote = [sio.evaluate(name, base_url=url, **options) for name in ("merged", "adapter")]
-    assert list(map(responses, remote)) == local[1:]
+    assert list(map(readable, remote)) == local[1:]
     assert remote[0].metrics["self_inconsistency"].value is None
     assert not any("refused" in warning for warning in remote[0].warnings)

@@ -50,8 +50,10 @@ def test_the_probe_fails_until_each_part_is_synced(setup, part, size):
 def test_each_response_has_its_own_seed_temperature_and_end(setup):
     policy, codec, prompt, sampler = setup
     policy.load({name: torch.zeros_like(tensor) for name, tensor in policy.trainable().items()})
-    requests = [Request(prompt, [0.0, 0.0, 3.0, 3.0, 3.0], [1, 2, 3, 4, 3])]
+    requests = [Request(prompt, [0.0, 0.0, 2.0, 2.0, 2.0], [1, 2, 3, 4, 3])]
     ((cold, also_cold, hot, other, same),) = sampler.sample(requests, codec, 24)
     assert cold == also_cold and hot == same and hot != other
     assert cold.finished and cold.ids[-1] in codec.stop_ids
     assert not hot.finished and len(hot.ids) == 24
+    with pytest.raises(sio.UserError, match="vLLM refused a setting: temperature"):
+        sampler.sample([Request(prompt, [3.0], [1])], codec, 24)

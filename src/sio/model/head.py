@@ -42,15 +42,9 @@ class Head:
         return self.transform(precise(self.unembedding(hidden)))
 
     def posterior(self, hidden: Tensor) -> Tensor:
-        """z_c = z_p + z_v."""
+        """z_c = z_p + z_v. z_v joins before any scale or cap, as it does once merged."""
         raw = precise(self.unembedding(hidden))
         return self.transform(raw if self.value is None else raw.add_(self.value(hidden)))
-
-    def both(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
-        """z_p and z_c from one product. z_v joins before any scale or cap, as it does once merged."""
-        raw = precise(self.unembedding(hidden))
-        prior = self.transform(raw)
-        return prior, prior if self.value is None else self.transform(raw + self.value(hidden))
 
     def chunks(self, tokens: int, variants: int = 1) -> list[slice]:
         return _runs(tokens, self.chunk_logits // (variants * self.vocabulary))

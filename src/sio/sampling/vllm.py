@@ -39,6 +39,7 @@ class VllmSampler:
 
     def sample(self, requests: Sequence[Request], codec: Codec, max_new_tokens: int) -> list[list[Response]]:
         from vllm import SamplingParams
+        from vllm.exceptions import VLLMValidationError
 
         # One request for each response: under `n`, neighbouring seeds would share their streams.
         rows = [
@@ -51,17 +52,18 @@ class VllmSampler:
             "stop": codec.stop_text,
             "detokenize": codec.stop_text is not None,
         }
+        try:
+            asked = [SamplingParams(temperature=t, seed=seed, **fixed) for _, t, seed in rows]
+        except VLLMValidationError as error:
+            raise UserError(f"vLLM refused a setting: {error}") from None
         with self._awake():
             # In-place changes raise a tensor's version, so the engine cannot be left behind.
             if self._synced != (versions := [tensor._version for tensor in self.policy.trainable().values()]):
                 self.sync()
                 self.check(requests[0].prompt[-_PROBE_TOKENS:])
                 self._synced = versions
-            outputs = self.engine.generate(
-                [{"prompt_token_ids": list(prompt)} for prompt, _, _ in rows],
-                [SamplingParams(temperature=t, seed=seed, **fixed) for _, t, seed in rows],
-                use_tqdm=False,
-            )
+            prompts = [{"prompt_token_ids": list(prompt)} for prompt, _, _ in rows]
+            outputs = self.engine.generate(prompts, asked, use_tqdm=False)
         responses = (_response(tuple(output.outputs[0].token_ids), codec) for output in outputs)
         return [[next(responses) for _ in request.seeds] for request in requests]
 

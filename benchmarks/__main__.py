@@ -1,0 +1,84 @@
+"""python -m benchmarks [NAME ...] [--size cpu|gpu|tiny] [--sst2 FOLDER]"""
+
+import argparse
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+from functools import partial
+from multiprocessing import get_context
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+import torch
+
+from benchmarks import audit, growth, iteration, objective, sampling, scoring
+from benchmarks.sizes import SIZES, Size, save_random_model
+from benchmarks.timing import Contenders, Job, Timing, matrix_product, measure
+
+
+def races(size: Size) -> dict[str, Contenders]:
+    found: dict[str, Callable[[Size], Contenders]] = {
+        "iteration": iteration.contenders,
+        "scoring": scoring.contenders,
+        "audit": audit.contenders,
+        "audit-agreement": audit.on_whole_labels,
+        "sampling": sampling.contenders,
+        **{f"objective-{n}": partial(objective.contenders, n) for n in size.objective_tokens},
+        "growth": growth.contenders,
+    }
+    return {name: contenders(size) for name, contenders in found.items()}
+
+
+def _alone(contender: Callable[[Size], Job], size: Size) -> Timing:
+    """In a process of its own, so that its peak memory is its own."""
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        return pool.submit(measure, contender, size).result()
+
+
+def _describe(timing: Timing, ours: Timing | None, rate: float) -> str:
+    parts = [
+        f"{timing.seconds:.1f} s",
+        f"peak {timing.peak / 1e9:.2f} GB, {timing.working / 1e9:.2f} working",
+    ]
+    if timing.flops:
+        parts.append(f"{timing.flops / timing.seconds / rate:.0%} of the matrix-product rate")
+    if ours is not None:
+        parts.append(f"{timing.seconds / ours.seconds:.2f}x sio's time")
+    if ours is not None and timing.result is not None:
+        same = np.isclose(timing.result, ours.result, rtol=1e-3)
+        parts.append(f"{same.sum():,} of {same.size:,} results agree")
+    return "; ".join(parts)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("names", nargs="*", help="the benchmarks to run; all by default")
+    parser.add_argument("--size", choices=SIZES, default="cpu")
+    parser.add_argument("--sst2", type=Path, help="a folder with train.jsonl and test.jsonl, for the audit")
+    asked = parser.parse_args()
+    size = replace(SIZES[asked.size], sst2=asked.sst2)
+    known = races(size)
+    if set(asked.names) - set(known):
+        parser.error(f"the benchmarks are {', '.join(known)}")
+    product = _alone(matrix_product, size)
+    rate = product.flops / product.seconds
+    print(f"Matrix products: {rate / 1e9:,.0f} GFLOP/s")
+    with TemporaryDirectory() as folder:
+        size = replace(size, model=size.model or save_random_model(size, Path(folder)))
+        torch.cuda.empty_cache()
+        for name in asked.names or known:
+            print(name if known[name] else f"{name}: needs --sst2")
+            timings: dict[str, Timing] = {}
+            for label, contender in known[name].items():
+                try:
+                    timing = _alone(contender, size)
+                except (ModuleNotFoundError, torch.OutOfMemoryError) as error:
+                    print(f"  {label}: did not run: {error}", flush=True)
+                else:
+                    print(f"  {label}: {_describe(timing, timings.get('sio'), rate)}", flush=True)
+                    timings[label] = timing
+
+
+if __name__ == "__main__":
+    main()

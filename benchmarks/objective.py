@@ -1,0 +1,105 @@
+"""The objective alone, from hidden states to their gradient, under two variants."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM, Qwen3Config
+
+from benchmarks.sizes import Size, token_ids
+from benchmarks.timing import Contenders, Job
+from sio.losses import distributional_inconsistency, generalized_jsd
+from sio.model.head import Head, ValueHead
+from sio.model.scoring import MicroBatch, Part, flatten
+from sio.training.groups import SampledGroup
+from sio.training.objective import MicroBatchObjective
+from sio.training.recipe import Objective
+
+VARIANTS, RESPONSES = 2, 4
+OBJECTIVE = Objective()
+
+
+class Inputs:
+    def __init__(self, tokens: int, size: Size) -> None:
+        torch.manual_seed(0)
+        with torch.device(size.device):
+            config = Qwen3Config(**size.shape | {"num_hidden_layers": 1})
+            model = AutoModelForCausalLM.from_config(config, dtype=size.dtype).requires_grad_(False)
+            self.head = Head(model)
+            self.value = self.head.value = ValueHead(
+                config.hidden_size, config.vocab_size, size.adapter.rank, 4
+            )
+            torch.nn.init.normal_(self.value.up, std=0.01)
+            shape = (VARIANTS, tokens, config.hidden_size)
+            self.hidden = torch.randn(shape, dtype=size.dtype, requires_grad=True)
+            self.reference = torch.randn(shape, dtype=size.dtype)
+        self.responses = token_ids(RESPONSES, tokens // RESPONSES)
+        self.group = SampledGroup([(), ()], self.responses, [0, 1, 1, 0], [0, 0, 1, 1], [1.0] * RESPONSES)
+
+    def gradient_norms(self) -> list[float]:
+        norms = []
+        for leaf in (self.hidden, self.value.up):
+            norms.append(leaf.grad.norm().item())
+            leaf.grad = None
+        return norms
+
+
+def ours(tokens: int, size: Size) -> Job:
+    inputs = Inputs(tokens, size)
+    batch = MicroBatch([Part(0, slice(0, RESPONSES))], inputs.responses, inputs.hidden)
+
+    def run() -> list[float]:
+        objective = MicroBatchObjective(inputs.head, [inputs.group], batch, OBJECTIVE)
+        objective.record_old()
+        return [OBJECTIVE.total(objective.backward(inputs.reference, scale=1)), *inputs.gradient_norms()]
+
+    flops = 3 * 2 * VARIANTS * tokens * inputs.head.unembedding.weight.numel()
+    return Job(run, flops, inputs.hidden.nbytes + inputs.value.up.nbytes)
+
+
+def whole_logits(tokens: int, size: Size) -> Job:
+    inputs = Inputs(tokens, size)
+    head, group, hidden = inputs.head, inputs.group, inputs.hidden
+    ids = flatten(inputs.responses, hidden.device).expand(VARIANTS, -1)
+
+    def run() -> list[float]:
+        prior, value = head.prior(hidden), inputs.value(hidden)
+        posterior = (prior + value).log_softmax(-1)
+        reference = head.prior(inputs.reference).log_softmax(-1)
+        log_probs = posterior.gather(-1, ids[..., None]).view(VARIANTS, RESPONSES, -1).sum(-1).cpu().double()
+        group.old = log_probs.detach()
+        terms: dict[str, Tensor] = {
+            "gspo": group.policy_terms(slice(None), log_probs, OBJECTIVE).gspo,
+            "di": distributional_inconsistency(prior.log_softmax(-1), reference).mean(),
+            "si": generalized_jsd(posterior).mean(),
+            "l2": value.square().sum(-1).mean(),
+        }
+        loss = OBJECTIVE.total(terms)
+        loss.backward()
+        return [loss.item(), *inputs.gradient_norms()]
+
+    return Job(run, returned_bytes=hidden.nbytes + inputs.value.up.nbytes)
+
+
+def liger(tokens: int, size: Size) -> Job:
+    """Less work than the others: the JSD alone, with no value head. Its gradient reaches one side a call."""
+    from liger_kernel.transformers import LigerFusedLinearJSD
+
+    inputs, jsd = Inputs(tokens, size), LigerFusedLinearJSD()
+    weight = inputs.head.unembedding.weight
+
+    def run() -> None:
+        for one, other in (inputs.hidden, inputs.hidden.flip(0)):
+            jsd(one, weight, other.detach(), weight).backward()
+        inputs.hidden.grad = None
+
+    return Job(run, returned_bytes=inputs.hidden.nbytes)
+
+
+def contenders(tokens: int, size: Size) -> Contenders:
+    found = {"sio": ours}
+    if tokens == size.objective_tokens[0]:  # whole logits of the larger sizes do not fit
+        found["whole logits"] = whole_logits
+    if size.device == "cuda":
+        found["Liger's fused JSD"] = liger
+    return {name: partial(contender, tokens) for name, contender in found.items()}
