@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from sio.model.policy import Policy
+from sio.model.products import has_onednn, product
 
 _MOST_PACKED_BYTES = 2**32
 
@@ -46,13 +47,8 @@ def packed_for_decoding(policy: Policy) -> Iterator[None]:
     It takes a second copy of the weights, so it is for small models; in float32, where merging is exact.
     """
     model = policy.model
-    worthwhile = policy.device.type == "cpu" and model.dtype == torch.float32
     with ExitStack() as stack, parametrize.cached(), torch.no_grad():
-        if (
-            worthwhile
-            and torch.backends.mkldnn.is_available()
-            and 4 * model.num_parameters() < _MOST_PACKED_BYTES
-        ):
+        if has_onednn(model) and 4 * model.num_parameters() < _MOST_PACKED_BYTES:
             for name, module in model.named_modules():
                 lora = policy.loras.get(name)
                 linear = module if lora is None else lora.get_base_layer()
@@ -61,10 +57,9 @@ def packed_for_decoding(policy: Policy) -> Iterator[None]:
                         linear.weight if lora is None else linear.weight + lora.get_delta_weight("default")
                     )
                     packed = torch.ops.mkldnn._reorder_linear_weight(weight, 32)
-                    module.forward = partial(_packed_product, packed, linear.bias)
-                    stack.callback(delattr, module, "forward")
+                    if "forward" in vars(module):
+                        stack.callback(setattr, module, "forward", module.forward)
+                    else:
+                        stack.callback(delattr, module, "forward")
+                    module.forward = partial(product, packed, linear.bias)
         yield
-
-
-def _packed_product(weight: Tensor, bias: Tensor | None, inputs: Tensor) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
