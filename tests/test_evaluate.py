@@ -90,16 +90,17 @@ def letters(tmp_path):
 
 
 def test_reliance_is_the_probability_that_moves_when_labels_are_swapped(base, letters):
-    (record,) = sio.evaluate(base, data=letters, shots=3, limit=1).records
-    prompt, swap = record.variants[0].prompt, {"g": "b", "b": "g"}
-    swapped = re.sub(r"(?<=assistant\n)[gb]", lambda label: swap[label[0]], prompt)
+    records, swap = sio.evaluate(base, data=letters, shots=3, limit=3).records, {"g": "b", "b": "g"}
     model, tokenizer = AutoModelForCausalLM.from_pretrained(base), AutoTokenizer.from_pretrained(base)
-    good = [
-        torch.tensor([log_prob(model, tokenizer, text, label) for label in swap]).softmax(0)[0].item()
-        for text in (prompt, swapped)
-    ]
-    assert record.demonstration_reliance == pytest.approx(abs(good[0] - good[1]), abs=1e-5)
-    assert record.demonstration_reliance > 1e-3
+    for record in records:
+        prompt = record.variants[0].prompt
+        swapped = re.sub(r"(?<=assistant\n)[gb]", lambda label: swap[label[0]], prompt)
+        good = [
+            torch.tensor([log_prob(model, tokenizer, text, label) for label in swap]).softmax(0)[0].item()
+            for text in (prompt, swapped)
+        ]
+        assert record.demonstration_reliance == pytest.approx(abs(good[0] - good[1]), abs=1e-5)
+    assert max(record.demonstration_reliance for record in records) > 1e-3
 
 
 def test_a_model_that_cannot_see_its_demonstrations_is_called_out(sums, tmp_path):

@@ -52,8 +52,7 @@ class Examiner:
             for start in range(0, len(items), size):
                 own = distributed.shard(items[start : start + size])
                 records = (self._choose(own) if choice else self._generate(own, texts)) if own else []
-                for item, record in zip(own, records, strict=True):
-                    self._check(item, record)
+                self._check(own, records)
                 records = distributed.gather(records)
                 advance(len(records))
                 yield records
@@ -115,12 +114,13 @@ class Examiner:
         record.response_ids = [list(response.ids) for response in responses]
         return record
 
-    def _check(self, item: Item, record: Record) -> None:
-        arguments = self.policy, item, record, self.memory.batch_tokens
-        if item.question in self.checked:
-            record.demonstration_reliance = demonstration_reliance(*arguments)
-        if item.question in self.checked[:_FLOORED]:
-            record.numeric_floor = numeric_floor(*arguments)
+    def _check(self, items: Sequence[Item], records: Sequence[Record]) -> None:
+        cases = [case for case in zip(items, records, strict=True) if case[0].question in self.checked]
+        shares = demonstration_reliance(self.policy, cases, self.memory.batch_tokens)
+        for (item, record), share in zip(cases, shares, strict=True):
+            record.demonstration_reliance = share
+            if item.question in self.checked[:_FLOORED]:
+                record.numeric_floor = numeric_floor(self.policy, item, record, self.memory.batch_tokens)
 
 
 def response_ids(variants: Sequence[VariantRecord]) -> list[Ids]:
