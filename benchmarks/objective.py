@@ -10,6 +10,7 @@ from benchmarks.sizes import Size, token_ids
 from benchmarks.timing import Contenders, Job
 from sio.losses import distributional_inconsistency, generalized_jsd
 from sio.model.head import Head, ValueHead
+from sio.model.products import speed_up_products
 from sio.model.scoring import MicroBatch, Part, flatten
 from sio.training.groups import SampledGroup
 from sio.training.objective import MicroBatchObjective
@@ -25,6 +26,7 @@ class Inputs:
         with torch.device(size.device):
             config = Qwen3Config(**size.shape | {"num_hidden_layers": 1})
             model = AutoModelForCausalLM.from_config(config, dtype=size.dtype).requires_grad_(False)
+            speed_up_products(model)
             self.head = Head(model)
             self.value = self.head.value = ValueHead(
                 config.hidden_size, config.vocab_size, size.adapter.rank, 4

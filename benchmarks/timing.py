@@ -9,6 +9,7 @@ import torch
 from transformers import PreTrainedModel
 
 from benchmarks.sizes import Size
+from sio.model.products import frozen_linear
 
 _ENOUGH_SECONDS, _MOST_RUNS = 30, 3
 
@@ -51,7 +52,7 @@ def matrix_product(size: Size) -> Job:
     """The machine's own rate, to hold the others against."""
     side = 2048 if size.device == "cpu" else 16_384
     square = torch.randn(side, side, dtype=size.dtype, device=size.device)
-    return Job(lambda: sum(len(square @ square) for _ in range(5)), 5 * 2 * side**3)
+    return Job(lambda: sum(len(frozen_linear(square, None, square)) for _ in range(5)), 5 * 2 * side**3)
 
 
 def flops_a_token(model: PreTrainedModel) -> tuple[int, int]:

@@ -5,8 +5,8 @@ import copy
 import pytest
 import torch
 
+from sio.model import products
 from sio.model.policy import Policy
-from sio.model.products import use_onednn
 
 import tiny
 
@@ -73,23 +73,23 @@ def test_checkpointing_recomputes_and_dropout_stays_off(family):
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="PyTorch was built without oneDNN")
 @pytest.mark.parametrize("bias", [False, True])
-def test_onednn_products_give_the_outputs_and_gradients_of_plain_ones(bias):
+def test_onednn_products_give_the_outputs_and_gradients_of_plain_ones(bias, monkeypatch):
+    monkeypatch.setattr(products, "_WIDE_VECTORS", True)
     shape = {"hidden_size": 256, "intermediate_size": 320, "mlp_bias": bias, "initializer_range": 0.02}
     plain = tiny.model("llama", **shape).requires_grad_(False)
     for name, tensor in plain.named_parameters():
         if name.endswith("bias"):
             tensor.normal_()
-    plain.model.layers[0].mlp.up_proj.requires_grad_()
     fast = copy.deepcopy(plain)
-    use_onednn(fast)
+    products.speed_up_products(fast)
     for model in (plain, fast):  # as an export does, when it unties the head
         model.lm_head.weight = torch.nn.Parameter(2 * model.lm_head.weight, requires_grad=False)
-    assert sum("forward" in vars(module) for module in fast.modules()) == 6  # five in the MLPs, and the head
+    assert sum("forward" in vars(module) for module in fast.modules()) == 7  # six in the MLPs, and the head
 
     def results(model):
         embedded = model.model.embed_tokens(torch.tensor([PAIR[0], PAIR[0][::-1]])).requires_grad_()
         output = model(inputs_embeds=embedded).logits
         output.log_softmax(-1)[..., 3].sum().backward()
-        return output, embedded.grad, model.model.layers[0].mlp.up_proj.weight.grad
+        return output, embedded.grad
 
     torch.testing.assert_close(results(fast), results(plain), rtol=1e-4, atol=1e-4)

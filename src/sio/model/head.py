@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from sio.losses.precision import precise
+from sio.model.products import frozen_linear
 
 
 class ValueHead(nn.Module):
@@ -62,13 +63,38 @@ class Head:
         """
         needed, place = rows.unique(return_inverse=True)
         result = precise(states.new_empty(len(rows)))
-        for chunk in self.chunks(len(needed)):
-            logits = self.posterior(states[needed[chunk]])
-            if temperatures is not None:
-                logits /= temperatures[needed[chunk], None]
+        for chunk in _runs(len(needed), math.isqrt(self._tile_logits)):
             inside = (place >= chunk.start) & (place < chunk.stop)
-            result[inside] = logits.log_softmax(-1)[place[inside] - chunk.start, tokens[inside]]
+            own = None if temperatures is None else temperatures[needed[chunk], None]
+            result[inside] = self._tiled_log_probs(
+                states[needed[chunk]], place[inside] - chunk.start, tokens[inside], own
+            )
         return result
+
+    @property
+    def _tile_logits(self) -> int:
+        return min(self.slice_logits, self.chunk_logits)
+
+    def _tiled_log_probs(
+        self, hidden: Tensor, rows: Tensor, tokens: Tensor, temperatures: Tensor | None
+    ) -> Tensor:
+        """A tile of the vocabulary at a time, so that logits are made and used up inside the cache."""
+        weight, bias, value = self.unembedding.weight, self.unembedding.bias, self.value
+        activations = hidden if value is None else value.activations(hidden)
+        chosen, tops, sums = precise(hidden.new_zeros(len(rows))), [], []
+        for tile in _runs(self.vocabulary, self._tile_logits // len(hidden)):
+            raw = precise(frozen_linear(weight[tile], None if bias is None else bias[tile], hidden))
+            logits = self.transform(raw if value is None else raw.add_(activations @ value.up[tile].T))
+            if temperatures is not None:
+                logits /= temperatures
+            # A token's own tile is the last that starts at or before it.
+            columns = (tokens - tile.start).clamp(0, logits.shape[1] - 1)
+            chosen = torch.where(tokens >= tile.start, logits[rows, columns], chosen)
+            tops.append(logits.amax(-1))
+            sums.append(logits.sub_(tops[-1][:, None]).exp_().sum(-1))
+        top = torch.stack(tops).amax(0)
+        total = (torch.stack(sums) * (torch.stack(tops) - top).exp()).sum(0)
+        return chosen - top[rows] - total.log()[rows]
 
     def transform(self, logits: Tensor) -> Tensor:
         """The model's own scale and cap."""

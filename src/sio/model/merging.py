@@ -48,7 +48,7 @@ def packed_for_decoding(policy: Policy) -> Iterator[None]:
     """
     model = policy.model
     with ExitStack() as stack, parametrize.cached(), torch.no_grad():
-        if has_onednn(model) and 4 * model.num_parameters() < _MOST_PACKED_BYTES:
+        if has_onednn(policy.head.unembedding.weight) and 4 * model.num_parameters() < _MOST_PACKED_BYTES:
             for name, module in model.named_modules():
                 lora = policy.loras.get(name)
                 linear = module if lora is None else lora.get_base_layer()

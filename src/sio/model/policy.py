@@ -20,7 +20,7 @@ from sio.model.adapters import NormOffset, lora_config, norms
 from sio.model.body import Body, relative_error
 from sio.model.config import Adapter
 from sio.model.head import Head, ValueHead
-from sio.model.products import has_onednn, use_onednn
+from sio.model.products import speed_up_products
 
 
 class Policy:
@@ -28,8 +28,7 @@ class Policy:
         # Always in eval mode: with dropout, a prompt would disagree with itself.
         self.model = model.eval().requires_grad_(False)
         self.device: torch.device = model.device
-        if has_onednn(model) and torch.backends.cpu.get_cpu_capability() == "AVX512":
-            use_onednn(model)
+        speed_up_products(model)
         self.body, self.head = Body(model), Head(model)
         tolerance = 1e-3 if model.dtype.itemsize >= 4 else 0.1
         self._check_logits(tolerance)

@@ -1,6 +1,6 @@
-"""Float32 products with frozen weights on a CPU, through oneDNN.
+"""Float32 products with frozen weights on a CPU, by the fastest route.
 
-PyTorch sends them to MKL, which leaves AVX-512 unused on AMD's processors and so runs at under half the rate.
+PyTorch sends them to MKL, which leaves AVX-512 unused on AMD's processors, where oneDNN is twice as fast.
 """
 
 from functools import partial
@@ -10,18 +10,24 @@ import torch
 from torch import Tensor, nn
 
 _SMALLEST_WEIGHT = 2**16  # below it, setting a product up costs more than doing it
+_WIDE_VECTORS = torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
-def has_onednn(model: nn.Module) -> bool:
-    weight = next(model.parameters())
+def has_onednn(weight: Tensor) -> bool:
     return weight.is_cpu and weight.dtype == torch.float32 and torch.backends.mkldnn.is_available()
 
 
-def use_onednn(model: nn.Module) -> None:
+def speed_up_products(model: nn.Module) -> None:
+    """For a model whose weights are all frozen."""
     for module in model.modules():
-        frozen = not any(weight.requires_grad for weight in module.parameters(recurse=False))
-        if type(module) is nn.Linear and frozen and module.weight.numel() >= _SMALLEST_WEIGHT:
+        if type(module) is nn.Linear and _suits_onednn(module.weight):
             vars(module)["forward"] = partial(_forward, module)
+
+
+def frozen_linear(weight: Tensor, bias: Tensor | None, inputs: Tensor) -> Tensor:
+    if _suits_onednn(weight):
+        return _FrozenProduct.apply(weight, bias, inputs)
+    return nn.functional.linear(inputs, weight, bias)
 
 
 def product(weight: Tensor, bias: Tensor | None, inputs: Tensor) -> Tensor:
@@ -29,8 +35,12 @@ def product(weight: Tensor, bias: Tensor | None, inputs: Tensor) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
 
 
+def _suits_onednn(weight: Tensor) -> bool:
+    return _WIDE_VECTORS and has_onednn(weight) and weight.numel() >= _SMALLEST_WEIGHT
+
+
 def _forward(linear: nn.Linear, inputs: Tensor) -> Tensor:
-    return _FrozenProduct.apply(linear.weight, linear.bias, inputs)
+    return frozen_linear(linear.weight, linear.bias, inputs)
 
 
 class _FrozenProduct(torch.autograd.Function):
