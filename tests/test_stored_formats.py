@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 
 import sio
+from sio.evaluation.folder import Evaluation
+from sio.model.source import Source
 
 STORED = sorted((Path(__file__).parent / "stored").iterdir())
 
@@ -27,6 +29,19 @@ def test_a_stored_run_gives_its_stored_evaluation(stored):
         for was, now in zip(old.variants, new.variants, strict=True):
             assert now.prompt == was.prompt
             assert now.probabilities == pytest.approx(was.probabilities, abs=1e-4)
+
+
+def test_a_stored_evaluation_that_was_cut_short_goes_on(stored):
+    whole = Evaluation.load("evaluation")
+    settings = stored / "evaluation" / "evaluation.json"
+    # The fingerprint reads the weights' file times, which a checkout does not keep.
+    settings.write_text(json.dumps(whole.settings | {"model_fingerprint": Source("run").fingerprint()}))
+    records = stored / "evaluation" / "records.jsonl"
+    records.write_text(records.read_text().splitlines(keepends=True)[0])
+    (stored / "evaluation" / "metrics.json").unlink()
+    resumed = sio.evaluate("run", limit=3, variants=2, dtype="float32", out="evaluation")
+    assert resumed.records[0] == whole.records[0]
+    assert [record.question for record in resumed.records] == [record.question for record in whole.records]
 
 
 def test_a_stored_run_exports_and_resumes_from_its_recipe(stored):
