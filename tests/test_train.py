@@ -2,6 +2,7 @@ import math
 
 import pytest
 import torch
+from accelerate import PartialState
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import sio
@@ -124,6 +125,15 @@ def test_tensorboard_gets_the_log_only_when_asked(base, reviews, run, tmp_path):
     ]
     assert [event.step for event in events.Scalars("validation/accuracy")] == [0, 2, 4]
     assert not (run / "tensorboard").exists()
+
+
+def test_wandb_gets_the_log_in_a_process_that_has_not_used_accelerate(base, reviews, tmp_path, monkeypatch):
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    monkeypatch.setattr(PartialState, "_shared_state", {})
+    sio.train(base, data=reviews, shots=3, settings=QUICK, log_with="wandb", out=tmp_path)
+    (events,) = tmp_path.glob("wandb/offline-run-*/*.wandb")
+    assert b"step/loss" in events.read_bytes() and b"validation/accuracy" in events.read_bytes()
 
 
 def test_running_out_of_memory_names_the_setting_to_lower(base, reviews, tmp_path, monkeypatch):

@@ -6,6 +6,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from accelerate import PartialState
 from accelerate.tracking import TensorBoardTracker, WandBTracker
 
 from sio.errors import UserError
@@ -36,6 +37,7 @@ def tracking(names: Sequence[str], folder: Path) -> Iterator[Track]:
 
     with ExitStack() as stack:
         for tracker in trackers:
+            PartialState()  # a tracker's own logging fails without it
             tracker.start()
             stack.callback(tracker.finish)
         yield track
