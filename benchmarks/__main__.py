@@ -1,4 +1,4 @@
-"""python -m benchmarks [NAME ...] [--size cpu|gpu|tiny] [--sst2 FOLDER]"""
+"""python -m benchmarks [NAME ...] [--size cpu|gpu|tiny] [--sst2 FOLDER] [--set FIELD=NUMBER ...]"""
 
 import argparse
 from collections.abc import Callable
@@ -56,8 +56,10 @@ def main() -> None:
     parser.add_argument("names", nargs="*", help="the benchmarks to run; all by default")
     parser.add_argument("--size", choices=SIZES, default="cpu")
     parser.add_argument("--sst2", type=Path, help="a folder with train.jsonl and test.jsonl, for the audit")
+    parser.add_argument("--set", action="append", default=[], help="a count in sizes.py, as in orders=6")
     asked = parser.parse_args()
-    size = replace(SIZES[asked.size], sst2=asked.sst2)
+    counts = {name: int(value) for name, value in (pair.split("=") for pair in asked.set)}
+    size = replace(SIZES[asked.size], sst2=asked.sst2, **counts)
     known = races(size)
     if set(asked.names) - set(known):
         parser.error(f"the benchmarks are {', '.join(known)}")

@@ -15,6 +15,6 @@ def size(tmp_path_factory):
 
 @pytest.mark.parametrize("name", ["iteration", "scoring", "sampling", "objective-16"])
 def test_a_peer_gives_what_sio_gives(size, name):
-    ours, theirs = (contender(size).run() for contender in races(size)[name].values())
+    ours, *others = (contender(size).run() for contender in races(size)[name].values())
     assert len(ours) > 1 and all(ours)
-    assert theirs == pytest.approx(ours, rel=1e-4)
+    assert others and all(theirs == pytest.approx(ours, rel=1e-4) for theirs in others)
