@@ -6,6 +6,7 @@ from sio.evaluation.control import sampling_controls
 from sio.evaluation.guards import collapsed, warnings_for
 from sio.evaluation.intervals import change, estimate, estimate_all
 from sio.evaluation.orders import study_orders
+from sio.evaluation.paper_tables import cases_table
 from sio.evaluation.records import Record, VariantRecord
 
 
@@ -23,6 +24,12 @@ def test_the_papers_table_2():
     before, after = values([record("2", [None, None], "24")]), values([record("2", "22", "22")])
     assert (before["jaccard_distance"], before["accuracy_difference"], before["accuracy"]) == (1, 1, 0.5)
     assert (after["jaccard_distance"], after["accuracy_difference"], after["accuracy"]) == (0, 0, 1)
+
+
+def test_falling_silent_is_not_the_best_case_nor_speaking_up_the_worst():
+    silent, apart, near = record("1", [None], [None]), record("1", "2", "3"), record("1", "12", "1")
+    table = cases_table([(apart, silent), (apart, near), (silent, apart), (near, apart)])
+    assert [row[1:] for row in table if row[0] == "Jaccard distance"] == [["1.00", "0.50"], ["0.50", "1.00"]]
 
 
 def test_each_metric_by_hand():

@@ -32,7 +32,7 @@ def results_table(heading: str, sections: Mapping[str, Pairs]) -> Table:
 
 def cases_table(pairs: Pairs) -> Table:
     """Table 2: the question that gained most in Jaccard distance, and beside it the one that lost most."""
-    ranked = sorted(pairs, key=lambda pair: jaccard_distance(pair[1]) - jaccard_distance(pair[0]))
+    ranked = sorted(pairs, key=lambda pair: _disagreement(pair[1]) - _disagreement(pair[0]))
     table = [["Component", "Before", "After"]]
     for title, pair in {"Best case": ranked[0], "Worst case": ranked[-1]}.items():
         table += [[title, pair[0].question, ""], ["Target", pair[0].target or "", ""]]
@@ -42,3 +42,9 @@ def cases_table(pairs: Pairs) -> Table:
         table.append(["Jaccard distance", *(f"{jaccard_distance(record):.2f}" for record in pair)])
         table.append(["Accuracy difference", *(f"{accuracy_difference(record):.2f}" for record in pair)])
     return table
+
+
+def _disagreement(record: Record) -> float:
+    """Variants with no answer at all have distance 0, but falling silent is no case to show off."""
+    answered = any(answer is not None for variant in record.variants for answer in variant.answers)
+    return jaccard_distance(record) if answered else 1.0
