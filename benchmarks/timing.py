@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from transformers import PreTrainedModel
+from transformers.utils.logging import disable_progress_bar
 
 from benchmarks.sizes import Size
 from sio.model.products import frozen_linear
@@ -38,6 +39,7 @@ class Timing(NamedTuple):
 
 def measure(contender: Callable[[Size], Job], size: Size) -> Timing:
     """The best of up to three runs. A long job runs once."""
+    disable_progress_bar()
     job = contender(size)
     _reset_peak(size)
     before, times = _peak(size), list[float]()
