@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 import sio
 from sio.cli import main
-from sio.model import hardware
+from sio.model import hardware, products
 from sio.progress import log as logger
 
 import tiny
@@ -75,6 +75,15 @@ def plain_hardware():
         patch.setattr(hardware, "_has_bfloat16", lambda device: False)
         patch.setenv("GLOO_SOCKET_IFNAME", LOOPBACK)
         yield
+
+
+@pytest.fixture
+def onednn(monkeypatch):
+    """Tiny weights take the route that real ones take on a CPU with AVX-512."""
+    if not torch.backends.mkldnn.is_available():
+        pytest.skip("PyTorch was built without oneDNN")
+    monkeypatch.setattr(products, "_WIDE_VECTORS", True)
+    monkeypatch.setattr(products, "_SMALLEST_WEIGHT", 0)
 
 
 @pytest.fixture(scope="session")

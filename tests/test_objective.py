@@ -93,6 +93,12 @@ def test_sampled_groups(family, batch_tokens, checkpointing, device):
 
 
 @pytest.mark.parametrize("family", tiny.MAIN_FAMILIES)
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_sampled_groups_through_onednn(family, checkpointing, onednn):
+    test_sampled_groups(family, 20, checkpointing, "cpu")
+
+
+@pytest.mark.parametrize("family", tiny.MAIN_FAMILIES)
 @pytest.mark.parametrize(("batch_tokens", "weights"), [(10_000, "uniform"), (10, "reward_aligned")])
 def test_choice_groups(family, batch_tokens, weights):
     policy, objective = tiny.policy(family), OBJECTIVE.replace(weights=weights)

@@ -71,12 +71,9 @@ def test_checkpointing_recomputes_and_dropout_stays_off(family):
     assert calls == [1]
 
 
-@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="PyTorch was built without oneDNN")
 @pytest.mark.parametrize("bias", [False, True])
-def test_onednn_products_give_the_outputs_and_gradients_of_plain_ones(bias, monkeypatch):
-    monkeypatch.setattr(products, "_WIDE_VECTORS", True)
-    shape = {"hidden_size": 256, "intermediate_size": 320, "mlp_bias": bias, "initializer_range": 0.02}
-    plain = tiny.model("llama", **shape).requires_grad_(False)
+def test_onednn_products_give_the_outputs_and_gradients_of_plain_ones(bias, onednn):
+    plain = tiny.model("llama", mlp_bias=bias).requires_grad_(False)
     for name, tensor in plain.named_parameters():
         if name.endswith("bias"):
             tensor.normal_()
@@ -84,7 +81,7 @@ def test_onednn_products_give_the_outputs_and_gradients_of_plain_ones(bias, monk
     products.speed_up_products(fast)
     for model in (plain, fast):  # as an export does, when it unties the head
         model.lm_head.weight = torch.nn.Parameter(2 * model.lm_head.weight, requires_grad=False)
-    assert sum("forward" in vars(module) for module in fast.modules()) == 7  # six in the MLPs, and the head
+    assert sum("forward" in vars(module) for module in fast.modules()) == 15  # seven a layer, and the head
 
     def results(model):
         embedded = model.model.embed_tokens(torch.tensor([PAIR[0], PAIR[0][::-1]])).requires_grad_()

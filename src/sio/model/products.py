@@ -47,7 +47,7 @@ class _FrozenProduct(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, weight: Tensor, bias: Tensor | None, inputs: Tensor) -> Tensor:
         context.weight = weight
-        return product(weight, bias, inputs)
+        return product(weight, bias, inputs).detach()  # as a view, it could not be changed in place
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[None, None, Tensor]:
