@@ -1,6 +1,7 @@
 """Shared-prefix scores against a plain forward pass."""
 
 import random
+import weakref
 
 import numpy as np
 import pytest
@@ -90,8 +91,21 @@ def test_each_prefix_is_computed_once():
         lambda _, args, __: seen.append(args[0].numel())
     )
     with torch.no_grad():
-        assert len(list(teacher_force(policy.body, [group], 60))) == 5
+        assert len(list(teacher_force(policy.body, [group], 260))) == 5
     assert sum(seen) <= 2 * (100 + 14 * 10)
+
+
+@pytest.mark.parametrize("prompt_tokens", [20, 45, 200])
+def test_the_activations_in_memory_stay_near_the_budget_however_long_the_prompts(prompt_tokens):
+    policy, rng, budget = tiny.policy("llama"), random.Random(0), 100
+    prompts = [(j, *tiny.ids(rng, prompt_tokens - 1)) for j in (4, 5)]
+    group = Group(prompts, [(i, *tiny.ids(rng, 9)) for i in range(4, 18)])
+    mlp, outputs = policy.body.decoder.layers[0].mlp, []
+    # A checkpointed layer lets go of its activations; any other holds them until the way back.
+    mlp.up_proj.register_forward_hook(lambda _, __, output: outputs.append(weakref.ref(output)))
+    for batch in teacher_force(policy.body, [group], budget):
+        assert 0 < sum(alive.shape[1] for output in outputs if (alive := output()) is not None) <= budget
+        batch.hidden.sum().backward()
 
 
 sequences = st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=6).map(tuple), min_size=1, max_size=8)

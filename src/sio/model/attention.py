@@ -4,6 +4,7 @@ The model runs unchanged on one packed row; only this function knows that the ro
 transformers cache is involved, so sliding windows crop nothing and gradient checkpointing drops nothing.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -14,6 +15,7 @@ from transformers import AttentionInterface
 
 from sio.losses.precision import precise
 from sio.model.forest import Forest
+from sio.model.fused import FusedAttention, Queries
 
 IMPLEMENTATION = "sio"
 
@@ -45,33 +47,35 @@ class ForestAttention:
     def __init__(self, forest: Forest, past: KeysValues | None = None, keep: bool = False) -> None:
         self.forest, self.past, self.keep = forest, past, keep
         self.kept: KeysValues = {}
-        self.blocks: dict[int | None, list[tuple[Tensor, Tensor]]] = {}
+        self.blocks: dict[int | None, list[Queries]] = {}
 
     def __call__(self, layer: nn.Module, queries: Tensor, keys_values: Tensor, scoring: Scoring) -> Tensor:
         if self.keep:
             self.kept[layer] = keys_values
         if self.past:
             keys_values = torch.cat([self.past[layer].to(queries.dtype), keys_values], 2)
-        size = 192 if queries.is_cpu else 2048
         if scoring.window not in self.blocks:
-            self.blocks[scoring.window] = [
-                (torch.from_numpy(keys).to(queries.device), _additive(torch.from_numpy(visible), queries))
-                for keys, visible in self.forest.blocks(size, scoring.window)
-            ]
-        outputs = []
-        for block, (seen, mask) in zip(queries.split(size, 2), self.blocks[scoring.window], strict=True):
-            keys, values = keys_values.index_select(2, seen)[:, :, None].expand(
-                -1, -1, block.shape[1], -1, -1
+            self.blocks[scoring.window] = list(self._blocks(scoring.window, queries))
+        blocks = self.blocks[scoring.window]
+        if queries.is_cpu and scoring.softcap is None:
+            return FusedAttention.apply(queries, keys_values, blocks, scoring.scale)
+        return torch.cat([_plain(*b.inputs(queries, keys_values), b.mask, scoring) for b in blocks], 2)
+
+    def _blocks(self, window: int | None, like: Tensor) -> Iterator[Queries]:
+        size = 192 if like.is_cpu else 2048
+        for index, (keys, visible) in enumerate(self.forest.blocks(size, window)):
+            mask = like.new_zeros(visible.shape).masked_fill_(
+                torch.from_numpy(~visible).to(like.device), -torch.inf
             )
-            if scoring.softcap is None:
-                outputs.append(scaled_dot_product_attention(block, keys, values, mask, scale=scoring.scale))
-            else:
-                outputs.append((scoring(block, keys) + mask).softmax(-1).to(values.dtype) @ values)
-        return torch.cat(outputs, 2)
+            yield Queries(
+                slice(index * size, (index + 1) * size), torch.from_numpy(keys).to(like.device), mask
+            )
 
 
-def _additive(visible: Tensor, like: Tensor) -> Tensor:
-    return like.new_zeros(visible.shape).masked_fill_(~visible.to(like.device), -torch.inf)
+def _plain(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scoring: Scoring) -> Tensor:
+    if scoring.softcap is None:
+        return scaled_dot_product_attention(queries, keys, values, mask, scale=scoring.scale)
+    return (scoring(queries, keys) + mask).softmax(-1).to(values.dtype) @ values
 
 
 def _attend(

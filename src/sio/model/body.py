@@ -2,8 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -88,9 +87,23 @@ class Body:
 
     def checkpoint_layers(self) -> None:
         """Recomputes each layer on the way back. Transformers' own switch needs train mode, so dropout."""
-        for layer in self.decoder.modules():
-            if isinstance(layer, GradientCheckpointingLayer):
-                layer.forward = partial(_checkpointed, layer.forward)
+        for layer in self._keeping_layers():
+            layer.forward = _Checkpointed(layer.forward)
+
+    @contextmanager
+    def checkpointing(self) -> Iterator[None]:
+        """The same, only for what runs inside."""
+        forwards = {layer: layer.forward for layer in self._keeping_layers()}
+        self.checkpoint_layers()
+        try:
+            yield
+        finally:
+            for layer, forward in forwards.items():
+                layer.forward = forward
+
+    def _keeping_layers(self) -> list[GradientCheckpointingLayer]:
+        layers = (m for m in self.decoder.modules() if isinstance(m, GradientCheckpointingLayer))
+        return [layer for layer in layers if not isinstance(layer.forward, _Checkpointed)]
 
     def use_own_attention(self) -> None:
         self.shares_prefixes = False
@@ -164,7 +177,10 @@ def relative_error(got: Tensor, expected: Tensor) -> float:
     return float((precise(got) - precise(expected)).norm() / precise(expected).norm())
 
 
-def _checkpointed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    if not torch.is_grad_enabled():
-        return forward(*args, **kwargs)
-    return checkpoint(forward, *args, use_reentrant=False, **kwargs)
+class _Checkpointed(NamedTuple):
+    forward: Callable[..., Any]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return self.forward(*args, **kwargs)
+        return checkpoint(self.forward, *args, use_reentrant=False, **kwargs)

@@ -1,6 +1,7 @@
 """Teacher forcing: each response under every variant of its group, with each prefix computed once."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import chain, pairwise
 from typing import ClassVar, NamedTuple, TypeVar
@@ -40,7 +41,7 @@ class MicroBatch(NamedTuple):
 
 
 def teacher_force(body: Body, groups: Sequence[Group], budget: int) -> Iterator[MicroBatch]:
-    """Yields micro-batches of about `budget` tokens; the same groups always give the same ones.
+    """Yields micro-batches that hold about `budget` tokens' activations; always the same for the same groups.
 
     To train, call backward on each before asking for the next, and run the iterator to its end: that
     is when the gathered gradient goes back through the prompts.
@@ -55,15 +56,23 @@ def teacher_force(body: Body, groups: Sequence[Group], budget: int) -> Iterator[
     def prompts_of(indices: Iterable[int]) -> list[Ids]:
         return [prompt for index in indices for prompt in groups[index].prompts]
 
-    def cost(part: Part) -> int:
-        prompts, responses = groups[part.group].prompts, groups[part.group].responses[part.span]
-        repeated = 0 if body.shares_prefixes else len(responses) * sum(map(len, prompts))
-        return len(prompts) * sum(map(len, responses)) + repeated
+    def units_of(indices: Iterable[int]) -> list[Part]:
+        return [part for index in indices for part in _units(index, groups[index])]
 
-    for indices in _fill(range(len(groups)), lambda chosen: body.cost(prompts_of(chosen)), budget):
-        prefixes = body.prefixes(prompts_of(indices)) if body.shares_prefixes else None
-        units = [part for index in indices for part in _units(index, groups[index])]
-        for parts in _fill(units, lambda chosen: sum(map(cost, chosen)), budget):
+    def cost(parts: Iterable[Part]) -> int:
+        return sum(_cost(body, groups[index].prompts, groups[index].responses[span]) for index, span in parts)
+
+    def need(indices: Sequence[int]) -> int:
+        """The prompts stay in memory beside each micro-batch, which gets at least a quarter of the budget."""
+        return body.cost(prompts_of(indices)) + min(cost(units_of(indices)), budget // 4)
+
+    for indices in _fill(range(len(groups)), need, budget):
+        prefixes, room = None, budget
+        if body.shares_prefixes:
+            with body.checkpointing() if need(indices) > budget else nullcontext():
+                prefixes = body.prefixes(prompts_of(indices))
+            room = max(budget - body.cost(prompts_of(indices)), budget // 4)
+        for parts in _fill(units_of(indices), cost, room):
             yield _run(body, groups, parts, prefixes)
         if prefixes is not None and torch.is_grad_enabled():
             prefixes.backward()
@@ -132,6 +141,11 @@ def flatten(responses: Iterable[Ids], device: torch.device) -> Tensor:
 def sum_by_response(values: Tensor, responses: Sequence[Ids]) -> Tensor:
     """[..., tokens] -> [..., responses]."""
     return torch.stack([piece.sum(-1) for piece in values.split([len(r) for r in responses], -1)], -1)
+
+
+def _cost(body: Body, prompts: Sequence[Ids], responses: Sequence[Ids]) -> int:
+    repeated = 0 if body.shares_prefixes else len(responses) * sum(map(len, prompts))
+    return len(prompts) * sum(map(len, responses)) + repeated
 
 
 def _units(index: int, group: Group) -> list[Part]:
