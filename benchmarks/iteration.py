@@ -1,6 +1,5 @@
 """One training iteration on one question in two orders: sampling, then two epochs."""
 
-from dataclasses import replace
 from tempfile import TemporaryDirectory
 from typing import Any
 
@@ -42,10 +41,6 @@ def ours(size: Size) -> Job:
     answering = ORDERS * size.responses * size.response_tokens * (layers + head)
     # Sampling; then, under each order, the reference and each epoch's two passes.
     return Job(run, reading + answering + (1 + 2 * EPOCHS) * (reading + ORDERS * answering))
-
-
-def _with_checkpointing(size: Size) -> Job:
-    return ours(replace(size, memory=size.memory.replace(checkpointing=True)))
 
 
 def grpo_trainer(size: Size) -> Job:
@@ -109,5 +104,4 @@ def _numbers_as_tokens(vocabulary: int) -> PreTrainedTokenizerFast:
 
 
 def contenders(size: Size) -> Contenders:
-    extra = {} if size.memory.checkpointing else {"sio, with checkpointing": _with_checkpointing}
-    return {"sio": ours, "TRL": grpo_trainer, **extra}
+    return {"sio": ours, "TRL": grpo_trainer}

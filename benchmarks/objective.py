@@ -1,5 +1,6 @@
 """The objective alone, from hidden states to their gradient, under two variants."""
 
+import math
 from functools import partial
 
 import torch
@@ -8,7 +9,6 @@ from transformers import AutoModelForCausalLM, Qwen3Config
 
 from benchmarks.sizes import Size, token_ids
 from benchmarks.timing import Contenders, Job
-from sio.losses import distributional_inconsistency, generalized_jsd
 from sio.model.head import Head, ValueHead
 from sio.model.products import speed_up_products
 from sio.model.scoring import MicroBatch, Part, flatten
@@ -64,23 +64,32 @@ def whole_logits(tokens: int, size: Size) -> Job:
     head, group, hidden = inputs.head, inputs.group, inputs.hidden
     ids = flatten(inputs.responses, hidden.device).expand(VARIANTS, -1)
 
-    def run() -> list[float]:
-        prior, value = head.prior(hidden), inputs.value(hidden)
+    def on_posterior(prior: Tensor, value: Tensor) -> dict[str, Tensor]:
         posterior = (prior + value).log_softmax(-1)
-        reference = head.prior(inputs.reference).log_softmax(-1)
         log_probs = posterior.gather(-1, ids[..., None]).view(VARIANTS, RESPONSES, -1).sum(-1).cpu().double()
         group.old = log_probs.detach()
-        terms: dict[str, Tensor] = {
-            "gspo": group.policy_terms(slice(None), log_probs, OBJECTIVE).gspo,
-            "di": distributional_inconsistency(prior.log_softmax(-1), reference).mean(),
-            "si": generalized_jsd(posterior).mean(),
-            "l2": value.square().sum(-1).mean(),
-        }
-        loss = OBJECTIVE.total(terms)
-        loss.backward()
-        return [loss.item(), *inputs.gradient_norms()]
+        gspo = group.policy_terms(slice(None), log_probs, OBJECTIVE).gspo
+        return {"gspo": gspo, "si": _kl_to_mixture(posterior, posterior), "l2": value.square().sum(-1).mean()}
+
+    def on_prior(prior: Tensor, value: Tensor) -> dict[str, Tensor]:
+        return {"di": _kl_to_mixture(prior.log_softmax(-1), head.prior(inputs.reference).log_softmax(-1))}
+
+    def run() -> list[float]:
+        logits = head.prior(hidden), inputs.value(hidden)
+        leaves, total = [tensor.detach().requires_grad_() for tensor in logits], 0.0
+        for terms in (on_posterior, on_prior):  # one graph at a time, or it takes over 11 GB
+            loss = OBJECTIVE.total(terms(*leaves))
+            loss.backward()
+            total += loss.item()
+        torch.autograd.backward(logits, [leaf.grad for leaf in leaves])
+        return [total, *inputs.gradient_norms()]
 
     return Job(run, returned_bytes=hidden.nbytes + inputs.value.up.nbytes)
+
+
+def _kl_to_mixture(log_probs: Tensor, mixed: Tensor) -> Tensor:
+    mixture = mixed.logsumexp(0) - math.log(VARIANTS)
+    return (log_probs.exp() * (log_probs - mixture)).sum(-1).mean()
 
 
 def liger(tokens: int, size: Size) -> Job:

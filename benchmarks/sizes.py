@@ -40,9 +40,9 @@ class Size:
     responses: int = 14
     """To each prompt."""
     response_tokens: int = 96
-    peer_rows: int = 2
+    peer_rows: int = 1
     """Sequences in one of a peer's training passes."""
-    peer_audit_rows: int = 8
+    peer_audit_rows: int = 2
     orders: int = 24
     questions: int = 200
     objective_tokens: tuple[int, ...] = (512, 2048, 20_480)
@@ -68,6 +68,7 @@ SIZES = {
         prompt_tokens=2048,
         responses=16,
         response_tokens=4096,
+        peer_rows=2,
         peer_audit_rows=128,
     ),
     "tiny": Size(

@@ -23,7 +23,7 @@ class Memory(Settings):
     """None of these changes a result beyond rounding, so a run may resume with others."""
 
     batch_tokens: int = Field(2048, ge=1)
-    """Tokens in one forward pass."""
+    """Tokens whose activations are in memory at once."""
     checkpointing: bool = False
     """Recompute each layer's activations on the way back."""
     reference_gb: float = Field(4.0, ge=0)
