@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 
-from sio.model import products
+from sio.model import hardware, products
 from sio.model.policy import Policy
 
 import tiny
@@ -90,3 +90,18 @@ def test_onednn_products_give_the_outputs_and_gradients_of_plain_ones(bias, oned
         return output, embedded.grad
 
     torch.testing.assert_close(results(fast), results(plain), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "features", "gains"),
+    [
+        ("Intel Xeon", ["avx512_bf16", "amx_bf16"], True),
+        ("Intel Xeon", ["avx512_bf16"], False),
+        ("AMD EPYC", ["avx512_bf16"], True),
+        ("AMD EPYC", ["avx2"], False),
+    ],
+)
+def test_a_cpu_gets_bfloat16_only_where_it_is_faster(name, features, gains):
+    cpu = {key: value for key, value in torch.cpu.get_capabilities().items() if isinstance(value, str)}
+    assert "cpu_name" in cpu
+    assert hardware._gains_from_bfloat16(cpu | {"cpu_name": name} | dict.fromkeys(features, True)) is gains

@@ -1,8 +1,8 @@
 """Which device and dtype a model runs in, and what to say when it does not fit."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import get_args
+from typing import Any, get_args
 
 import torch
 
@@ -18,7 +18,7 @@ def choose_device(name: str) -> torch.device:
 
 
 def choose_dtype(name: Dtype, device: torch.device) -> torch.dtype:
-    """bfloat16 where the hardware multiplies it natively. Emulated, it is far slower than float32."""
+    """bfloat16 where the hardware multiplies it faster. Emulated, it is far slower than float32."""
     if name == "auto":
         return torch.bfloat16 if _has_bfloat16(device) else torch.float32
     if name not in get_args(Dtype):
@@ -33,7 +33,12 @@ def _best_device() -> str:
 def _has_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    return device.type == "cpu" and _gains_from_bfloat16(torch.cpu.get_capabilities())
+
+
+def _gains_from_bfloat16(cpu: Mapping[str, Any]) -> bool:
+    """Without AMX, Intel's bfloat16 instructions run at half the rate of its float32 ones."""
+    return bool(cpu.get("amx_bf16") or (cpu.get("avx512_bf16") and "Intel" not in cpu["cpu_name"]))
 
 
 @contextmanager
