@@ -9,6 +9,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from sio.model.attention import ForestAttention, Scoring, _plain
 from sio.model.forest import Branch, Forest, packed_size
 from sio.model.scoring import Group, label_log_probs, self_inconsistency, teacher_force
 
@@ -129,3 +130,20 @@ def test_a_token_sees_exactly_its_own_sequence(prefixes, suffixes, block_size, w
         for position in range(len(branch.prefix), len(branch.prefix + branch.tokens)):
             history = (branch.prefix + branch.tokens)[: position + 1]
             assert seen[forest.paths[branch][position] - forest.offset] == history[-(window or 99) :]
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-12), (torch.bfloat16, 0.02)])
+@pytest.mark.parametrize("window", [None, 50])
+def test_fused_attention_on_a_cpu_matches_the_blocks_that_a_gpu_runs(dtype, tolerance, window):
+    rng, seeded = random.Random(0), torch.Generator().manual_seed(0)
+    stem = tiny.ids(rng, 150)
+    forest = Forest(Branch((), stem + tiny.ids(rng, 70)) for _ in range(5))
+    queries, keys_values, slope = torch.randn(3, 2, 2, len(forest.tokens), 8, generator=seeded, dtype=dtype)
+    inputs, scoring = (queries.requires_grad_(), keys_values.requires_grad_()), Scoring(0.3, window, None)
+    attention = ForestAttention(forest)
+    fused = attention(None, *inputs, scoring)
+    assert len(attention.blocks[window]) == 3
+    plain = torch.cat([_plain(*b.inputs(*inputs), b.mask, scoring) for b in attention.blocks[window]], 2)
+    got, expected = ([output, *torch.autograd.grad(output, inputs, slope)] for output in (fused, plain))
+    for one, other in zip(got, expected, strict=True):
+        assert (one - other).norm() < tolerance * other.norm()
