@@ -48,7 +48,9 @@ class Inputs:
 
 def ours(tokens: int, size: Size) -> Job:
     inputs = Inputs(tokens, size)
-    batch = MicroBatch([Part(0, slice(0, RESPONSES))], inputs.responses, inputs.hidden)
+    # Not a leaf, as in training. A leaf would be given a second copy of its gradient.
+    hidden = inputs.hidden.view_as(inputs.hidden)
+    batch = MicroBatch([Part(0, slice(0, RESPONSES))], inputs.responses, hidden)
 
     def run() -> list[float]:
         objective = MicroBatchObjective(inputs.head, [inputs.group], batch, OBJECTIVE)
