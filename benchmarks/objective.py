@@ -70,7 +70,7 @@ def whole_logits(tokens: int, size: Size) -> Job:
         posterior = (prior + value).log_softmax(-1)
         log_probs = posterior.gather(-1, ids[..., None]).view(VARIANTS, RESPONSES, -1).sum(-1).cpu().double()
         group.old = log_probs.detach()
-        gspo = group.policy_terms(slice(None), log_probs, OBJECTIVE).gspo
+        gspo = group.policy_terms(slice(None), log_probs, OBJECTIVE)["gspo"]
         return {"gspo": gspo, "si": _kl_to_mixture(posterior, posterior), "l2": value.square().sum(-1).mean()}
 
     def on_prior(prior: Tensor, value: Tensor) -> dict[str, Tensor]:

@@ -22,6 +22,7 @@ torch.set_num_threads(1)  # tiny tensors gain nothing from more
 
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+DEVICES = ["cpu", pytest.param("cuda", marks=NEEDS_GPU)]
 QUICK = {"rollout.iterations": 4, "rollout.questions": 4, "validation.questions": 8, "validation.every": 2}
 QUICK_GENERATION = QUICK | {
     "rollout.iterations": 2,

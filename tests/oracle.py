@@ -61,6 +61,11 @@ class Oracle:
             loss += weight[:, c].sum() * self._token_terms(old, prompts, label, float(advantage), objective)
         return loss
 
+    def gold_loss(self, prompts, gold, objective):
+        losses = [-self.log_prob(prompt, gold) / len(gold) for prompt in prompts]
+        loss = max(losses) if objective.worst_order else sum(losses) / len(losses)
+        return objective.sft * loss + self._token_terms(self, prompts, gold, 0, objective)
+
     def label_log_probs(self, prompts, labels):
         return torch.stack(
             [torch.stack([self.log_prob(prompt, label) for label in labels]) for prompt in prompts]

@@ -9,11 +9,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from sio.losses import distributional_inconsistency, generalized_jsd
 from sio.model.config import Memory
 from sio.training.batch import Batch
-from sio.training.groups import ChoiceGroup, SampledGroup
+from sio.training.groups import ChoiceGroup, GoldGroup, SampledGroup
 from sio.training.recipe import Objective
 
 import tiny
-from conftest import NEEDS_GPU
+from conftest import DEVICES, NEEDS_GPU
 from oracle import Oracle, kl
 
 OBJECTIVE = Objective(
@@ -100,8 +100,9 @@ def test_sampled_groups_through_onednn(family, checkpointing, onednn):
 
 @pytest.mark.parametrize("family", tiny.MAIN_FAMILIES)
 @pytest.mark.parametrize(("batch_tokens", "weights"), [(10_000, "uniform"), (10, "reward_aligned")])
-def test_choice_groups(family, batch_tokens, weights):
-    policy, objective = tiny.policy(family), OBJECTIVE.replace(weights=weights)
+@pytest.mark.parametrize("device", DEVICES)
+def test_choice_groups(family, batch_tokens, weights, device):
+    policy, objective = tiny.policy(family, device=device), OBJECTIVE.replace(weights=weights)
     policy.head.chunk_logits = 2 * 3 * tiny.VOCABULARY
     cases = [(prompts, gold) for gold, (prompts, _) in enumerate(sampled_specs())]
     groups = [ChoiceGroup(prompts, LABELS, gold, 0.25) for prompts, gold in cases]
@@ -111,6 +112,21 @@ def test_choice_groups(family, batch_tokens, weights):
         sum(oracle.choice_loss(old, prompts, LABELS, gold, 0.25, objective) for prompts, gold in cases) / 2
     )
     assert_matches(loss, gradients, expected, oracle)
+
+
+@pytest.mark.parametrize("worst_order", [False, True])
+@pytest.mark.parametrize(("variants", "batch_tokens"), [(1, 10_000), (2, 10)])
+@pytest.mark.parametrize("device", DEVICES)
+def test_gold_groups(variants, batch_tokens, worst_order, device):
+    policy, objective = (
+        tiny.policy("gemma3", device=device),
+        OBJECTIVE.replace(gspo=0, sft=1.4, worst_order=worst_order),
+    )
+    cases = [(prompts[:variants], members[0][0]) for prompts, members in sampled_specs()]
+    batch = Batch(policy, [GoldGroup(*case) for case in cases], objective, Memory(batch_tokens=batch_tokens))
+    loss, _, gradients = gradients_of(policy, batch, objective)
+    oracle = Oracle("gemma3", policy)
+    assert_matches(loss, gradients, sum(oracle.gold_loss(*case, objective) for case in cases) / 2, oracle)
 
 
 @pytest.mark.parametrize("family", ["gemma2", "granite"])

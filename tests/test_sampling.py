@@ -13,6 +13,7 @@ from sio.tasks.dataset import load_task
 from sio.tasks.spec import Task
 
 import tiny
+from conftest import DEVICES
 from oracle import Oracle
 
 
@@ -38,9 +39,10 @@ def plain_sample(oracle, codec, prompt, temperature, seed, limit):
 
 
 @pytest.mark.parametrize("family", [*tiny.MAIN_FAMILIES, "gemma2", *tiny.UNSHARED])
+@pytest.mark.parametrize("device", DEVICES)
 @torch.no_grad()
-def test_responses_match_a_plain_loop_however_they_are_batched(family, codec):
-    policy = tiny.policy(family)
+def test_responses_match_a_plain_loop_however_they_are_batched(family, device, codec):
+    policy = tiny.policy(family, device=device)
     policy.model.generation_config.update(top_k=1, do_sample=True, repetition_penalty=5.0)  # must not apply
     oracle = Oracle(family, policy)
     expected = [
@@ -56,9 +58,10 @@ def test_responses_match_a_plain_loop_however_they_are_batched(family, codec):
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3"])
+@pytest.mark.parametrize("device", DEVICES)
 @torch.no_grad()
-def test_many_prompts_of_uneven_length_thin_out_together(family, codec):
-    policy, rng = tiny.policy(family), random.Random(1)
+def test_many_prompts_of_uneven_length_thin_out_together(family, device, codec):
+    policy, rng = tiny.policy(family, device=device), random.Random(1)
     many = [Request(tiny.ids(rng, 2 + 3 * n), [1.0] * n, range(10 * n, 11 * n)) for n in range(1, 5)]
     oracle = Oracle(family, policy)
     expected = [[plain_sample(oracle, codec, r.prompt, 1.0, seed, 20) for seed in r.seeds] for r in many]

@@ -14,6 +14,7 @@ from sio.model.forest import Branch, Forest, packed_size
 from sio.model.scoring import Group, label_log_probs, self_inconsistency, teacher_force
 
 import tiny
+from conftest import DEVICES
 from oracle import Oracle, jsd
 
 
@@ -29,8 +30,9 @@ def make_groups(prompt_length=20):
 
 
 @pytest.mark.parametrize("family", tiny.CONFIGS)
-def test_every_view_matches_a_plain_forward(family):
-    policy, groups = tiny.policy(family), make_groups()
+@pytest.mark.parametrize("device", DEVICES)
+def test_every_view_matches_a_plain_forward(family, device):
+    policy, groups = tiny.policy(family, device=device), make_groups()
     oracle = Oracle(family, policy)
     assert policy.body.shares_prefixes == (family not in tiny.UNSHARED)
 
@@ -50,13 +52,14 @@ def test_every_view_matches_a_plain_forward(family):
                 reference = policy.head.prior(hidden(budget))
             views = [reference, policy.head.prior(hidden(budget)), policy.head.posterior(hidden(budget))]
             for got, wanted in zip(views, expected, strict=True):
-                torch.testing.assert_close(got.double(), wanted, atol=2e-4, rtol=0)
+                torch.testing.assert_close(got.cpu().double(), wanted, atol=2e-4, rtol=0)
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3"])
 @pytest.mark.parametrize("budget", [10_000, 50])
-def test_self_inconsistency_of_prompts_that_span_several_attention_blocks(family, budget):
-    policy, groups = tiny.policy(family), make_groups(prompt_length=230)
+@pytest.mark.parametrize("device", DEVICES)
+def test_self_inconsistency_of_prompts_that_span_several_attention_blocks(family, budget, device):
+    policy, groups = tiny.policy(family, device=device), make_groups(prompt_length=230)
     oracle = Oracle(family, policy)
     policy.head.chunk_logits = 5 * tiny.VOCABULARY
 

@@ -15,7 +15,7 @@ from sio.training.recipe import Optimizer
 from sio.training.schedule import learning_rate
 from sio.training.validation import best, regressions
 
-from conftest import NEEDS_GPU, QUICK, QUICK_GENERATION, log, review_rows, weights, write_rows
+from conftest import DEVICES, QUICK, QUICK_GENERATION, log, review_rows, weights, write_rows
 
 
 def test_reward_goes_up(base, tmp_path):
@@ -54,7 +54,7 @@ def test_without_labels_there_is_no_value_head_and_no_target_is_read(base, tmp_p
     assert sum(divergences[-5:]) < sum(divergences[:5]) / 2
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=NEEDS_GPU)])
+@pytest.mark.parametrize("device", DEVICES)
 def test_bfloat16_trains_and_samples(base, sums, tmp_path, device):
     run = sio.train(
         base, data=sums, shots=2, dtype="bfloat16", device=device, settings=QUICK_GENERATION, out=tmp_path
@@ -172,3 +172,46 @@ def test_the_best_checkpoint_is_consistent_but_not_at_accuracys_cost():
     assert best([result(1, None, 0.01), result(2, None, 0.02), result(3, None, 0, True)])["iteration"] == 2
     assert regressions(base, trained[1]) == []
     assert len(regressions(base, result(1, 0.5, 0.06, collapsed=True))) == 3
+
+
+@pytest.mark.parametrize("recipe", ["sft", "sft-si"])
+def test_fine_tuning_learns_the_labels_and_resumes_between_epochs(
+    base, reviews, tmp_path, monkeypatch, recipe
+):
+    settings = {"rollout.iterations": 30, "optimizer.epochs": 2, "optimizer.learning_rate": 0.01}
+    options = {"recipe": recipe, "data": reviews, "shots": 3, "settings": settings}
+    run = sio.train(base, **options, out=tmp_path / "unbroken")
+    assert run.before["accuracy"] < 0.7 and run.after["accuracy"] > 0.95
+    backward, calls = Batch.backward, iter(range(99))
+
+    def interrupted(*args, **kwargs):
+        if next(calls) == 3:
+            raise KeyboardInterrupt
+        return backward(*args, **kwargs)
+
+    monkeypatch.setattr(Batch, "backward", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        sio.train(base, **options, out=tmp_path / "resumed")
+    sio.train(base, **options, out=tmp_path / "resumed")
+    torch.testing.assert_close(weights(tmp_path / "resumed"), weights(run.folder), atol=0, rtol=0)
+
+
+def test_fine_tuning_on_a_generation_task_samples_nothing(base, sums, tmp_path):
+    settings = QUICK_GENERATION | {"rollout.iterations": 6, "optimizer.learning_rate": 0.01}
+    sio.train(base, recipe="sft", data=sums, shots=2, settings=settings, out=tmp_path)
+    steps = log(tmp_path, "step")
+    assert steps[-1]["sft"] < 0.7 * steps[0]["sft"]
+    assert not any({"reward", "discarded"} & line.keys() for line in steps + log(tmp_path, "iteration"))
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"recipe": "sft", "no_labels": True}, "cannot go with --no-labels"),
+        ({"recipe": "sft", "settings": {"objective.gspo": 1}}, "takes the place of gspo"),
+        ({"recipe": "sio", "variants": 1}, "variants must be 2 or more"),
+    ],
+)
+def test_settings_that_contradict_each_other_are_refused(base, reviews, options, cause):
+    with pytest.raises(UserError, match=cause):
+        sio.train(base, data=reviews, dry_run=True, **options)

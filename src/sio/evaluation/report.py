@@ -18,6 +18,7 @@ _CURVES = {
     "Self-Inconsistency, training": ("step", "si"),
     "Self-Inconsistency, validation": ("validation", "self_inconsistency"),
     "Mean reward, training": ("step", "reward"),
+    "Cross-entropy, training": ("step", "sft"),
     "Accuracy, validation": ("validation", "accuracy"),
     "Accuracy reward, sampled": ("iteration", "accuracy_reward"),
     "Format reward, sampled": ("iteration", "format_reward"),

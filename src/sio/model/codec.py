@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from copy import copy
 from datetime import date
 from functools import cache
 from typing import NamedTuple
@@ -40,6 +41,11 @@ class Item(NamedTuple):
     labels: list[Ids]
     """In a choice task, the responses to choose from."""
 
+    def gold(self) -> Ids:
+        """The response that the data gives, with its terminator."""
+        assert self.question.solution is not None
+        return self.codec.response(self.question.solution)
+
 
 class Codec:
     def __init__(self, source: Source, data: TaskData) -> None:
@@ -73,6 +79,12 @@ class Codec:
             Variant(self.render(prompt), ids, order, prompt) for ids, (order, prompt) in found.items()
         ]
         return Item(self, question, variants, digest(*draw), labels)
+
+    def relabelled(self, data: TaskData) -> "Codec":
+        """For the same task under other labels."""
+        other = copy(self)
+        other.data, other.labels = data, self._distinct(data.task.labels or (), "Two labels")
+        return other
 
     def check_fits(self, question: Question, prompt: int, response: int) -> None:
         if self.context is not None and prompt + response > self.context:

@@ -7,6 +7,7 @@ its lean, so their mean log-probs measure it, and no target is needed.
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor
@@ -17,10 +18,12 @@ from sio.model.policy import Policy
 from sio.model.scoring import Group, response_log_probs
 
 
-def calibrated_references(policy: Policy, items: Sequence[Item], budget: int) -> list[Tensor]:
+def calibrated_references(
+    policy: Policy, items: Sequence[Item], budget: int, moving: bool = False
+) -> list[Tensor]:
     """For each of this process's items, [N, labels]. Every process must call it."""
     groups = [Group([variant.ids for variant in item.variants], item.labels) for item in items]
-    with policy.reference():
+    with nullcontext() if moving else policy.reference():
         scores = [own.double() for own in response_log_probs(policy, groups, budget)] if groups else []
     peers: dict[str, list[Tensor]] = defaultdict(list)
     for draw, own in distributed.gather(zip([item.draw for item in items], scores, strict=True)):

@@ -1,11 +1,11 @@
-"""The two kinds of group. They differ in how responses arise, and so in how GSPO weighs them.
+"""The kinds of group. They differ in how responses arise, and so in how the policy terms weigh them.
 
 Each method takes the slice of responses that a micro-batch holds, and log-probs of shape [N, responses].
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,14 +17,8 @@ from sio.model.forest import Ids
 from sio.model.scoring import Group
 from sio.training.recipe import Objective
 
-
-class PolicyTerms(NamedTuple):
-    """What depends on whole responses' log-probs. Over a group's slices, each sums to the group's value."""
-
-    gspo: Tensor
-    clipped: Tensor
-    off_label: Tensor
-    calibrated_di: Tensor
+PolicyTerms = dict[str, Tensor]
+"""What depends on whole responses' log-probs. Over a group's slices, each sums to the group's value."""
 
 
 class TrainingGroup(Group, ABC):
@@ -76,8 +70,7 @@ class SampledGroup(TrainingGroup):
     def policy_terms(self, span: slice, log_probs: Tensor, objective: Objective) -> PolicyTerms:
         change = ((log_probs - self.old[:, span]) * self.scored[:, span]).sum(0)
         ratio = sequence_ratio(change, self.lengths[span])
-        gspo, clipped = _weighted_gspo(ratio, self.advantages()[span], self.shares()[span], objective)
-        return PolicyTerms(gspo, clipped, torch.zeros_like(gspo), torch.zeros_like(gspo))
+        return _policy_terms(ratio, self.advantages()[span], self.shares()[span], objective)
 
 
 class ChoiceGroup(TrainingGroup):
@@ -111,21 +104,44 @@ class ChoiceGroup(TrainingGroup):
     def policy_terms(self, span: slice, log_probs: Tensor, objective: Objective) -> PolicyTerms:
         among_labels = log_probs.log_softmax(-1)
         ratio = (among_labels - self.old.log_softmax(-1)).exp()
-        gspo, clipped = _weighted_gspo(ratio, self.advantages(), self._weights(), objective)
-        di = torch.zeros_like(gspo)
+        terms = _policy_terms(ratio, self.advantages(), self._weights(), objective)
+        terms["off_label"] = off_label_loss(log_probs)
         if self.calibrated_reference is not None:
-            di = distributional_inconsistency(among_labels, self.calibrated_reference)
-        return PolicyTerms(gspo, clipped, off_label_loss(log_probs), di)
+            mixture = (objective.sharpen * self.calibrated_reference.logsumexp(0)).log_softmax(-1)
+            if objective.forward_kl:
+                terms["calibrated_di"] = (mixture.exp() * (mixture - among_labels)).sum(-1).mean()
+            else:
+                terms["calibrated_di"] = distributional_inconsistency(among_labels, mixture.expand_as(ratio))
+        return terms
 
     def _weights(self) -> Tensor:
         """[N, labels]. Replay keeps a gradient on a gold label that the model has all but ruled out."""
         return torch.lerp(self.old.softmax(-1), self.correct, self.gold_share) / len(self.prompts)
 
 
+class GoldGroup(TrainingGroup):
+    """The gold response alone, under every variant: supervised fine-tuning."""
+
+    def __init__(self, prompts: Sequence[Ids], gold: Ids) -> None:
+        super().__init__(prompts, [gold], [1.0])
+        self.supervised = True  # tells a stored group's kind
+        self.temperatures = torch.ones_like(self.rewards)
+        self.scored = torch.ones_like(self.old, dtype=torch.bool)
+
+    def shares(self) -> Tensor:
+        return torch.ones_like(self.rewards)
+
+    def policy_terms(self, span: slice, log_probs: Tensor, objective: Objective) -> PolicyTerms:
+        losses = -log_probs / self.lengths
+        return {"sft": losses.max() if objective.worst_order else losses.mean()}
+
+
 def restore_group(stored: Mapping[str, Any]) -> TrainingGroup:
     prompts, responses = ([tuple(ids) for ids in stored[name]] for name in ("prompts", "responses"))
     group: TrainingGroup
-    if "gold" in stored:
+    if "supervised" in stored:
+        group = GoldGroup(prompts, *responses)
+    elif "gold" in stored:
         group = ChoiceGroup(prompts, responses, stored["gold"], stored["gold_share"], stored["rewards"])
     else:
         drawn_under = [column.index(True) for column in zip(*stored["scored"], strict=True)]
@@ -136,8 +152,9 @@ def restore_group(stored: Mapping[str, Any]) -> TrainingGroup:
     return group
 
 
-def _weighted_gspo(
-    ratio: Tensor, advantages: Tensor, weights: Tensor, objective: Objective
-) -> tuple[Tensor, Tensor]:
+def _policy_terms(ratio: Tensor, advantages: Tensor, weights: Tensor, objective: Objective) -> PolicyTerms:
     surrogate = clipped_surrogate(ratio, advantages, objective.clip_low, objective.clip_high)
-    return -(weights * surrogate).sum(), (weights * (surrogate < ratio * advantages)).sum()
+    gspo, clipped = -(weights * surrogate).sum(), (weights * (surrogate < ratio * advantages)).sum()
+    return {"gspo": gspo, "clipped": clipped} | dict.fromkeys(
+        ("off_label", "calibrated_di"), gspo.new_zeros(())
+    )

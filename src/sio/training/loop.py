@@ -125,7 +125,8 @@ class Trainer:
             log.warning("Skipped a step: all its responses were cut off. Raise rollout.max_new_tokens.")
             return None
         own = batch.backward(scale=1 / groups)
-        own.update({"reward": sum((g.shares() @ g.rewards).item() for g in batch.groups) / groups})
+        if not self.recipe.objective.sft:
+            own.update({"reward": sum((g.shares() @ g.rewards).item() for g in batch.groups) / groups})
         terms: Counter[str] = Counter()
         for part in distributed.gather([own]):
             terms.update(part)

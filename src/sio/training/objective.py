@@ -70,9 +70,9 @@ class MicroBatchObjective:
         for (group, span), scores in zip(self.parts, self.log_probs, strict=True):
             log_probs = scores.clone().requires_grad_()
             terms = group.policy_terms(span, log_probs, self.objective)
-            loss = scale * self.objective.total(terms._asdict())
+            loss = scale * self.objective.total(terms)
             slopes += torch.autograd.grad(loss, log_probs)
-            totals.update({name: scale * term.item() for name, term in terms._asdict().items()})
+            totals.update({name: scale * term.item() for name, term in terms.items()})
         return totals, slopes
 
     def _score(self, wanted: Tensor, temperatures: Tensor | None) -> Sequence[Tensor]:

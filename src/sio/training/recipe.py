@@ -23,7 +23,9 @@ class Rollout(Settings):
     """From each task, in each iteration."""
     questions_per_draw: int = Field(8, ge=1)
     """How many questions share one draw of demonstrations, and so the cost of reading it."""
-    variants: int = Field(2, ge=2)
+    variants: int = Field(2, ge=1)
+    relabel: Literal["shuffle", "rename"] | None = None
+    """In a choice task, each draw deals the labels out anew, or swaps them for unrelated words."""
     samples: int = Field(14, ge=1)
     """Responses drawn under each variant, in a generation task."""
     temperatures: tuple[float, float] = (0.8, 1.2)
@@ -57,10 +59,20 @@ class Objective(Settings):
     di: float = Field(0.1, ge=0)
     si: float = Field(3.0, ge=0)
     l2: float = Field(5e-6, ge=0)
+    sft: float = Field(0.0, ge=0)
+    """The weight on the gold response's cross-entropy, in place of GSPO. Nothing is then sampled."""
+    worst_order: bool = False
+    """Take `sft` under the variant where it is highest, and not the mean over variants."""
     off_label: float = Field(0.1, ge=0)
     """In a choice task, the weight on -log P(any label)."""
     calibrated_di: float = Field(0.0, ge=0)
     """In a choice task, the weight on DI over the labels, against the reference less its lean to a label."""
+    forward_kl: bool = False
+    """`calibrated_di` is KL(mixture || policy), and not the reverse."""
+    sharpen: float = Field(1.0, gt=0)
+    """The power that `calibrated_di`'s mixture is raised to."""
+    moving_reference: bool = False
+    """`calibrated_di`'s reference is the policy at each rollout, and not the base model."""
     token_loss: Function | None = None
     """One more loss, with a value for each response token."""
     extra: float = Field(1.0, ge=0)
@@ -78,7 +90,7 @@ class Objective(Settings):
         """The weighted sum of those terms that are present."""
         return sum(
             getattr(self, name) * terms[name]
-            for name in ("gspo", "di", "si", "l2", "off_label", "calibrated_di", "extra")
+            for name in ("gspo", "sft", "di", "si", "l2", "off_label", "calibrated_di", "extra")
             if name in terms
         )
 
@@ -133,10 +145,15 @@ class Recipe(Settings):
     @model_validator(mode="after")
     def _coherent(self) -> Self:
         objective = self.objective
-        if not any(
-            (objective.gspo, objective.di, objective.si, objective.calibrated_di, objective.token_loss)
-        ):
+        others = (objective.sft, objective.calibrated_di, objective.token_loss)
+        if not any((objective.gspo, objective.di, objective.si, *others)):
             raise ValueError("With gspo, di and si all zero, there is nothing to train")
+        if objective.sft and (objective.gspo or objective.calibrated_di):
+            raise ValueError("objective.sft takes the place of gspo and calibrated_di: set those to 0")
+        if objective.sft and not self.use_labels:
+            raise ValueError("objective.sft trains on the targets, so it cannot go with --no-labels")
+        if objective.si and self.rollout.variants < 2:
+            raise ValueError("objective.si compares variants, so rollout.variants must be 2 or more")
         if objective.calibrated_di and min(self.rollout.questions, self.rollout.questions_per_draw) < 2:
             raise ValueError("calibrated_di needs rollout.questions and questions_per_draw of 2 or more")
         return self

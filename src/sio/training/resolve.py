@@ -49,7 +49,7 @@ def resolve(
         recipe = recipe.replace(objective={"gspo": 0.0})
     if recipe.rollout.rewards and not recipe.objective.gspo:
         raise UserError("rollout.rewards would have no effect: GSPO is off under --no-labels or gspo = 0.")
-    if not recipe.objective.gspo:
+    if not (recipe.objective.gspo or recipe.objective.sft):
         # Without a reward nothing anchors z_v, and it would reach SI = 0 by always giving one answer.
         recipe = recipe.replace(adapter={"value_head": False})
     loaded = [_select(data, recipe) for data in loaded]

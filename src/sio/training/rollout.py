@@ -15,7 +15,7 @@ from sio.sampling import Request, Response, Sampler
 from sio.seeds import seed_of
 from sio.tasks.answers import Grade
 from sio.training.calibration import calibrated_references
-from sio.training.groups import ChoiceGroup, SampledGroup, TrainingGroup
+from sio.training.groups import ChoiceGroup, GoldGroup, SampledGroup, TrainingGroup
 from sio.training.recipe import Recipe
 from sio.training.replay import Replay
 from sio.training.rewards import users_rewards
@@ -43,6 +43,10 @@ class Roller:
             for number, batch in enumerate(batches)
             for position, item in distributed.shard(list(enumerate(batch)))
         ]
+        if self.recipe.objective.sft:
+            return [
+                [_gold_group(item) for at, _, item in own if at == number] for number in range(len(batches))
+            ]
         items = [item for *_, item in own]
         drawn = self._sample(items)
         choices = iter(self._choice_groups([item for index, item in enumerate(items) if index not in drawn]))
@@ -89,7 +93,9 @@ class Roller:
     def _choice_groups(self, items: Sequence[Item]) -> list[ChoiceGroup]:
         groups = [self._choice_group(item) for item in items]
         if self.recipe.objective.calibrated_di:
-            references = calibrated_references(self.policy, items, self.recipe.memory.batch_tokens)
+            references = calibrated_references(
+                self.policy, items, self.recipe.memory.batch_tokens, self.recipe.objective.moving_reference
+            )
             for group, reference in zip(groups, references, strict=True):
                 group.calibrated_reference = reference
         return groups
@@ -137,3 +143,7 @@ class Roller:
 
     def _reward(self, graded: Grade) -> float:
         return self.settings.accuracy_reward * graded.correct + self.settings.format_reward * graded.formatted
+
+
+def _gold_group(item: Item) -> GoldGroup:
+    return GoldGroup([variant.ids for variant in item.variants], item.gold())

@@ -1,0 +1,64 @@
+"""Doing one job: training to the budget, unless that run is at hand, and then the exam."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from sio.model.codec import Codec
+from sio.model.hardware import choose_device
+from sio.model.source import Source
+from sio.storage import read_jsonl
+from sio.tasks.dataset import load_task
+from sio.tasks.spec import Task, anchored
+from sio.training.folder import METRICS, STATE
+from sio.training.resolve import resolve
+from sio.training.schedule import Schedule
+from sio.training.train import train
+from study.budget import iterations_within
+from study.exams import examine
+from study.plan import Job
+from study.results import Cost, Result
+
+# The exam comes after the last step, so a run's own validation is kept as small as it can be.
+_UNWATCHED = {"questions": 1, "variants": 2, "every": 10**9}
+
+
+@dataclass(frozen=True)
+class Bench:
+    data: Path
+    runs: Path
+    device: str
+
+    def do(self, job: Job) -> Result:
+        model, cost = job.protocol.model, None
+        if job.recipe is not None:
+            model, cost = str(self.runs / job.run_key), self._train(job)
+        source = Source(model)
+        codec = Codec(source, load_task(self._task(job.exam.task, job.task, job.exam.shots)))
+        policy = source.policy(choose_device(self.device), torch.float32)
+        return Result(job=job, cost=cost, scores=examine(policy, codec, job))
+
+    def _train(self, job: Job) -> Cost:
+        protocol, folder = job.protocol, self.runs / job.run_key
+        tasks = [self._task(name, task, protocol.shots).model_dump() for name, task in job.trained_on.items()]
+        fixed = {"model": protocol.model, "dtype": "float32", "tasks": tasks, "validation": _UNWATCHED}
+        settings = {**(job.recipe or {}), **fixed}
+        recipe, loaded = resolve("sio", {}, None, {}, settings)
+        source = Source(protocol.model)
+        schedule = Schedule(recipe, [Codec(source, data) for data in loaded])
+        iterations, flop = iterations_within(protocol.teraflop * 1e12, schedule, source.config)
+        settings["rollout.iterations"] = iterations
+        train(recipe="sio", settings=settings, device=self.device, out=folder)
+        (folder / STATE).unlink(missing_ok=True)
+        log = [line for _, line in read_jsonl(folder / METRICS)]
+        return Cost(
+            steps=sum(line["event"] == "step" for line in log),
+            teraflop=float(f"{flop / 1e12:.4g}"),
+            seconds=round(sum(line.get("seconds", 0) for line in log)),
+        )
+
+    def _task(self, name: str, fields: Mapping[str, Any], shots: int) -> Task:
+        return Task.parse(anchored(fields, self.data) | {"name": name, "shots": shots})

@@ -1,0 +1,39 @@
+"""Finished jobs, a line each. They hold no text of the data."""
+
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from sio.storage import read_jsonl, write_jsonl
+from study.plan import Job
+from study.scores import Scores
+
+
+class Cost(BaseModel):
+    steps: int
+    teraflop: float
+    seconds: int
+
+
+class Result(BaseModel):
+    job: Job
+    cost: Cost | None
+    scores: dict[str, Scores]
+
+    @property
+    def own(self) -> Scores:
+        return self.scores["model"]
+
+
+class Results:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        stored = [Result.model_validate(row) for _, row in read_jsonl(path)] if path.exists() else []
+        self._by_key = {result.job.key: result for result in stored}
+
+    def get(self, job: Job) -> Result | None:
+        return self._by_key.get(job.key)
+
+    def add(self, result: Result) -> None:
+        self._by_key[result.job.key] = result
+        write_jsonl(self.path, (result.model_dump(mode="json") for result in self._by_key.values()))

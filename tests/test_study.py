@@ -1,0 +1,163 @@
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+import sio
+from sio import Task, UserError
+from sio.evaluation.guards import collapsed
+from sio.evaluation.intervals import estimate_all
+from sio.model.codec import Codec
+from sio.model.source import Source
+from sio.training.batch import Batch
+from sio.training.replay import Replay
+from sio.training.resolve import resolve
+from sio.training.rollout import Roller
+from sio.training.schedule import Schedule
+from study.__main__ import run as run_study
+from study.budget import tokens_passed
+from study.jobs import Bench
+from study.parts import Study
+from study.plan import Plan
+from study.results import Results
+from study.scores import batch_calibration, contextual_calibration, score
+from study.tables import markdown
+
+import tiny
+
+SHIPPED = Path(__file__).parents[1] / "study"
+RATES = [{"optimizer.learning_rate": rate} for rate in (1e-6, 0.02)]
+
+
+def small_plan(base, reviews, tries=RATES):
+    arms = [
+        {"name": "Plain", "recipe": "sft", "baseline": True, "tries": RATES},
+        {"name": "Whole", "recipe": "sio", "tries": tries},
+    ]
+    exams = [{"task": "reviews", "shots": 3, "wrong_demonstrations": True}]
+    setting = {"name": "a", "title": "A", "aim": "flip_rate", "arms": arms}
+    protocol = {"model": str(base), "teraflop": 1e-3, "shots": 3, "questions_per_draw": 2}
+    return Plan.parse(
+        {
+            "protocol": protocol | {"validation_draws": 6, "test_draws": 8},
+            "seeds": 2,
+            "tasks": {"reviews": {"data": reviews.name}},
+            "settings": [setting | {"trainings": [{"on": ["reviews"], "exams": exams}]}],
+        }
+    )
+
+
+@pytest.fixture(scope="module")
+def finished(base, reviews, tmp_path_factory):
+    plan, out = small_plan(base, reviews), tmp_path_factory.mktemp("study")
+    run_study(plan, out, reviews.parent)
+    return plan, out
+
+
+def rows(out):
+    return [json.loads(line) for line in (out / "results.jsonl").read_text().splitlines()]
+
+
+def test_arms_get_equal_compute_and_results_hold_no_text(finished):
+    trained = [row for row in rows(finished[1]) if row["cost"]]
+    assert all(row["cost"]["teraflop"] == pytest.approx(1e-3, rel=0.05) for row in trained)
+    assert len({row["cost"]["steps"] for row in trained}) > 1
+    assert "it is" not in (finished[1] / "results.jsonl").read_text()
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "chosen"),
+    [
+        ((0.9, 0.2, False), (0.85, 0.1, False), 1),  # as accurate, within the noise of 12 questions
+        ((0.9, 0.2, False), (0.7, 0.1, False), 0),
+        ((0.6, 0.2, False), (0.6, 0.0, True), 0),
+    ],
+)
+def test_validation_alone_chooses_the_try_that_is_tested(finished, first, second, chosen):
+    plan, out = finished
+    study = Study(plan, plan.settings[0], Results(out / "results.jsonl"))
+    for arm in study.setting.arms:
+        for tried, (accuracy, flips, ruined) in zip(RATES, (first, second), strict=True):
+            scores = study.results.get(study.try_of(arm, tried)).own
+            scores.by_draw, scores.collapsed = {"accuracy": [accuracy], "flip_rate": [flips]}, ruined
+    tested = [job.recipe for job in (*study.tests(), *study.seeds()) if job.recipe]
+    assert {recipe["optimizer"]["learning_rate"] for recipe in tested} == set(RATES[chosen].values())
+    assert [recipe["seed"] for recipe in tested] == [0, 0, 0, 1, 0, 1]
+
+
+def test_a_study_resumes_from_its_results_alone(finished, reviews, tmp_path):
+    plan, out = finished
+    (tmp_path / "results.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows(out)[:-1]))
+    with pytest.raises(UserError, match="--data-dir"):
+        run_study(plan, tmp_path, None)
+    run_study(plan, tmp_path, reviews.parent)
+    assert len(list((tmp_path / "runs").glob("*/run.json"))) == 1
+    assert [row["scores"] for row in rows(tmp_path)] == [row["scores"] for row in rows(out)]
+
+
+def test_nothing_is_tested_before_it_is_tuned_and_tuning_is_equal(base, reviews, tmp_path, monkeypatch):
+    monkeypatch.setattr(Bench, "do", pytest.fail)
+    with pytest.raises(UserError, match="'tuning' first"):
+        run_study(small_plan(base, reviews), tmp_path, reviews.parent, ["tests"])
+    with pytest.raises(UserError, match="same number of tries"):
+        small_plan(base, reviews, RATES[:1])
+
+
+def test_intervals_are_of_paired_differences(finished):
+    plan, out = finished
+    results = Results(out / "results.jsonl")
+    study, (training,) = Study(plan, plan.settings[0], results), plan.settings[0].trainings
+    for arm, lead in zip(study.setting.arms, (0.0, 0.125), strict=True):
+        for seed, job in enumerate(study.seeded(arm, training, study.setting.lead)):
+            results.get(job).own.by_draw["accuracy"] = [draw / 10 + lead + seed / 10 for draw in range(8)]
+    assert "| Whole | 2 | 0.525 (seeds 0.475 to 0.575) [+0.125, +0.125] |" in markdown([study])
+
+
+def test_the_shipped_tables_are_those_of_the_shipped_results():
+    plan, results = Plan.read(SHIPPED / "plan.toml"), Results(SHIPPED / "results.jsonl")
+    assert markdown([Study(plan, s, results) for s in plan.settings]) == (SHIPPED / "tables.md").read_text()
+
+
+@pytest.mark.parametrize(("recipe", "labels"), [("sft", True), ("gspo", True), ("sio", True), ("sio", False)])
+def test_the_counted_tokens_are_those_that_the_model_runs(base, reviews, recipe, labels):
+    flags = {"model": str(base), "use_labels": labels, "memory.batch_tokens": 10**6}
+    resolved, (data,) = resolve(recipe, flags, None, {"data": reviews, "shots": 3}, {})
+    (items,) = Schedule(resolved, [Codec(Source(base), data)]).batches(0)
+    policy, passed = tiny.policy("llama"), []
+    policy.model.get_input_embeddings().register_forward_hook(
+        lambda _, ids, __: passed.append(ids[0].numel() * (1 + torch.is_grad_enabled()))
+    )
+    (groups,) = Roller(resolved, policy, None, Replay(0, {}), 0).roll_out([items])
+    Batch(policy, groups, resolved.objective, resolved.memory).backward(1.0)
+    assert tokens_passed(items, resolved.objective)[0] == sum(passed)
+
+
+@pytest.mark.parametrize("trained", [False, True])
+def test_scores_are_those_of_an_evaluation(base, run, reviews, trained):
+    records = sio.evaluate(run if trained else base, task=Task(data=reviews, shots=3), controls=False).records
+    seen = (
+        torch.tensor([[[list(v.probabilities.values()) for v in r.variants] for r in records]]).double().log()
+    )
+    scores = score(seen, torch.tensor([[("bad", "good").index(r.target) for r in records]]))
+    expected = estimate_all(records)
+    for name in ("accuracy", "flip_rate", "self_inconsistency", "vote_accuracy"):
+        assert scores.mean(name) == pytest.approx(expected[name].value, abs=1e-5), name
+    assert scores.top_answer_share == pytest.approx(expected["top_answer_share"].value, abs=1e-4)
+    assert scores.collapsed == collapsed(records)
+
+
+def test_votes_flips_and_the_gain_from_demonstrations():
+    second = torch.tensor([[[0.9, 0.6, 0.4, 0.3], [0.6, 0.6, 0.6, 0.01], [0.2, 0.2, 0.3, 0.1]]])
+    seen = torch.stack([1 - second, second], -1).log()
+    scores = score(seen, torch.tensor([[1, 1, 1]]), seen[:, :, :2].flip(-1))
+    wanted = {"accuracy": 5 / 12, "flip_rate": 2 / 3, "vote_accuracy": 2 / 3, "demonstration_gain": 1 / 3}
+    assert {name: scores.mean(name) for name in wanted} == pytest.approx(wanted, abs=1e-6)
+
+
+def test_each_calibration_takes_out_each_orders_own_lean():
+    signal = torch.tensor([[[[0.0, 1]], [[1, 0]]]])
+    leans = torch.tensor([[[[5.0, 0], [0, 3]]]])
+    seen, wanted = (signal + leans).log_softmax(-1), signal.log_softmax(-1).expand(1, 2, 2, 2)
+    torch.testing.assert_close(contextual_calibration(seen, leans.log_softmax(-1).expand(1, 3, 2, 2)), wanted)
+    torch.testing.assert_close(batch_calibration(seen), wanted)
