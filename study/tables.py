@@ -16,6 +16,7 @@ _METRICS = {
     "self_inconsistency": "Self-Inconsistency",
     "demonstration_gain": "Gain from demonstrations",
 }
+_GUARDS = ("Confidence", "Top answer's share")
 _UNTRAINED = {"model": "Base model", "contextual": "Contextual calibration", "batch": "Batch calibration"}
 _VOTES = {"model": "Vote over orders", "contextual": "Contextual, then a vote", "batch": "Batch, then a vote"}
 
@@ -62,15 +63,11 @@ def _test(study: Study, training: Training, exam: Exam) -> tuple[str, Table]:
     wanted = _VOTES["model"] if not any(arm.baseline for arm in study.setting.arms) else best and best.name
     against = next((row for row in rows if row.name == wanted), None)
     metrics = [metric for metric in _METRICS if any(row.by_draw(metric) for row in rows)]
-    table = [["Arm", "Seeds", *(_METRICS[metric] for metric in metrics), "Top answer's share"]]
+    table = [["Arm", "Seeds", *(_METRICS[metric] for metric in metrics), *_GUARDS]]
     for row in rows:
         cells = [_cell(row, None if row is against else against, metric) for metric in metrics]
-        share = (
-            f"{fmean(seed.top_answer_share for seed in row.seeds):.2f}" if row.by_draw("flip_rate") else ""
-        )
-        collapse = ", collapsed" if share and any(seed.collapsed for seed in row.seeds) else ""
         trained = row.name not in {*_UNTRAINED.values(), *_VOTES.values()}
-        table.append([row.name, str(len(row.seeds)) if trained else "", *cells, share + collapse])
+        table.append([row.name, str(len(row.seeds)) if trained else "", *cells, *_guards(row)])
     trained_on = " and ".join(training.on)
     caption = f"**{exam.task}'s test questions at {exam.shots} shots, after training on {trained_on}.**"
     if against is not None:
@@ -101,15 +98,23 @@ def _cell(row: Row, against: Row | None, metric: str) -> str:
     return text
 
 
+def _guards(row: Row) -> list[str]:
+    """The two cheap ways to be consistent: to be unsure of everything, and to give one answer."""
+    if not (confidence := row.by_draw("confidence")):
+        return ["", ""]
+    share = fmean(seed.top_answer_share for seed in row.seeds)
+    return [f"{fmean(confidence):.2f}", f"{share:.2f}" + ", collapsed" * any(s.collapsed for s in row.seeds)]
+
+
 def _tuning(study: Study) -> Table:
     metrics = [m for m in _METRICS if m != "demonstration_gain" or study.setting.lead.wrong_demonstrations]
-    table = [["Arm", "Settings", "Steps", "Seconds", *(_METRICS[m] for m in metrics), "Top answer's share"]]
+    table = [["Arm", "Settings", "Steps", "Seconds", *(_METRICS[m] for m in metrics), *_GUARDS]]
 
     def add(job: Job, name: str, settings: str) -> None:
         if result := study.results.get(job):
             cost = [str(result.cost.steps), str(result.cost.seconds)] if result.cost else ["", ""]
             values = [_number(result.own.mean(metric), metric) for metric in metrics]
-            table.append([name, settings, *cost, *values, f"{result.own.top_answer_share:.2f}"])
+            table.append([name, settings, *cost, *values, *_guards(Row(name, [result.own]))])
 
     add(study.plan.untrained(study.setting.lead, "validation"), _UNTRAINED["model"], "")
     for arm in study.setting.arms:
