@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from sio.model.codec import Codec
-from sio.model.hardware import choose_device
+from sio.model.hardware import choose_device, choose_dtype
 from sio.model.source import Source
 from sio.storage import read_jsonl
 from sio.tasks.dataset import load_task
@@ -44,7 +44,8 @@ class Bench:
     def _train(self, job: Job) -> Cost:
         protocol, folder = job.protocol, self.runs / job.run_key
         tasks = [self._task(name, task, protocol.shots).model_dump() for name, task in job.trained_on.items()]
-        fixed = {"model": protocol.model, "dtype": "float32", "tasks": tasks, "validation": _UNWATCHED}
+        dtype = str(choose_dtype("auto", choose_device(self.device))).removeprefix("torch.")
+        fixed = {"model": protocol.model, "dtype": dtype, "tasks": tasks, "validation": _UNWATCHED}
         settings = {**(job.recipe or {}), **fixed}
         recipe, loaded = resolve("sio", {}, None, {}, settings)
         source = Source(protocol.model)
@@ -55,6 +56,7 @@ class Bench:
         (folder / STATE).unlink(missing_ok=True)
         log = [line for _, line in read_jsonl(folder / METRICS)]
         return Cost(
+            dtype=dtype,
             steps=sum(line["event"] == "step" for line in log),
             teraflop=float(f"{flop / 1e12:.4g}"),
             seconds=round(sum(line.get("seconds", 0) for line in log)),

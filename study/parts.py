@@ -43,7 +43,8 @@ class Study:
     def seeded(self, arm: Arm, training: Training, exam: Exam) -> list[Job]:
         """The tuned arm's test, under each seed."""
         job, tried = self.plan.untrained(exam, "test"), self.tuned(arm)
-        if tried is None or not arm.tested:
+        is_lead = (training, exam) == (self.setting.trainings[0], self.setting.lead)
+        if tried is None or arm.tested == "nowhere" or (arm.tested == "on the lead" and not is_lead):
             return []
         return [self.plan.trained(job, self.setting, arm, tried, training, s) for s in range(self.plan.seeds)]
 

@@ -27,8 +27,7 @@ class Arm(Settings):
     """Settings to choose among, on validation questions."""
     repeated: bool = False
     """Whether it gets every seed even if it is not the best."""
-    tested: bool = True
-    """If false, it goes no further than its tries."""
+    tested: Literal["everywhere", "on the lead", "nowhere"] = "everywhere"
 
 
 class Training(Settings):

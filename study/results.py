@@ -10,6 +10,8 @@ from study.scores import Scores
 
 
 class Cost(BaseModel):
+    dtype: str
+    """Of training, which takes the hardware's default. Exams are always in float32."""
     steps: int
     teraflop: float
     seconds: int

@@ -108,11 +108,11 @@ def _guards(row: Row) -> list[str]:
 
 def _tuning(study: Study) -> Table:
     metrics = [m for m in _METRICS if m != "demonstration_gain" or study.setting.lead.wrong_demonstrations]
-    table = [["Arm", "Settings", "Steps", "Seconds", *(_METRICS[m] for m in metrics), *_GUARDS]]
+    table = [["Arm", "Settings", "Steps", "Trained in", *(_METRICS[m] for m in metrics), *_GUARDS]]
 
     def add(job: Job, name: str, settings: str) -> None:
         if result := study.results.get(job):
-            cost = [str(result.cost.steps), str(result.cost.seconds)] if result.cost else ["", ""]
+            cost = [str(result.cost.steps), result.cost.dtype] if result.cost else ["", ""]
             values = [_number(result.own.mean(metric), metric) for metric in metrics]
             table.append([name, settings, *cost, *values, *_guards(Row(name, [result.own]))])
 

@@ -23,16 +23,17 @@ def test_a_lean_that_hides_every_answer_is_taken_out():
     )
 
 
-def test_references_come_from_the_base_model_one_draw_at_a_time(base, reviews):
+@pytest.mark.parametrize("moving", [False, True])
+def test_references_come_from_the_base_model_or_the_policy_one_draw_at_a_time(base, reviews, moving):
     codec, trained = Codec(Source(base), load_task(Task(data=reviews, shots=2))), tiny.policy("llama")
     items = [codec.item(question, 2, 1, index // 2) for index, question in enumerate(codec.data.train[:4])]
-    untrained = Oracle("llama", tiny.Policy(tiny.model("llama")))
+    oracle = Oracle("llama", trained if moving else tiny.Policy(tiny.model("llama")))
     scores = torch.stack(
-        [untrained.label_log_probs([v.ids for v in item.variants], codec.labels) for item in items]
+        [oracle.label_log_probs([v.ids for v in item.variants], codec.labels) for item in items]
     )
     counts = torch.tensor(
         [1.0 + sum(q.target == label for q in codec.data.demonstration) for label in ("bad", "good")]
     )
-    for index, got in enumerate(calibrated_references(trained, items, 10_000)):
+    for index, got in enumerate(calibrated_references(trained, items, 10_000, moving)):
         expected = scores[index] - scores[index // 2 * 2 :][:2].mean(0) + counts.log()
         torch.testing.assert_close(got, expected.log_softmax(-1), atol=1e-4, rtol=0)

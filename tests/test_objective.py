@@ -148,16 +148,20 @@ def test_a_users_token_loss_joins_the_gradient():
     assert_matches(loss, gradients, sum(oracle.sampled_loss(old, s, built_in)[0] for s in specs) / 2, oracle)
 
 
-def test_without_labels_or_a_value_head():
-    policy = tiny.policy("llama", tiny.ADAPTER.replace(value_head=False))
-    objective, (prompts, _) = OBJECTIVE.replace(gspo=0, calibrated_di=1.7), sampled_specs()[0]
+@pytest.mark.parametrize("forward_kl", [False, True])
+@pytest.mark.parametrize("sharpen", [1, 3])
+def test_without_labels_or_a_value_head(forward_kl, sharpen):
+    policy, (prompts, _) = tiny.policy("llama", tiny.ADAPTER.replace(value_head=False)), sampled_specs()[0]
+    objective = OBJECTIVE.replace(gspo=0, calibrated_di=1.7, forward_kl=forward_kl, sharpen=sharpen)
     group = ChoiceGroup(prompts, LABELS, None, 0.25)
     calibrated = torch.tensor([[0.2, 0.3, 0.5], [0.6, 0.3, 0.1]], dtype=torch.float64)
     group.calibrated_reference = calibrated.log()
     loss, _, gradients = gradients_of(policy, Batch(policy, [group], objective, Memory()), objective)
     oracle = Oracle("llama", policy)
     expected = oracle.choice_loss(oracle, prompts, LABELS, None, 0, objective)
-    expected += 1.7 * kl(oracle.label_log_probs(prompts, LABELS).softmax(1), calibrated.mean(0)).mean()
+    own, mixture = oracle.label_log_probs(prompts, LABELS).softmax(1), calibrated.mean(0) ** sharpen
+    mixture = mixture / mixture.sum()
+    expected += 1.7 * (kl(mixture, own) if forward_kl else kl(own, mixture)).mean()
     assert_matches(loss, gradients, expected, oracle)
 
 

@@ -75,13 +75,11 @@ def test_a_dry_run_states_assumptions_tokens_and_memory(cli, base, data_dir):
     assert f"{3 * 5 * 28 * 100:,}" in output
 
 
-@pytest.mark.parametrize(
-    "path", sorted(Path(recipes.__file__).with_name("recipes").glob("*.toml")), ids=lambda path: path.stem
-)
-def test_every_shipped_recipe_resolves(path, sums):
-    recipe, _ = resolve(path.stem, {"model": "any"}, "gsm8k", {"data": sums}, {})
-    assert recipe.objective.di > 0
-    if path.stem.startswith("paper"):
+@pytest.mark.parametrize("name", ["paper", "paper-qwen3-4b", "paper-gemma-3-4b", "small-gsm8k"])
+def test_the_papers_recipes_have_its_objective_and_batch(name, sums):
+    recipe, _ = resolve(name, {"model": "any"}, "gsm8k", {"data": sums}, {})
+    assert recipe.objective.di > 0 == recipe.objective.sft
+    if name.startswith("paper"):
         rollout = recipe.rollout
         assert 3 * rollout.questions * (group := rollout.variants * rollout.samples + rollout.replay) == 3456
         assert recipe.optimizer.groups * group == 96

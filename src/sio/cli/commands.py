@@ -77,7 +77,9 @@ def evaluate(
 @app.command()
 def train(
     context: Context,
-    recipe: Annotated[str | None, Argument(help="A TOML file, or a shipped recipe's name.")] = None,
+    recipe: Annotated[
+        str | None, Argument(help="A TOML file, or a shipped recipe's name. Left out, it suits the task.")
+    ] = None,
     model: Annotated[str | None, Option(help="A hub id or a model folder.", metavar="NAME")] = None,
     out: o.Out = None,
     no_labels: Annotated[

@@ -19,11 +19,16 @@ from sio.training.validation import Result, best, regressions
 
 STATE = "state.safetensors"
 METRICS = "metrics.jsonl"
+DEFAULTS = 2
+"""The edition of the default recipes. A run resumes under the one that it began with."""
 
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
+
+    def predates_default_recipes(self) -> bool:
+        return Run.exists(self.path) and "defaults" not in Run(self.path).manifest
 
     def check(self, manifest: Mapping[str, Any]) -> None:
         """Refuses a folder that holds anything but this very run."""

@@ -1,4 +1,4 @@
-"""Every setting of a run. The defaults are those for a choice task with labels."""
+"""Every setting of a run. The values here are the recipe `sio`'s, for a choice task with labels."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -157,6 +157,11 @@ class Recipe(Settings):
         if objective.calibrated_di and min(self.rollout.questions, self.rollout.questions_per_draw) < 2:
             raise ValueError("calibrated_di needs rollout.questions and questions_per_draw of 2 or more")
         return self
+
+
+def shipped(name: str) -> Path:
+    """A bare name would also match a user's file in the working folder."""
+    return _SHIPPED / f"{name}.toml"
 
 
 def read_recipe(name: str | Path, extended_by: tuple[Path, ...] = ()) -> dict[str, Any]:

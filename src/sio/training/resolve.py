@@ -1,19 +1,22 @@
 """From a recipe, flags and data to the full settings of a run."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from sio.errors import UserError
+from sio.progress import log
 from sio.settings import given, merge, nested, read_toml
 from sio.tasks.dataset import TaskData, load_tasks
 from sio.tasks.questions import Question, sample
 from sio.tasks.spec import Task, build_task
-from sio.training.recipe import Recipe, read_recipe
+from sio.training.recipe import Recipe, read_recipe, shipped
 
 _DEFAULTS = Path(__file__).parent / "defaults"
+_REWARDS = {"rewards", "accuracy_reward", "format_reward", "gold_share"}
+_ONLY_THE_PAPERS = {"gspo", "di", "weights", "clip_low", "clip_high", *_REWARDS}
 
 
 def resolve(
@@ -43,6 +46,10 @@ def resolve(
         "generation": "generation" in kinds,
     }
     defaults = [read_toml(_DEFAULTS / f"{layer}.toml") for layer, wanted in applies.items() if wanted]
+    if name is None:
+        name = _default_recipe(overrides, loaded, checked.use_labels)
+        log.info("Recipe: %s.", name)
+        defaults.append(read_recipe(shipped(name)))
     recipe = Recipe.parse(merge(*defaults, chosen, {"tasks": [data.task for data in loaded]}))
 
     if not recipe.use_labels:
@@ -57,6 +64,16 @@ def resolve(
         one_pass = math.ceil(max(len(data.train) for data in loaded) / recipe.rollout.questions)
         recipe = recipe.replace(rollout={"iterations": min(recipe.rollout.iterations, one_pass)})
     return recipe, loaded
+
+
+def _default_recipe(overrides: Mapping[str, Any], loaded: Sequence[TaskData], use_labels: bool) -> str:
+    """The study's winner, for the kind of task that it won on. A setting that the winner has no use for
+    asks for the paper's objective."""
+    unused = _ONLY_THE_PAPERS | ({"off_label", "calibrated_di"} if use_labels else set())
+    asked = {*overrides.get("objective", ()), *overrides.get("rollout", ())}
+    if asked & unused or not all(data.task.kind == "choice" and data.task.labels for data in loaded):
+        return "sio"
+    return "labelled" if use_labels else "unlabelled"
 
 
 def _select(data: TaskData, recipe: Recipe) -> TaskData:

@@ -24,9 +24,9 @@ from sio.progress import log
 from sio.sampling.engines import Engine
 from sio.storage import locked
 from sio.tasks.spec import Task
-from sio.training.folder import RunFolder
+from sio.training.folder import DEFAULTS, RunFolder
 from sio.training.loop import Trainer
-from sio.training.recipe import Recipe
+from sio.training.recipe import Recipe, shipped
 from sio.training.resolve import resolve
 from sio.training.schedule import Schedule
 from sio.training.trackers import check_installed, tracking
@@ -82,6 +82,8 @@ def train(
         "sampler.engine": sampler,
         "sampler.vllm": vllm or None,
     }
+    if recipe is None and out is not None and RunFolder(Path(out)).predates_default_recipes():
+        recipe = shipped("sio")
     resolved, tasks = resolve(recipe, flags, task, task_settings, settings or {})
     for data in tasks:
         data.announce()
@@ -105,6 +107,7 @@ def train(
 
     manifest = {
         "recipe": resolved.model_dump(mode="json"),
+        "defaults": DEFAULTS,
         "model_revision": source.revision,
         "data_fingerprints": [data.fingerprint() for data in tasks],
         "functions": sources or None,

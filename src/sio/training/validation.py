@@ -78,7 +78,7 @@ def regressions(base: Result, chosen: Result) -> list[str]:
         warnings.append(
             f"Collapse: the trained model gives one answer to {chosen['top_answer_share']:.0%} of validation "
             f"prompts (the base model: {base['top_answer_share']:.0%}). "
-            "Raise objective.di or lower objective.si."
+            "Lower optimizer.learning_rate or objective.si, or in a generation task raise objective.di."
         )
     if base["accuracy"] is not None and chosen["accuracy"] < base["accuracy"] - _error(base):
         warnings.append(f"Validation accuracy fell from {base['accuracy']:.3f} to {chosen['accuracy']:.3f}.")
