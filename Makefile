@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test test-vllm benchmark lint
+.PHONY: install demo test test-vllm benchmark study lint
 
 install: .venv/installed
 
@@ -31,6 +31,9 @@ test-vllm: .venv-vllm/installed
 benchmark: install
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[benchmarks]'
 	$(BIN)/python -m benchmarks $(ARGS)
+
+study: install
+	$(BIN)/python -m study $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -18,7 +18,9 @@ def resolved(name, data, settings=(), **task):
 def test_every_shipped_recipe_keeps_its_own_settings(name, sums):
     recipe, _ = resolve(name, {"model": "any"}, "gsm8k", {"data": sums}, {})
     fields = recipe.model_dump(mode="json")
-    own = {key: value for key, value in read_recipe(name).items() if key not in ("model", "tasks", "reproduce")}
+    own = {
+        key: value for key, value in read_recipe(name).items() if key not in ("model", "tasks", "reproduce")
+    }
     assert merge(fields, own) == fields
 
 

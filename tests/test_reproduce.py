@@ -1,13 +1,11 @@
 """The paper's recipes, end to end on tiny random models of its two classes."""
 
-from pathlib import Path
 
 import pytest
 
 import sio
 from sio.tasks.dataset import load_task
 from sio.tasks.spec import build_task
-from sio.training import recipe as recipes
 from sio.training.resolve import resolve
 
 import tiny

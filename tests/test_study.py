@@ -123,13 +123,17 @@ def test_the_shipped_tables_are_those_of_the_shipped_results():
 def test_the_default_recipes_are_the_winners(reviews, setting, labels):
     plan = Plan.read(SHIPPED / "plan.toml")
     study = Study(plan, plan.settings[setting], Results(SHIPPED / "results.jsonl"))
-    winner, flags = study.best(baseline=False), {"model": "any", "use_labels": labels, "rollout.iterations": 1}
+    winner, flags = (
+        study.best(baseline=False),
+        {"model": "any", "use_labels": labels, "rollout.iterations": 1},
+    )
     won, _ = resolve("sio", flags, None, {"data": reviews}, study.try_of(winner, study.tuned(winner)).recipe)
     assert resolve(None, flags, None, {"data": reviews}, {})[0] == won
 
 
 @pytest.mark.parametrize(
-    ("recipe", "labels"), [("sft", True), ("gspo", True), ("sio", True), ("sio", False), ("unlabelled", False)]
+    ("recipe", "labels"),
+    [("sft", True), ("gspo", True), ("sio", True), ("sio", False), ("unlabelled", False)],
 )
 def test_the_counted_tokens_are_those_that_the_model_runs(base, reviews, recipe, labels):
     flags = {"model": str(base), "use_labels": labels, "memory.batch_tokens": 10**6}
