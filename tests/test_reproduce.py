@@ -1,6 +1,5 @@
 """The paper's recipes, end to end on tiny random models of its two classes."""
 
-
 import pytest
 
 import sio

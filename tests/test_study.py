@@ -123,10 +123,9 @@ def test_the_shipped_tables_are_those_of_the_shipped_results():
 def test_the_default_recipes_are_the_winners(reviews, setting, labels):
     plan = Plan.read(SHIPPED / "plan.toml")
     study = Study(plan, plan.settings[setting], Results(SHIPPED / "results.jsonl"))
-    winner, flags = (
-        study.best(baseline=False),
-        {"model": "any", "use_labels": labels, "rollout.iterations": 1},
-    )
+    tuned = study.setting.replace(arms=[arm for arm in study.setting.arms if study.tuned(arm)])
+    winner = Study(plan, tuned, study.results).best(baseline=False)
+    flags = {"model": "any", "use_labels": labels, "rollout.iterations": 1}
     won, _ = resolve("sio", flags, None, {"data": reviews}, study.try_of(winner, study.tuned(winner)).recipe)
     assert resolve(None, flags, None, {"data": reviews}, {})[0] == won
 

@@ -149,7 +149,7 @@ def test_warm_up_then_cosine():
 
 def test_the_schedule_can_restart_each_iteration(base, reviews, tmp_path):
     settings = QUICK | {"rollout.iterations": 2, "optimizer.epochs": 3, "optimizer.schedule": "iteration"}
-    sio.train(base, data=reviews, shots=3, settings=settings, out=tmp_path)
+    sio.train(base, recipe="sio", data=reviews, shots=3, settings=settings, out=tmp_path)
     assert [step["learning_rate"] for step in log(tmp_path, "step")] == pytest.approx(
         [1e-3, 7.5e-4, 2.5e-4] * 2
     )
@@ -174,14 +174,17 @@ def test_the_best_checkpoint_is_consistent_but_not_at_accuracys_cost():
     assert len(regressions(base, result(1, 0.5, 0.06, collapsed=True))) == 3
 
 
-@pytest.mark.parametrize("recipe", ["sft", "sft-si"])
-def test_fine_tuning_learns_the_labels_and_resumes_between_epochs(
-    base, reviews, tmp_path, monkeypatch, recipe
-):
+@pytest.mark.parametrize("recipe", ["sft", "sft-si", "labelled"])
+def test_fine_tuning_learns_the_labels(base, reviews, tmp_path, recipe):
     settings = {"rollout.iterations": 30, "optimizer.epochs": 2, "optimizer.learning_rate": 0.01}
-    options = {"recipe": recipe, "data": reviews, "shots": 3, "settings": settings}
-    run = sio.train(base, **options, out=tmp_path / "unbroken")
+    run = sio.train(base, recipe=recipe, data=reviews, shots=3, settings=settings, out=tmp_path)
     assert run.before["accuracy"] < 0.7 and run.after["accuracy"] > 0.95
+
+
+@pytest.mark.parametrize("recipe", ["sio", "sft", "labelled", "unlabelled"])
+def test_a_choice_run_resumes_between_epochs(base, reviews, tmp_path, monkeypatch, recipe):
+    options = {"recipe": recipe, "data": reviews, "shots": 3, "settings": QUICK | {"optimizer.epochs": 2}}
+    run = sio.train(base, **options, out=tmp_path / "unbroken")
     backward, calls = Batch.backward, iter(range(99))
 
     def interrupted(*args, **kwargs):
