@@ -48,8 +48,8 @@ def test_two_processes_give_the_weights_of_one(base, sums, tmp_path):
 
 
 def test_two_processes_share_a_moving_references_lean(base, reviews, tmp_path):
-    sio.train(base, recipe="unlabelled", data=reviews, shots=2, settings=QUICK, out=tmp_path / "one")
-    flags = [f"--model={base}", f"--data={reviews}", "--shots=2", f"--out={tmp_path / 'two'}"]
+    sio.train(base, recipe="unlabelled", data=reviews, shots=3, settings=QUICK, out=tmp_path / "one")
+    flags = [f"--model={base}", f"--data={reviews}", "--shots=3", f"--out={tmp_path / 'two'}"]
     torchrun("train", "unlabelled", *flags, *(f"--set={key}={value}" for key, value in QUICK.items()))
     one, two = ([step["calibrated_di"] for step in log(tmp_path / name, "step")] for name in ("one", "two"))
     assert two == pytest.approx(one, rel=1e-3)

@@ -174,9 +174,15 @@ def test_the_best_checkpoint_is_consistent_but_not_at_accuracys_cost():
     assert len(regressions(base, result(1, 0.5, 0.06, collapsed=True))) == 3
 
 
-@pytest.mark.parametrize("recipe", ["sft", "sft-si", "labelled"])
-def test_fine_tuning_learns_the_labels(base, reviews, tmp_path, recipe):
-    settings = {"rollout.iterations": 30, "optimizer.epochs": 2, "optimizer.learning_rate": 0.01}
+SIXTY_STEPS = {"rollout.iterations": 30, "optimizer.epochs": 2}
+
+
+# `labelled` runs for its own length: its weight on SI slows the start of a task that the model cannot yet do.
+@pytest.mark.parametrize(
+    ("recipe", "length"), [("sft", SIXTY_STEPS), ("sft-si", SIXTY_STEPS), ("labelled", {})]
+)
+def test_fine_tuning_learns_the_labels(base, reviews, tmp_path, recipe, length):
+    settings = length | {"optimizer.learning_rate": 0.01}
     run = sio.train(base, recipe=recipe, data=reviews, shots=3, settings=settings, out=tmp_path)
     assert run.before["accuracy"] < 0.7 and run.after["accuracy"] > 0.95
 
