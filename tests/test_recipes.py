@@ -15,8 +15,9 @@ def resolved(name, data, settings=(), **task):
 
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in shipped("sio").parent.glob("*.toml")))
-def test_every_shipped_recipe_keeps_its_own_settings(name, sums):
-    recipe, _ = resolve(name, {"model": "any"}, "gsm8k", {"data": sums}, {})
+def test_every_shipped_recipe_keeps_its_own_settings(name, sums, reviews):
+    task, data = (None, reviews) if name == "unlabelled" else ("gsm8k", sums)
+    recipe, _ = resolve(name, {"model": "any"}, task, {"data": data}, {})
     fields = recipe.model_dump(mode="json")
     own = {
         key: value for key, value in read_recipe(name).items() if key not in ("model", "tasks", "reproduce")
@@ -40,6 +41,25 @@ def test_every_shipped_recipe_keeps_its_own_settings(name, sums):
 )
 def test_the_default_recipe_suits_the_task_and_the_settings(reviews, settings, task, wanted):
     assert resolved(None, reviews, settings, **task) == resolved(wanted, reviews, settings, **task)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "task", "option"),
+    [
+        ("sio", {"objective.worst_order": True}, {}, "worst_order"),
+        (None, {"objective.sharpen": 2}, {}, "sharpen"),
+        ("sft", {"objective.forward_kl": True}, {}, "forward_kl"),
+        ("unlabelled", {}, {"kind": "generation"}, "moving_reference"),
+    ],
+)
+def test_an_option_of_a_term_that_is_off_is_refused(reviews, name, settings, task, option):
+    with pytest.raises(sio.UserError, match=f"objective.{option} would have no effect"):
+        resolved(name, reviews, settings, **task)
+
+
+def test_a_default_recipes_own_options_do_not_stop_its_term_being_turned_off(reviews):
+    recipe = resolved(None, reviews, {"use_labels": False, "objective.calibrated_di": 0})
+    assert recipe.objective.calibrated_di == 0
 
 
 def test_questions_with_options_of_their_own_get_the_papers_objective(tmp_path):

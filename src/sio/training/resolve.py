@@ -12,11 +12,12 @@ from sio.settings import given, merge, nested, read_toml
 from sio.tasks.dataset import TaskData, load_tasks
 from sio.tasks.questions import Question, sample
 from sio.tasks.spec import Task, build_task
-from sio.training.recipe import Recipe, read_recipe, shipped
+from sio.training.recipe import Objective, Recipe, read_recipe, shipped
 
 _DEFAULTS = Path(__file__).parent / "defaults"
 _REWARDS = {"rewards", "accuracy_reward", "format_reward", "gold_share"}
 _ONLY_THE_PAPERS = {"gspo", "di", "weights", "clip_low", "clip_high", *_REWARDS}
+_OPTIONS_OF = {"sft": ("worst_order",), "calibrated_di": ("moving_reference", "forward_kl", "sharpen")}
 
 
 def resolve(
@@ -56,6 +57,7 @@ def resolve(
         recipe = recipe.replace(objective={"gspo": 0.0})
     if recipe.rollout.rewards and not recipe.objective.gspo:
         raise UserError("rollout.rewards would have no effect: GSPO is off under --no-labels or gspo = 0.")
+    _refuse_idle_options(checked.objective, recipe.objective)
     if not (recipe.objective.gspo or recipe.objective.sft):
         # Without a reward nothing anchors z_v, and it would reach SI = 0 by always giving one answer.
         recipe = recipe.replace(adapter={"value_head": False})
@@ -74,6 +76,13 @@ def _default_recipe(overrides: Mapping[str, Any], loaded: Sequence[TaskData], us
     if asked & unused or not all(data.task.kind == "choice" and data.task.labels for data in loaded):
         return "sio"
     return "labelled" if use_labels else "unlabelled"
+
+
+def _refuse_idle_options(asked: Objective, resolved: Objective) -> None:
+    for term, options in _OPTIONS_OF.items():
+        for option in options:
+            if getattr(asked, option) != getattr(Objective(), option) and not getattr(resolved, term):
+                raise UserError(f"objective.{option} would have no effect: objective.{term} is 0.")
 
 
 def _select(data: TaskData, recipe: Recipe) -> TaskData:
