@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from copy import copy
 from datetime import date
 from functools import cache
 from typing import NamedTuple
@@ -79,12 +78,6 @@ class Codec:
             Variant(self.render(prompt), ids, order, prompt) for ids, (order, prompt) in found.items()
         ]
         return Item(self, question, variants, digest(*draw), labels)
-
-    def relabelled(self, data: TaskData) -> "Codec":
-        """For the same task under other labels."""
-        other = copy(self)
-        other.data, other.labels = data, self._distinct(data.task.labels or (), "Two labels")
-        return other
 
     def check_fits(self, question: Question, prompt: int, response: int) -> None:
         if self.context is not None and prompt + response > self.context:

@@ -24,8 +24,6 @@ class Rollout(Settings):
     questions_per_draw: int = Field(8, ge=1)
     """How many questions share one draw of demonstrations, and so the cost of reading it."""
     variants: int = Field(2, ge=1)
-    relabel: Literal["shuffle", "rename"] | None = None
-    """In a choice task, each draw deals the labels out anew, or swaps them for unrelated words."""
     samples: int = Field(14, ge=1)
     """Responses drawn under each variant, in a generation task."""
     temperatures: tuple[float, float] = (0.8, 1.2)

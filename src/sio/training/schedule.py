@@ -4,8 +4,6 @@ import math
 from collections.abc import Sequence
 
 from sio.model.codec import Codec, Item
-from sio.seeds import rng_of
-from sio.tasks.episodes import relabel
 from sio.tasks.questions import Question, sample
 from sio.training.recipe import Optimizer, Recipe
 
@@ -22,14 +20,8 @@ class Schedule:
         for first in range(0, rollout.questions, rollout.questions_per_draw):
             for codec in self.codecs:
                 draw = ("train", self.recipe.seed, iteration, first, codec.data.task.name)
-                questions = self._questions(codec, iteration)[first : first + rollout.questions_per_draw]
-                own = codec
-                if rollout.relabel and codec.data.task.labels:
-                    own = codec.relabelled(
-                        relabel(codec.data, questions, rollout.relabel, rng_of("labels", draw))
-                    )
-                    questions = own.data.train
-                items += [own.item(q, rollout.variants, rollout.max_new_tokens, *draw) for q in questions]
+                for question in self._questions(codec, iteration)[first : first + rollout.questions_per_draw]:
+                    items.append(codec.item(question, rollout.variants, rollout.max_new_tokens, *draw))
         return [items[start : start + size] for start in range(0, len(items), size)]
 
     def _questions(self, codec: Codec, iteration: int) -> list[Question]:
