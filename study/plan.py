@@ -43,6 +43,9 @@ class Setting(Settings):
     """What tuning lowers."""
     trainings: tuple[Training, ...]
     """The first one's first exam is the lead: arms are tuned there, and seeds are repeated there."""
+    final: bool = False
+    """Whether the best baseline and the best other arm repeat their tries on the second training, and choose
+    on the two together. What suits one task can be too much for the next."""
     arms: tuple[Arm, ...]
 
     @property
@@ -50,9 +53,11 @@ class Setting(Settings):
         return self.trainings[0].exams[0]
 
     @model_validator(mode="after")
-    def _tuned_equally(self) -> Self:
+    def _can_be_tuned(self) -> Self:
         if len({len(arm.tries) for arm in self.arms}) != 1:
             raise ValueError("every arm must have the same number of tries")
+        if self.final and len(self.trainings) < 2:
+            raise ValueError("a final needs a second training")
         return self
 
 

@@ -1,6 +1,8 @@
 """From log-probs among the labels, [draws, questions, orders, labels], to each draw's metrics."""
 
+from collections.abc import Sequence
 from statistics import fmean
+from typing import Self
 
 import torch
 from pydantic import BaseModel
@@ -17,6 +19,15 @@ class Scores(BaseModel):
 
     def mean(self, metric: str) -> float:
         return fmean(self.by_draw[metric])
+
+    @classmethod
+    def pooled(cls, exams: Sequence[Self]) -> Self:
+        """Several exams as one. A collapse in any of them counts."""
+        return cls(
+            by_draw={name: [v for exam in exams for v in exam.by_draw[name]] for name in exams[0].by_draw},
+            top_answer_share=max(exam.top_answer_share for exam in exams),
+            collapsed=any(exam.collapsed for exam in exams),
+        )
 
 
 def score(seen: Tensor, targets: Tensor, wrong: Tensor | None = None) -> Scores:

@@ -45,10 +45,12 @@ def _tables(study: Study) -> Iterator[tuple[str, Table]]:
     for training in study.setting.trainings:
         for exam in training.exams:
             yield _test(study, training, exam)
-    caption = (
-        f"**Tuning, on {study.setting.lead.task}'s validation questions.** Bold marks each arm's choice."
-    )
-    yield caption, _tuning(study)
+    for stage, title in enumerate(("Tuning", "The final")[: 1 + study.setting.final]):
+        task = study.validation(stage).exam.task
+        yield (
+            f"**{title}, on {task}'s validation questions.** Bold marks each arm's choice.",
+            _tuning(study, stage),
+        )
 
 
 def _test(study: Study, training: Training, exam: Exam) -> tuple[str, Table]:
@@ -106,8 +108,9 @@ def _guards(row: Row) -> list[str]:
     return [f"{fmean(confidence):.2f}", f"{share:.2f}" + ", collapsed" * any(s.collapsed for s in row.seeds)]
 
 
-def _tuning(study: Study) -> Table:
-    metrics = [m for m in _METRICS if m != "demonstration_gain" or study.setting.lead.wrong_demonstrations]
+def _tuning(study: Study, stage: int) -> Table:
+    misled = study.validation(stage).exam.wrong_demonstrations
+    metrics = [metric for metric in _METRICS if metric != "demonstration_gain" or misled]
     table = [["Arm", "Settings", "Steps", "Trained in", *(_METRICS[m] for m in metrics), *_GUARDS]]
 
     def add(job: Job, name: str, settings: str) -> None:
@@ -116,10 +119,10 @@ def _tuning(study: Study) -> Table:
             values = [_number(result.own.mean(metric), metric) for metric in metrics]
             table.append([name, settings, *cost, *values, *_guards(Row(name, [result.own]))])
 
-    add(study.plan.untrained(study.setting.lead, "validation"), _UNTRAINED["model"], "")
-    for arm in study.setting.arms:
+    add(study.validation(stage), _UNTRAINED["model"], "")
+    for arm in study.entered(stage):
         for tried in arm.tries:
-            add(study.try_of(arm, tried), arm.name, _settings(study, arm, tried))
+            add(study.try_of(arm, tried, stage), arm.name, _settings(study, arm, tried))
     return table
 
 

@@ -20,8 +20,8 @@ from study.budget import tokens_passed
 from study.jobs import Bench
 from study.parts import Study
 from study.plan import Plan
-from study.results import Results
-from study.scores import batch_calibration, contextual_calibration, score
+from study.results import Result, Results
+from study.scores import Scores, batch_calibration, contextual_calibration, score
 from study.tables import markdown
 
 import tiny
@@ -86,6 +86,33 @@ def test_validation_alone_chooses_the_try_that_is_tested(finished, first, second
     assert [recipe["seed"] for recipe in tested] == [0, 0, 0, 1, 0, 1]
 
 
+def test_the_finalists_choose_on_two_tasks_together(base, reviews, tmp_path):
+    plan = small_plan(base, reviews)
+    plain, whole = plan.settings[0].arms
+    loser = whole.replace(name="Loser", recipe="gspo")
+    trainings = [*plan.settings[0].trainings, {"on": ["other"], "exams": [{"task": "other"}]}]
+    setting = plan.settings[0].replace(final=True, arms=[plain, whole, loser], trainings=trainings)
+    plan = plan.replace(tasks={"other": {"data": "other.csv"}})
+    study, wanted = Study(plan, setting, Results(tmp_path / "results.jsonl")), {}
+    for arm, stage, accuracies in [
+        (plain, 0, (0.6, 0.9)),
+        (plain, 1, (0.9, 0.8)),  # the second task alone would choose the first try
+        (whole, 0, (0.8, 0.9)),  # the lead alone would choose the second
+        (whole, 1, (0.9, 0.6)),
+        (loser, 0, (0.5, 0.6)),
+    ]:
+        wanted |= {study.try_of(arm, t, stage).key: a for t, a in zip(RATES, accuracies, strict=True)}
+    for job in study.tuning():
+        by_draw = {"accuracy": [wanted.pop(job.key) if job.recipe else 0.5], "self_inconsistency": [0.1]}
+        by_draw |= {"flip_rate": [1 - by_draw["accuracy"][0]], "demonstration_gain": [0.0]}
+        scores = Scores(by_draw=by_draw, top_answer_share=0.5, collapsed=False)
+        study.results.add(Result(job=job, cost=None, scores={"model": scores}))
+    assert not wanted
+    assert [study.tuned(arm) for arm in (plain, whole, loser)] == [RATES[1], RATES[0], RATES[1]]
+    final = markdown([study]).partition("The final, on other's")[2]
+    assert "| Whole | **learning_rate 1e-06** |" in final and "Loser" not in final
+
+
 def test_a_study_resumes_from_its_results_alone(finished, reviews, tmp_path):
     plan, out = finished
     (tmp_path / "results.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows(out)[:-1]))
@@ -123,8 +150,7 @@ def test_the_shipped_tables_are_those_of_the_shipped_results():
 def test_the_default_recipes_are_the_winners(reviews, setting, labels):
     plan = Plan.read(SHIPPED / "plan.toml")
     study = Study(plan, plan.settings[setting], Results(SHIPPED / "results.jsonl"))
-    tuned = study.setting.replace(arms=[arm for arm in study.setting.arms if study.tuned(arm)])
-    winner = Study(plan, tuned, study.results).best(baseline=False)
+    winner = study.best(baseline=False)
     flags = {"model": "any", "use_labels": labels, "rollout.iterations": 1}
     won, _ = resolve("sio", flags, None, {"data": reviews}, study.try_of(winner, study.tuned(winner)).recipe)
     assert resolve(None, flags, None, {"data": reviews}, {})[0] == won
