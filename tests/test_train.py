@@ -187,6 +187,12 @@ def test_fine_tuning_learns_the_labels(base, reviews, tmp_path, recipe, length):
     assert run.before["accuracy"] < 0.7 and run.after["accuracy"] > 0.95
 
 
+@pytest.mark.parametrize(("recipe", "measured"), [("sft", False), ("sft-si", True)])
+def test_one_order_a_question_logs_no_training_consistency(base, reviews, tmp_path, recipe, measured):
+    sio.train(base, recipe=recipe, data=reviews, shots=3, settings=QUICK, out=tmp_path)
+    assert {"si" in step for step in log(tmp_path, "step")} == {measured}
+
+
 @pytest.mark.parametrize("recipe", ["sio", "sft", "labelled", "unlabelled"])
 def test_a_choice_run_resumes_between_epochs(base, reviews, tmp_path, monkeypatch, recipe):
     options = {"recipe": recipe, "data": reviews, "shots": 3, "settings": QUICK | {"optimizer.epochs": 2}}

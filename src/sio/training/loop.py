@@ -127,6 +127,8 @@ class Trainer:
         own = batch.backward(scale=1 / groups)
         if not self.recipe.objective.sft:
             own.update({"reward": sum((g.shares() @ g.rewards).item() for g in batch.groups) / groups})
+        if self.recipe.rollout.variants == 1:
+            own.pop("si", None)  # zero by definition, which would read as perfect consistency
         terms: Counter[str] = Counter()
         for part in distributed.gather([own]):
             terms.update(part)
