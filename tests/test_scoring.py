@@ -135,6 +135,34 @@ def test_a_token_sees_exactly_its_own_sequence(prefixes, suffixes, block_size, w
             assert seen[forest.paths[branch][position] - forest.offset] == history[-(window or 99) :]
 
 
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 0.1)])
+@pytest.mark.parametrize("key_heads", [1, 2])
+@pytest.mark.parametrize("tokens", [1, 33, 64, 65, 129, 193])  # one past each size of tile
+@pytest.mark.parametrize("device", DEVICES)
+def test_attention_is_right_at_the_edge_of_a_kernels_tile(dtype, tolerance, key_heads, tokens, device):
+    seeded = torch.Generator().manual_seed(0)
+    queries, slope = torch.randn(2, key_heads, 3, tokens, 64, generator=seeded, dtype=dtype)
+    keys_values = torch.randn(2, key_heads, tokens, 64, generator=seeded, dtype=dtype)
+    attention = ForestAttention(Forest([Branch((), tiny.ids(random.Random(0), tokens))]))
+
+    def ours(queries, keys_values):
+        return attention(None, queries, keys_values, Scoring(0.125, None, None))
+
+    def plain(queries, keys_values):
+        keys, values = keys_values[:, :, None]
+        future = torch.full((tokens, tokens), -torch.inf).triu(1)
+        return (queries @ keys.mT / 8 + future).softmax(-1) @ values
+
+    def results(attend, *placement):
+        inputs = [tensor.to(*placement).detach() for tensor in (queries, keys_values)]
+        without_gradient = attend(*inputs)  # which may take another kernel
+        output = attend(*(tensor.requires_grad_() for tensor in inputs))
+        gradients = torch.autograd.grad(output, inputs, slope.to(*placement))
+        return [tensor.cpu().double() for tensor in (without_gradient, output, *gradients)]
+
+    torch.testing.assert_close(results(ours, device), results(plain, torch.float64), atol=tolerance, rtol=0)
+
+
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-12), (torch.bfloat16, 0.02)])
 @pytest.mark.parametrize("window", [None, 50])
 def test_fused_attention_on_a_cpu_matches_the_blocks_that_a_gpu_runs(dtype, tolerance, window):

@@ -63,6 +63,24 @@ def test_bfloat16_trains_and_samples(base, sums, tmp_path, device):
     assert all(tensor.dtype == torch.float32 and tensor.any() for tensor in weights(tmp_path).values())
 
 
+@pytest.mark.parametrize("recipe", ["labelled", "unlabelled", "sio"])
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_choice_run_scores_the_same_where_it_trained_as_its_export_on_a_cpu(
+    base, reviews, tmp_path, recipe, device
+):
+    task = {"data": reviews, "shots": 3}
+    run = sio.train(base, recipe=recipe, device=device, settings=QUICK, out=tmp_path / "run", **task)
+    sio.export(run.folder, out=tmp_path / "model")
+
+    def probabilities(model, device):
+        records = sio.evaluate(model, device=device, limit=8, **task).records
+        return [p for record in records for v in record.variants for p in v.probabilities.values()]
+
+    trained = probabilities(run.folder, device)
+    assert trained == pytest.approx(probabilities(tmp_path / "model", "cpu"), abs=1e-4)
+    assert trained != pytest.approx(probabilities(base, "cpu"), abs=1e-3)
+
+
 @pytest.fixture(scope="module")
 def generation(base, sums, tmp_path_factory):
     settings = QUICK_GENERATION | {"objective.weights": "reward_aligned", "objective.clip_high": 4e-4}

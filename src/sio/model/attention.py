@@ -74,7 +74,10 @@ class ForestAttention:
 
 def _plain(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scoring: Scoring) -> Tensor:
     if scoring.softcap is None:
-        return scaled_dot_product_attention(queries, keys, values, mask, scale=scoring.scale)
+        # Keys are broadcast over the batch and not the heads. With broadcast heads, CUDA's kernel misreads
+        # the mask of a query that is alone in its tile.
+        queries, keys, values = (tensor.transpose(0, 1) for tensor in (queries, keys, values))
+        return scaled_dot_product_attention(queries, keys, values, mask, scale=scoring.scale).transpose(0, 1)
     return (scoring(queries, keys) + mask).softmax(-1).to(values.dtype) @ values
 
 
