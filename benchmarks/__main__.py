@@ -38,7 +38,7 @@ def _alone(contender: Callable[[Size], Job], size: Size) -> Timing:
 
 def _describe(timing: Timing, ours: Timing | None, rate: float) -> str:
     parts = [
-        f"{timing.seconds:.1f} s",
+        f"{timing.seconds:,.{1 if timing.seconds >= 1 else 4}f} s",
         f"peak {timing.peak / 1e9:.2f} GB, {timing.working / 1e9:.2f} working",
     ]
     if timing.flops:

@@ -103,7 +103,7 @@ def liger(tokens: int, size: Size) -> Job:
 
     def run() -> None:
         for one, other in (inputs.hidden, inputs.hidden.flip(0)):
-            jsd(one, weight, other.detach(), weight).backward()
+            jsd(one, weight, other.detach(), weight, shift_labels=None).backward()
         inputs.hidden.grad = None
 
     return Job(run, returned_bytes=inputs.hidden.nbytes)
