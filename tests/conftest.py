@@ -56,9 +56,9 @@ def free_port():
         return free.getsockname()[1]
 
 
-def torchrun(*arguments):
+def torchrun(*arguments, program=("-m", "sio")):
     launcher = ["torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-    command = [sys.executable, "-m", *launcher, f"--master-port={free_port()}", "-m", "sio", *arguments]
+    command = [sys.executable, "-m", *launcher, f"--master-port={free_port()}", *program, *arguments]
     subprocess.run([*command, "--dtype=float32", "--device=cpu"], check=True, timeout=600)
 
 

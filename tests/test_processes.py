@@ -65,3 +65,31 @@ def test_two_processes_give_the_evaluation_of_one(base, sums, tmp_path):
     assert two.metrics["self_inconsistency"].value == pytest.approx(
         one.metrics["self_inconsistency"].value, abs=1e-6
     )
+
+
+def test_the_group_is_gone_before_the_interpreter_shuts_down(tmp_path):
+    script = """
+import atexit, os, pathlib, sys, torch
+from sio import distributed
+
+sizes = pathlib.Path(sys.argv[1], os.environ["RANK"])
+atexit.register(lambda: sizes.write_text(f"{during} {distributed.processes()}"))  # first, so it runs last
+distributed.join(torch.device("cpu"))
+during = len(distributed.gather([None]))
+"""
+    (tmp_path / "script.py").write_text(script)
+    torchrun(tmp_path, program=[tmp_path / "script.py"])
+    assert [(tmp_path / rank).read_text() for rank in "01"] == ["2 1", "2 1"]
+
+
+def test_a_process_that_fails_alone_ends_the_run(tmp_path):
+    script = """
+import torch
+from sio import distributed
+
+distributed.join(torch.device("cpu"))
+distributed.on_main(lambda: 1 / 0)
+"""
+    (tmp_path / "script.py").write_text(script)
+    with pytest.raises(subprocess.CalledProcessError):  # and not the timeout
+        torchrun(program=[tmp_path / "script.py"])

@@ -1,5 +1,6 @@
 """Several processes, as `torchrun` or `accelerate launch` start them. Alone, each function is trivial."""
 
+import atexit
 import os
 from collections.abc import Callable, Iterable, Sequence
 from datetime import timedelta
@@ -24,7 +25,15 @@ def join(device: torch.device) -> torch.device:
     if not dist.is_initialized():
         # One process may sample for far longer than another, well past the default of minutes.
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timedelta(hours=6))
+        if device.type != "cuda":  # leaving NCCL may wait for the others, and so hide this process's failure
+            atexit.register(_leave)
     return device
+
+
+def _leave() -> None:
+    """Gloo's threads may abort the process if they are still there when the interpreter shuts down."""
+    if dist.is_initialized():
+        dist.destroy_process_group()
 
 
 def processes() -> int:
