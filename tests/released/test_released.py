@@ -1,0 +1,57 @@
+"""Recipes, variants and half-done runs mean what they meant when they were released."""
+
+import json
+import shutil
+
+import pytest
+from released import observe
+
+
+def pinned(name):
+    return json.loads((observe.HERE / f"{name}.json").read_text())
+
+
+def assert_holds(found, expected):
+    """A setting that was added since is no change."""
+    if isinstance(expected, dict):
+        for key, value in expected.items():
+            assert_holds(found[key], value)
+    elif isinstance(expected, list):
+        for pair in zip(found, expected, strict=True):
+            assert_holds(*pair)
+    else:
+        assert found == expected
+
+
+def assert_same_steps(found, expected):
+    assert found["log"] == [pytest.approx(line, rel=2e-3, abs=2e-5) for line in expected["log"]]
+    taken = len(found["gradients"])
+    assert found["gradients"] == [pytest.approx(own, abs=2e-3) for own in expected["gradients"][-taken:]]
+    assert found["weights"] == pytest.approx(expected["weights"], abs=1e-3)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    observe.furnish(tmp_path)
+    return tmp_path
+
+
+@pytest.mark.parametrize("run", observe.RUNS)
+def test_a_recipe_has_its_settings_losses_and_gradients(folder, run):
+    assert_holds(observe.settings(folder, run), pinned("settings")[run])
+    assert_same_steps(observe.steps(folder, run), pinned("steps")[run])
+
+
+@pytest.mark.parametrize("noise", observe.NOISES)
+def test_a_question_has_its_variants(folder, noise):
+    assert observe.prompts(folder, noise) == pinned("prompts")[noise]
+
+
+@pytest.mark.parametrize("run", observe.STOPPED)
+def test_a_run_stopped_within_an_iteration_ends_as_an_unbroken_one(folder, run):
+    name = run.replace(" ", "-")
+    manifest = shutil.copytree(observe.HERE / "stopped" / name, folder / name) / "run.json"
+    manifest.write_text(manifest.read_text().replace("$HERE", str(folder)))
+    resumed = observe.steps(folder, run)
+    assert len(resumed["gradients"]) == 3
+    assert_same_steps(resumed, pinned("steps")[run])
