@@ -11,13 +11,13 @@ from typing import Any
 import sio
 from benchmarks.sizes import Size
 from benchmarks.timing import Contenders, Job, flops_a_token
+from sio.data.dataset import load_task
 from sio.evaluation.audit import Audit
 from sio.evaluation.protocol import Protocol
 from sio.evaluation.selection import choose_questions
 from sio.model.codec import Codec, Item
-from sio.model.forest import packed_size
+from sio.model.packed.forest import packed_size
 from sio.model.source import Source
-from sio.tasks.dataset import load_task
 
 SHOTS = 8
 

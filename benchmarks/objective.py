@@ -10,10 +10,10 @@ from transformers import AutoModelForCausalLM, Qwen3Config
 from benchmarks.sizes import Size, token_ids
 from benchmarks.timing import Contenders, Job
 from sio.model.head import Head, ValueHead
-from sio.model.products import speed_up_products
-from sio.model.scoring import MicroBatch, Part, flatten
+from sio.model.packed.operators import speed_up_products
+from sio.model.packed.scoring import MicroBatch, Part, flatten
+from sio.training.backward import MicroBatchObjective
 from sio.training.groups import SampledGroup
-from sio.training.objective import MicroBatchObjective
 from sio.training.recipe import Objective
 
 VARIANTS, RESPONSES = 2, 4

@@ -8,10 +8,10 @@ import torch
 
 from benchmarks.sizes import Size, token_ids
 from benchmarks.timing import Contenders, Job, flops_a_token
-from sio.model.forest import Ids
+from sio.backends import Request
+from sio.backends.sampling import LocalSampler
+from sio.model.packed.forest import Ids
 from sio.model.policy import Policy
-from sio.sampling import Request
-from sio.sampling.local import LocalSampler
 
 _NEVER_STOPS: Any = SimpleNamespace(finished=lambda ids: False)
 

@@ -5,9 +5,9 @@ from torch.nn.functional import cross_entropy
 
 from benchmarks.sizes import Size, token_ids
 from benchmarks.timing import Contenders, Job, flops_a_token
-from sio.model.forest import Ids
+from sio.model.packed.forest import Ids
+from sio.model.packed.scoring import Group, flatten, teacher_force
 from sio.model.policy import Policy
-from sio.model.scoring import Group, flatten, teacher_force
 
 
 def _group(size: Size) -> Group:

@@ -9,9 +9,9 @@ import torch
 from tokenizers import ByteLevelBPETokenizer
 from transformers import AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerFast, Qwen3Config
 
-from sio.model.config import Adapter, Memory
-from sio.model.forest import Ids
+from sio.model.packed.forest import Ids
 from sio.model.policy import Policy
+from sio.model.settings import Adapter, Memory
 
 QWEN3_4B = {
     "vocab_size": 151_936,

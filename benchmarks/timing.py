@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 from transformers.utils.logging import disable_progress_bar
 
 from benchmarks.sizes import Size
-from sio.model.products import frozen_linear
+from sio.model.packed.operators import frozen_linear
 
 _ENOUGH_SECONDS, _MOST_RUNS = 30, 3
 

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from transformers.utils.logging import disable_progress_bar
 
-from sio.errors import UserError
-from sio.progress import log
-from sio.storage import locked, write_text
+from sio.support.errors import UserError
+from sio.support.files import locked, write_text
+from sio.support.progress import log
 from study.jobs import Bench
 from study.parts import PARTS, Study
 from study.plan import Job, Plan

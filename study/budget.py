@@ -7,7 +7,7 @@ from accelerate import init_empty_weights
 from transformers import AutoModelForCausalLM, PreTrainedConfig
 
 from sio.model.codec import Item
-from sio.model.forest import packed_size
+from sio.model.packed.forest import packed_size
 from sio.training.recipe import Objective
 from sio.training.schedule import Schedule
 

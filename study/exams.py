@@ -9,13 +9,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from sio.errors import UserError
 from sio.model.codec import Codec, Item
-from sio.model.config import Memory
+from sio.model.packed.scoring import Group, response_log_probs
 from sio.model.policy import Policy
-from sio.model.scoring import Group, response_log_probs
-from sio.tasks.questions import Question, sample
-from sio.tasks.variants import relabelled
+from sio.model.settings import Memory
+from sio.prompts.question import Question, sample
+from sio.support.errors import UserError
 from study.plan import Job
 from study.scores import Scores, batch_calibration, contextual_calibration, score
 
@@ -64,7 +63,7 @@ def _item(codec: Codec, job: Job, question: Question, draw: int) -> Item:
 def _mislabelled(item: Item) -> Item:
     variants = []
     for variant in item.variants[:_WRONG_ORDERS]:
-        prompt = relabelled(variant.prompt)
+        prompt = variant.variant.mislabelled()
         assert prompt is not None
         variants.append(variant._replace(ids=item.codec.encode(item.codec.render(prompt))))
     return item._replace(variants=variants)

@@ -7,16 +7,16 @@ from typing import Any
 
 import torch
 
+from sio.commands.train import train
+from sio.data.dataset import load_task
+from sio.data.task import Task, anchored
 from sio.model.codec import Codec
 from sio.model.hardware import choose_device, choose_dtype
 from sio.model.source import Source
-from sio.storage import read_jsonl
-from sio.tasks.dataset import load_task
-from sio.tasks.spec import Task, anchored
+from sio.support.files import read_jsonl
 from sio.training.folder import METRICS, STATE
 from sio.training.resolve import resolve
 from sio.training.schedule import Schedule
-from sio.training.train import train
 from study.budget import iterations_within
 from study.exams import examine
 from study.plan import Job

@@ -6,8 +6,8 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from sio.seeds import digest
-from sio.settings import Settings, merge, nested, read_toml
+from sio.support.seeds import digest
+from sio.support.settings import Settings, merge, nested, read_toml
 from sio.training.recipe import read_recipe
 
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from sio.storage import read_jsonl, write_jsonl
+from sio.support.files import read_jsonl, write_jsonl
 from study.plan import Job
 from study.scores import Scores
 

@@ -5,7 +5,7 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from sio.evaluation.intervals import estimate_mean
-from sio.evaluation.wording import Table
+from sio.reports.tables import Table
 from study.parts import Study
 from study.plan import Arm, Exam, Job, Training
 from study.scores import Scores

@@ -11,8 +11,9 @@ from safetensors.torch import load_file
 
 import sio
 from sio.cli import main
-from sio.model import hardware, products
-from sio.progress import log as logger
+from sio.model import hardware
+from sio.model.packed import operators
+from sio.support.progress import log as logger
 
 import tiny
 
@@ -83,8 +84,8 @@ def onednn(monkeypatch):
     """Tiny weights take the route that real ones take on a CPU with AVX-512."""
     if not torch.backends.mkldnn.is_available():
         pytest.skip("PyTorch was built without oneDNN")
-    monkeypatch.setattr(products, "_WIDE_VECTORS", True)
-    monkeypatch.setattr(products, "_SMALLEST_WEIGHT", 0)
+    monkeypatch.setattr(operators, "_WIDE_VECTORS", True)
+    monkeypatch.setattr(operators, "_SMALLEST_WEIGHT", 0)
 
 
 @pytest.fixture(scope="session")

@@ -101,6 +101,12 @@ class Oracle:
         return weights
 
 
+def log_prob(model, tokenizer, prompt, label):
+    head, tail = (tokenizer(text, add_special_tokens=False).input_ids for text in (prompt, label + "<end>"))
+    log_probs = model(torch.tensor([head + tail])).logits[0, len(head) - 1 : -1].log_softmax(-1)
+    return log_probs[range(len(tail)), tail].sum().item()
+
+
 def kl(p, q):
     return (p * (p / q).log()).sum(-1)
 

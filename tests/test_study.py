@@ -6,14 +6,13 @@ import torch
 
 import sio
 from sio import Task, UserError
-from sio.evaluation.guards import collapsed
 from sio.evaluation.intervals import estimate_all
+from sio.evaluation.warnings import collapsed
 from sio.model.codec import Codec
 from sio.model.source import Source
 from sio.training.batch import Batch
-from sio.training.replay import Replay
 from sio.training.resolve import resolve
-from sio.training.rollout import Roller
+from sio.training.rollout import Replay, Roller
 from sio.training.schedule import Schedule
 from study.__main__ import run as run_study
 from study.budget import tokens_passed

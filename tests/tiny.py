@@ -4,8 +4,8 @@ import torch
 import transformers as hf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
-from sio.model.config import Adapter
 from sio.model.policy import Policy
+from sio.model.settings import Adapter
 
 VOCABULARY = 352  # more than the tokenizer has, as in Qwen
 CHAT_TEMPLATE = (

@@ -7,7 +7,8 @@ from itertools import count
 import torch
 
 import sio
-from sio.training import loop, train  # noqa: F401  (loaded once, by the fork server)
+from sio.commands import train  # noqa: F401  (loaded once, by the fork server)
+from sio.training import loop
 
 
 def main(options, environment, signal_number, moment):

@@ -3,18 +3,18 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from sio.errors import UserError
+from sio.support.errors import UserError
 
 if TYPE_CHECKING:
     from sio import losses
-    from sio.evaluation.compare import compare
-    from sio.evaluation.evaluate import evaluate
-    from sio.model.export import export
-    from sio.reproduction import reproduce
-    from sio.tasks.grade import grade
-    from sio.tasks.spec import Task
-    from sio.tour import demo
-    from sio.training.train import train
+    from sio.commands.compare import compare
+    from sio.commands.demo import demo
+    from sio.commands.evaluate import evaluate
+    from sio.commands.export import export
+    from sio.commands.grade import grade
+    from sio.commands.reproduce import reproduce
+    from sio.commands.train import train
+    from sio.data.task import Task
 
 __all__ = [
     "Task",
@@ -31,14 +31,14 @@ __all__ = [
 
 # Imported on first use: torch takes seconds, and `sio --help` needs none of it.
 _HOMES = {
-    "Task": "sio.tasks.spec",
-    "compare": "sio.evaluation.compare",
-    "demo": "sio.tour",
-    "evaluate": "sio.evaluation.evaluate",
-    "export": "sio.model.export",
-    "grade": "sio.tasks.grade",
-    "reproduce": "sio.reproduction",
-    "train": "sio.training.train",
+    "Task": "sio.data.task",
+    "compare": "sio.commands.compare",
+    "demo": "sio.commands.demo",
+    "evaluate": "sio.commands.evaluate",
+    "export": "sio.commands.export",
+    "grade": "sio.commands.grade",
+    "reproduce": "sio.commands.reproduce",
+    "train": "sio.commands.train",
 }
 
 

@@ -18,10 +18,10 @@ from torch.utils.checkpoint import checkpoint
 from trl import GRPOTrainer
 from trl.trainer.utils import disable_dropout_in_model, use_adapter
 
-from sio.errors import UserError
 from sio.losses import distributional_inconsistency, generalized_jsd
 from sio.model.head import Head
-from sio.seeds import rng_of
+from sio.support.errors import UserError
+from sio.support.seeds import rng_of
 
 __all__ = ["SIOTrainer"]
 

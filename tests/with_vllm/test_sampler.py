@@ -4,14 +4,14 @@ import pytest
 import torch
 
 import sio
+from sio.backends import Request
+from sio.backends.sampling import LocalSampler
+from sio.backends.vllm import VllmSampler
+from sio.data.dataset import load_task
 from sio.model.codec import Codec
-from sio.model.config import Adapter
 from sio.model.policy import Policy
+from sio.model.settings import Adapter
 from sio.model.source import Source
-from sio.sampling import Request
-from sio.sampling.local import LocalSampler
-from sio.sampling.vllm import VllmSampler
-from sio.tasks.dataset import load_task
 
 from engine import ARGUMENTS
 

@@ -7,8 +7,8 @@ import signal
 import sys
 
 from sio.cli.commands import app
-from sio.errors import UserError
-from sio.progress import console, log, printable
+from sio.support.errors import UserError
+from sio.support.progress import console, log, printable
 
 
 class _Handler(logging.Handler):

@@ -8,7 +8,7 @@ from typer import Argument, Context, Option, Typer
 import sio
 from sio.cli import options as o
 from sio.cli.output import show
-from sio.errors import UserError
+from sio.support.errors import UserError
 
 app = Typer(
     help="Measure how much a model's answers depend on the order of its examples, and train that away.",
@@ -169,7 +169,7 @@ def reproduce(
 
 
 def _arguments(context: Context) -> dict[str, Any]:
-    from sio.settings import read_assignments
+    from sio.support.settings import read_assignments
 
     arguments = {name: value for name, value in context.params.items() if value is not None}
     if arguments.pop("raw", False):

@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.table import Table
 from typer import Exit
 
-from sio.progress import console, log, printable
+from sio.support.progress import console, log, printable
 
 _console = Console(markup=False, emoji=False, highlight=False)
 
@@ -29,7 +29,7 @@ def show(result: Any, out: Path | None) -> None:
 
 
 def _evaluation(evaluation: Any, out: Path) -> None:
-    from sio.evaluation.wording import evaluation_tables, evaluation_verdict
+    from sio.reports.tables import evaluation_tables, evaluation_verdict
 
     for title, rows in evaluation_tables(evaluation).items():
         _say(f"\n{title}")
@@ -38,7 +38,7 @@ def _evaluation(evaluation: Any, out: Path) -> None:
 
 
 def _comparison(comparison: Any, out: Path | None) -> None:
-    from sio.evaluation.wording import changes_table, comparison_verdict
+    from sio.reports.tables import changes_table, comparison_verdict
 
     _table(changes_table(comparison.metrics))
     _say(comparison_verdict(comparison) + (f"\nReport: {out / 'report.html'}" if out else ""))

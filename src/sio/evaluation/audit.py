@@ -5,11 +5,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from sio.data.dataset import TaskData
 from sio.evaluation.plan import Plan
 from sio.evaluation.protocol import CHECKED, Protocol
-from sio.evaluation.records import Record
-from sio.tasks.dataset import TaskData
-from sio.tasks.questions import Question
+from sio.folders.records import Record
+from sio.prompts.question import Question
 
 
 @dataclass(frozen=True)

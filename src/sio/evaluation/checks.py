@@ -5,13 +5,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from sio.evaluation.records import Record, VariantRecord
+from sio.folders.records import Record, VariantRecord
 from sio.losses import generalized_jsd
-from sio.model.body import Prefixes
 from sio.model.codec import Item
+from sio.model.packed.body import Prefixes
+from sio.model.packed.scoring import Group, label_log_probs, mean_divergence, response_log_probs
 from sio.model.policy import Policy
-from sio.model.scoring import Group, label_log_probs, mean_divergence, response_log_probs
-from sio.tasks.variants import relabelled
 
 _FLOOR_TOKENS = 64
 
@@ -53,7 +52,7 @@ def demonstration_reliance(
 def _right_and_wrong(item: Item, seen: VariantRecord) -> Group | None:
     """The first variant, and the same with wrong answers. None if there are none, or they do not fit."""
     codec, variant = item.codec, item.variants[0]
-    if (wrong := relabelled(variant.prompt)) is None:
+    if (wrong := variant.variant.mislabelled()) is None:
         return None
     prompt = codec.encode(codec.render(wrong))
     responses = [tuple(ids) for ids in seen.response_ids or ()] or item.labels

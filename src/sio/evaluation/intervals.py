@@ -7,7 +7,7 @@ import numpy as np
 from pydantic import BaseModel
 
 from sio.evaluation.metrics import METRICS, Statistic
-from sio.evaluation.records import Record
+from sio.folders.records import Record
 
 _RESAMPLES, _AT_ONCE = 2000, 100
 _TAIL = 0.025

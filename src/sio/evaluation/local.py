@@ -4,21 +4,21 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from sio import distributed
-from sio.errors import UserError
+from sio.backends.local import Sampling
 from sio.evaluation.audit import Audit
-from sio.evaluation.folder import Evaluation
-from sio.evaluation.measure import Examiner, response_ids
+from sio.evaluation.examiner import Examiner, response_ids
 from sio.evaluation.plan import Plan, plan_of
-from sio.evaluation.records import Record
+from sio.folders.evaluation import Evaluation
+from sio.folders.records import Record
 from sio.model.codec import Codec
-from sio.model.config import Dtype, Memory
-from sio.model.forest import Ids
 from sio.model.hardware import choose_device, choose_dtype, memory_advice
+from sio.model.packed.forest import Ids
+from sio.model.settings import Dtype, Memory
 from sio.model.source import Source
-from sio.sampling.engines import Sampling
-from sio.seeds import digest
-from sio.tasks.questions import key_of
+from sio.prompts.question import key_of
+from sio.support import processes
+from sio.support.errors import UserError
+from sio.support.seeds import digest
 
 
 class LocalSubject:
@@ -31,7 +31,7 @@ class LocalSubject:
             self.codec.item(question, protocol.variants, protocol.max_new_tokens, *audit.draw(question))
             for question in audit.questions
         ]
-        self.device = distributed.join(choose_device(device))
+        self.device = processes.join(choose_device(device))
         self.dtype = choose_dtype(dtype, self.device)
         self.settings: dict[str, Any] = {
             "model": source.base if source.run is None else str(source.run.folder.resolve()),

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.sparse import coo_array
 
-from sio.evaluation.records import Record
+from sio.folders.records import Record
 
 Statistic = Callable[[np.ndarray], np.ndarray]
 """From how often each question counts, [resamples, questions], to a value for each resample."""

@@ -7,7 +7,7 @@ import numpy as np
 from pydantic import BaseModel
 
 from sio.evaluation.intervals import Estimate, estimate_mean, estimate_share
-from sio.evaluation.records import Record
+from sio.folders.records import Record
 
 
 class Scored(BaseModel):

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 from pydantic import Field
 
-from sio.evaluation.records import Record, VariantRecord
-from sio.model.codec import Variant
-from sio.seeds import seed_of
-from sio.settings import Settings
-from sio.tasks.answers import Grade
-from sio.tasks.dataset import TaskData
-from sio.tasks.questions import Question
+from sio.answers.rules import Grade
+from sio.data.dataset import TaskData
+from sio.folders.records import Record, VariantRecord
+from sio.model.codec import Prompt
+from sio.prompts.question import Question
+from sio.support.seeds import seed_of
+from sio.support.settings import Settings
 
 CHECKED = 16
 """How many questions are also asked with wrong demonstrations."""
@@ -23,7 +23,7 @@ class Protocol(Settings):
     temperature: float = Field(0.5, ge=0)
     max_new_tokens: int = Field(512, ge=1)
 
-    def asked(self, variants: Sequence[Variant], control: bool) -> list[Variant]:
+    def asked(self, variants: Sequence[Prompt], control: bool) -> list[Prompt]:
         """The variants; then for the control, the first again in place of each of the others."""
         return [*variants, *[variants[0]] * (len(variants) - 1 if control else 0)]
 
@@ -40,13 +40,13 @@ class Protocol(Settings):
         )
 
 
-def blank_record(variant: Variant) -> VariantRecord:
-    shown = [source.target or "" for source in variant.prompt.sources] if variant.prompt.task.labels else []
-    return VariantRecord(prompt=variant.text, order=list(variant.order), shown=shown, answers=[])
+def blank_record(variant: Prompt) -> VariantRecord:
+    shown = [s.response for s in variant.variant.demonstrations] if variant.variant.frame.labels else []
+    return VariantRecord(prompt=variant.text, order=list(variant.variant.order), shown=shown, answers=[])
 
 
 def graded_record(
-    data: TaskData, question: Question, variant: Variant, responses: Sequence[tuple[str, bool]]
+    data: TaskData, question: Question, variant: Prompt, responses: Sequence[tuple[str, bool]]
 ) -> VariantRecord:
     """`responses` are each text, and whether it finished."""
     grades = [grade_text(data, question, text, finished) for text, finished in responses]

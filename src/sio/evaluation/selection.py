@@ -1,49 +1,46 @@
 """What an evaluation runs on: the task, which a run folder may bring along, and its test questions."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
-from sio.errors import UserError
-from sio.functions import was_passed
-from sio.model.runs import Run
-from sio.tasks.dataset import TaskData, load_task
-from sio.tasks.questions import Question, sample
-from sio.tasks.spec import Task, build_task
+from sio.data.dataset import TaskData, load_task
+from sio.data.task import Task, build_task
+from sio.folders.run import Run
+from sio.prompts.question import Question, sample
+from sio.support.errors import UserError
+from sio.support.functions import was_passed
 
 
-def choose_task(
-    run: Run | None, task: str | Path | Task | None, flags: Mapping[str, Any], trusted: bool
-) -> TaskData:
+def choose_task(run: Run | None, task: str | Path | Task | None, flags: Task, trusted: bool) -> TaskData:
     own = {entry.name: entry for entry in run.tasks} if run else {}
     if not trusted and (task is None or (isinstance(task, str) and task in own)):
         _refuse_code(own.values(), flags)
     if isinstance(task, str) and task in own:
         task = own[task]
     if task is not None or not own:
-        return load_task(build_task(task, **flags))
-    asked = build_task(None, **flags)
+        return load_task(build_task(task, flags))
+    asked = build_task(None, flags)
     matching = [entry for entry in own.values() if asked.data in (None, entry.data)]
     if len(matching) > 1:
         raise UserError(f"The run has several tasks. Pick one with --task: {', '.join(map(str, own))}.")
     if matching:
-        return load_task(build_task(matching[0], **flags))
+        return load_task(build_task(matching[0], flags))
     # Other data is the same task only if the run's columns and every one of its labels are there.
     first = next(iter(own.values()))
     if asked.labels in (None, first.labels):
         try:
-            data = load_task(build_task(first.replace(name=None), **flags))
+            data = load_task(build_task(first.replace(name=None), flags))
             if {question.target for question in (*data.train, *data.test)} >= set(first.labels or ()):
                 return data
         except UserError:
             pass
-    return load_task(build_task(Task(chat=first.chat, layout=first.layout, shots=first.shots), **flags))
+    return load_task(build_task(Task(chat=first.chat, layout=first.layout, shots=first.shots), flags))
 
 
-def _refuse_code(tasks: Iterable[Task], flags: Mapping[str, Any]) -> None:
+def _refuse_code(tasks: Iterable[Task], flags: Task) -> None:
     """A run folder may come from anyone, so the functions that it names run only when asked for."""
-    asked = build_task(None, **flags).functions
-    for name in (name for task in tasks for name in build_task(task, **flags).functions):
+    asked = build_task(None, flags).functions
+    for name in (name for task in tasks for name in build_task(task, flags).functions):
         if name not in asked and not was_passed(name):
             raise UserError(f"The run's task calls {name}. Pass --trust-remote-code to run that code.")
 

@@ -6,20 +6,19 @@ from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
+from sio.backends.server import Reply, Server
 from sio.evaluation.audit import Audit
 from sio.evaluation.plan import Plan
 from sio.evaluation.protocol import graded_record
-from sio.evaluation.records import Record
-from sio.model.codec import Variant
-from sio.progress import bar
-from sio.sampling.server import Reply, Server
-from sio.tasks.prompts import Prompt
-from sio.tasks.questions import Question
-from sio.tasks.variants import distinct_variants, relabelled
+from sio.folders.records import Record
+from sio.model.codec import Prompt
+from sio.prompts.question import Question
+from sio.prompts.variant import Variant
+from sio.support.progress import bar
 
 
 class _Asked(NamedTuple):
-    variant: Variant
+    variant: Prompt
     replies: list[Future[Reply]]
 
 
@@ -65,10 +64,10 @@ class ServedSubject:
             fields = ", ".join(sorted(self.server.refused))
             self.warnings.append(f"The server refused {fields}, so its own defaults applied.")
 
-    def _variants(self, question: Question) -> list[Variant]:
+    def _variants(self, question: Question) -> list[Prompt]:
         audit = self.audit
-        found = distinct_variants(audit.data, question, audit.protocol.variants, audit.draw(question), _text)
-        return [Variant(text, (), order, prompt) for text, (order, prompt) in found.items()]
+        found = audit.data.variants(question, audit.protocol.variants, audit.draw(question), _text)
+        return [Prompt(variant, text) for text, variant in found.items()]
 
     def _ask(self, pool: ThreadPoolExecutor, index: int) -> list[_Asked]:
         """Servers are seldom deterministic, so the control is asked even at temperature 0."""
@@ -77,17 +76,17 @@ class ServedSubject:
         if (
             question in audit.checked
             and not protocol.temperature
-            and (wrong := relabelled(variants[0].prompt))
+            and (wrong := variants[0].variant.mislabelled())
         ):
-            variants.append(variants[0]._replace(prompt=wrong))
+            variants.append(variants[0]._replace(variant=wrong))
 
-        def submit(prompt: Prompt, seed: int) -> Future[Reply]:
+        def submit(prompt: Variant, seed: int) -> Future[Reply]:
             arguments = prompt, protocol.temperature, seed, protocol.max_new_tokens, question.place
             return pool.submit(self.server.complete, *arguments)
 
         return [
             _Asked(
-                variant, [submit(variant.prompt, seed) for seed in protocol.seeds(audit.seed, question, n)]
+                variant, [submit(variant.variant, seed) for seed in protocol.seeds(audit.seed, question, n)]
             )
             for n, variant in enumerate(variants)
         ]
@@ -105,5 +104,5 @@ class ServedSubject:
         return record
 
 
-def _text(prompt: Prompt) -> str:
-    return json.dumps(prompt.messages(), ensure_ascii=False, indent=1) if prompt.task.chat else prompt.text()
+def _text(prompt: Variant) -> str:
+    return json.dumps(prompt.messages(), ensure_ascii=False, indent=1) if prompt.frame.chat else prompt.text()

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from sio.errors import UserError
-from sio.model.config import Adapter
+from sio.model.settings import Adapter
+from sio.support.errors import UserError
 
 
 class NormOffset(nn.Module):

@@ -8,25 +8,25 @@ from typing import NamedTuple
 
 from jinja2 import TemplateError
 
-from sio.errors import UserError
-from sio.model.forest import Ids
+from sio.data.dataset import TaskData
+from sio.model.packed.forest import Ids
 from sio.model.source import Source
-from sio.seeds import digest
-from sio.tasks.dataset import TaskData
-from sio.tasks.prompts import INPUT_CUE, SEPARATOR, Message, Prompt, fold_system
-from sio.tasks.questions import Question
-from sio.tasks.variants import distinct_variants
+from sio.prompts.question import Message, Question
+from sio.prompts.variant import INPUT_CUE, SEPARATOR, Variant, fold_system
+from sio.support.errors import UserError
+from sio.support.seeds import digest
 
 # Some chat templates write today's date into the prompt. They get a fixed one.
 _TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _DATE = date(2024, 7, 26)
 
 
-class Variant(NamedTuple):
+class Prompt(NamedTuple):
+    """A variant, as one model gets it."""
+
+    variant: Variant
     text: str
-    ids: Ids
-    order: tuple[int, ...]
-    prompt: Prompt
+    ids: Ids = ()
 
 
 class Item(NamedTuple):
@@ -34,7 +34,7 @@ class Item(NamedTuple):
 
     codec: "Codec"
     question: Question
-    variants: list[Variant]
+    variants: list[Prompt]
     draw: str
     """The same for items that have the same demonstrations in the same orders."""
     labels: list[Ids]
@@ -55,7 +55,7 @@ class Codec:
         self.stop_ids = source.stop_ids()
         self.stop_text = None if self.chat else SEPARATOR
         self._plain_text = cache(lambda token: self.tokenizer.decode([token]))
-        self._probe = self.render(Prompt(data.task, (), "Q"))
+        self._probe = self.render(Variant.of(data.task.frame, (), Question("Q")))
         self._lead, self._end = self._around_a_turn() if self.chat else (" ", ())
         self.stop_ids.update(self._end)
         self.labels = self._distinct(data.task.labels or (), "Two labels")
@@ -68,15 +68,13 @@ class Codec:
         labels = self._distinct(question.options, f"Two options of {question.place}") or self.labels
         room = max(map(len, labels)) if self.data.task.kind == "choice" else max_new_tokens
 
-        def tokens(prompt: Prompt) -> Ids:
-            ids = self.encode(self.render(prompt))
+        def tokens(variant: Variant) -> Ids:
+            ids = self.encode(self.render(variant))
             self.check_fits(question, len(ids), room)
             return ids
 
-        found = distinct_variants(self.data, question, count, draw, tokens)
-        variants = [
-            Variant(self.render(prompt), ids, order, prompt) for ids, (order, prompt) in found.items()
-        ]
+        found = self.data.variants(question, count, draw, tokens)
+        variants = [Prompt(variant, self.render(variant), ids) for ids, variant in found.items()]
         return Item(self, question, variants, digest(*draw), labels)
 
     def check_fits(self, question: Question, prompt: int, response: int) -> None:
@@ -87,8 +85,8 @@ class Codec:
                 "or shorten the long rows."
             )
 
-    def render(self, prompt: Prompt) -> str:
-        return self._apply_template(prompt.messages(), open_turn=True) if self.chat else prompt.text()
+    def render(self, variant: Variant) -> str:
+        return self._apply_template(variant.messages(), open_turn=True) if self.chat else variant.text()
 
     def encode(self, text: str) -> Ids:
         # A chat template writes its own BOS.
@@ -144,7 +142,10 @@ class Codec:
     def _around_a_turn(self) -> tuple[str, Ids]:
         """The white space that the template puts before a response, and the token that it ends one with."""
         marker = "SIO-RESPONSE"
-        turns = [*Prompt(self.data.task, (), "Q").messages(), Message(role="assistant", content=marker)]
+        turns = [
+            *Variant.of(self.data.task.frame, (), Question("Q")).messages(),
+            Message(role="assistant", content=marker),
+        ]
         before, _, after = self._apply_template(turns, open_turn=False).rpartition(marker)
         lead = before.removeprefix(self._probe)
         special = self.stop_ids | set(self.tokenizer.added_tokens_decoder)

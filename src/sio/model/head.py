@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from sio.losses.precision import precise
-from sio.model.products import frozen_linear
+from sio.model.packed.operators import frozen_linear
 
 
 class ValueHead(nn.Module):

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
+from sio.model.packed.operators import has_onednn, product
 from sio.model.policy import Policy
-from sio.model.products import has_onednn, product
 
 _MOST_PACKED_BYTES = 2**32
 

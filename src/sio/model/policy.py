@@ -15,12 +15,12 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 from transformers import PreTrainedModel
 
-from sio.errors import UserError
 from sio.model.adapters import NormOffset, lora_config, norms
-from sio.model.body import Body, relative_error
-from sio.model.config import Adapter
 from sio.model.head import Head, ValueHead
-from sio.model.products import speed_up_products
+from sio.model.packed.body import Body, relative_error
+from sio.model.packed.operators import speed_up_products
+from sio.model.settings import Adapter
+from sio.support.errors import UserError
 
 
 class Policy:

@@ -17,10 +17,10 @@ from transformers import (
 )
 from transformers.utils.hub import cached_file, extract_commit_hash
 
-from sio.errors import UserError
+from sio.folders.run import Run, read_tensors
 from sio.model.policy import Policy
-from sio.model.runs import Run, read_tensors
-from sio.seeds import digest
+from sio.support.errors import UserError
+from sio.support.seeds import digest
 
 
 class Source:

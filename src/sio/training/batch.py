@@ -6,11 +6,11 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from sio.model.config import Memory
+from sio.model.packed.scoring import MicroBatch, teacher_force
 from sio.model.policy import Policy
-from sio.model.scoring import MicroBatch, teacher_force
+from sio.model.settings import Memory
+from sio.training.backward import MicroBatchObjective
 from sio.training.groups import TrainingGroup
-from sio.training.objective import MicroBatchObjective
 from sio.training.recipe import Objective
 
 

@@ -12,10 +12,10 @@ from contextlib import nullcontext
 import torch
 from torch import Tensor
 
-from sio import distributed
 from sio.model.codec import Codec, Item
+from sio.model.packed.scoring import Group, response_log_probs
 from sio.model.policy import Policy
-from sio.model.scoring import Group, response_log_probs
+from sio.support import processes
 
 
 def calibrated_references(
@@ -26,7 +26,7 @@ def calibrated_references(
     with nullcontext() if moving else policy.reference():
         scores = [own.double() for own in response_log_probs(policy, groups, budget)] if groups else []
     peers: dict[str, list[Tensor]] = defaultdict(list)
-    for draw, own in distributed.gather(zip([item.draw for item in items], scores, strict=True)):
+    for draw, own in processes.gather(zip([item.draw for item in items], scores, strict=True)):
         peers[draw].append(own)
     counts = {codec: _label_counts(codec) for codec in {item.codec for item in items}}
     return [

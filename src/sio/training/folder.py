@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from sio.errors import UserError
-from sio.evaluation.folder import REPORT
+from sio.folders.evaluation import REPORT
+from sio.folders.run import MANIFEST, SUMMARY, Run, checkpoint_path, read_tensors, write_tensors
 from sio.model.policy import Policy
-from sio.model.runs import MANIFEST, SUMMARY, Run, checkpoint_path, read_tensors, write_tensors
-from sio.settings import differences
-from sio.storage import append_jsonl, claim_folder, write_jsonl, write_stored
+from sio.support.errors import UserError
+from sio.support.files import append_jsonl, claim_folder, write_jsonl, write_stored
+from sio.support.settings import differences
 from sio.training.recipe import Recipe
 from sio.training.state import State
 from sio.training.validation import Result, best, regressions

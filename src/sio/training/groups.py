@@ -13,8 +13,8 @@ from torch import Tensor
 from sio.losses.divergences import distributional_inconsistency
 from sio.losses.gspo import clipped_surrogate, group_advantages, sequence_ratio
 from sio.losses.penalties import off_label_loss
-from sio.model.forest import Ids
-from sio.model.scoring import Group
+from sio.model.packed.forest import Ids
+from sio.model.packed.scoring import Group
 from sio.training.recipe import Objective
 
 PolicyTerms = dict[str, Tensor]

@@ -12,18 +12,17 @@ from typing import Any
 
 import torch
 
-from sio import distributed
-from sio.errors import UserError
+from sio.backends import Sampler
 from sio.model.policy import Policy
-from sio.progress import bar, log
-from sio.sampling import Sampler
-from sio.seeds import rng_of
+from sio.support import processes
+from sio.support.errors import UserError
+from sio.support.interrupts import Interrupts
+from sio.support.progress import bar, log
+from sio.support.seeds import rng_of
 from sio.training.batch import Batch
 from sio.training.folder import RunFolder
 from sio.training.groups import TrainingGroup
-from sio.training.interrupts import Interrupts
-from sio.training.replay import Replay
-from sio.training.rollout import Roller
+from sio.training.rollout import Replay, Roller
 from sio.training.schedule import Schedule, learning_rate
 from sio.training.state import Underway, gather_groups
 from sio.training.trackers import Track
@@ -54,14 +53,14 @@ class Trainer:
         self.interrupts, self.saved_at = Interrupts(), time.monotonic()
 
     def run(self) -> None:
-        distributed.on_main(lambda: self.folder.rewind_log(self.state))
+        processes.on_main(lambda: self.folder.rewind_log(self.state))
         if self.state.validations:
             log.info("Resuming after step %d.", self.state.steps)
         with self.interrupts.caught():
             try:
                 self._train()
             except KeyboardInterrupt:
-                if distributed.is_main():
+                if processes.is_main():
                     self.folder.save_state(self.policy, self.optimizer, self.state)
                     log.info("Stopped, and saved after step %d. The same command goes on.", self.state.steps)
                 raise
@@ -120,7 +119,7 @@ class Trainer:
 
     def _backward(self, batch: Batch) -> dict[str, Any] | None:
         """Leaves the optimiser ready to step, and returns the step's line of the log."""
-        groups = sum(distributed.gather([len(batch.groups)]))
+        groups = sum(processes.gather([len(batch.groups)]))
         if not groups:
             log.warning("Skipped a step: all its responses were cut off. Raise rollout.max_new_tokens.")
             return None
@@ -130,9 +129,9 @@ class Trainer:
         if self.recipe.rollout.variants == 1:
             own.pop("si", None)  # zero by definition, which would read as perfect consistency
         terms: Counter[str] = Counter()
-        for part in distributed.gather([own]):
+        for part in processes.gather([own]):
             terms.update(part)
-        distributed.sum_gradients(self.parameters)
+        processes.sum_gradients(self.parameters)
         settings = self.recipe.optimizer
         norm = torch.nn.utils.clip_grad_norm_(self.parameters, settings.max_grad_norm).item()
         loss = self.recipe.objective.total(terms)
@@ -154,7 +153,7 @@ class Trainer:
         log.info("Validation after %d iterations: %s", state.iteration, describe(result))
         if state.iteration:
             results = [*state.validations, {"event": "validation", **result}]
-            distributed.on_main(lambda: self.folder.save_checkpoint(self.policy, results, iterations))
+            processes.on_main(lambda: self.folder.save_checkpoint(self.policy, results, iterations))
         with self.interrupts.held():
             self._log("validation", **result)
         self._save()
@@ -165,11 +164,11 @@ class Trainer:
                 self.folder.save_state(self.policy, self.optimizer, self.state)
                 self.saved_at = time.monotonic()
 
-        distributed.on_main(save)
+        processes.on_main(save)
 
     def _log(self, event: str, **values: Any) -> None:
         line = {"event": event, "iteration": self.state.iteration, **values}
         self.state.log.append(line)
-        if distributed.is_main():
+        if processes.is_main():
             self.folder.log(line)
             self.track(line, self.state.steps)

@@ -6,13 +6,13 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from sio.errors import UserError
+from sio.backends.local import Sampling
+from sio.data.task import Task, anchored, task_fields
 from sio.evaluation.protocol import Protocol
-from sio.functions import Function, beside
-from sio.model.config import Adapter, Dtype, Memory
-from sio.sampling.engines import Sampling
-from sio.settings import Settings, find_toml, merge, read_toml
-from sio.tasks.spec import Task, anchored, task_fields
+from sio.model.settings import Adapter, Dtype, Memory
+from sio.support.errors import UserError
+from sio.support.functions import Function, beside
+from sio.support.settings import Settings, find_toml, merge, read_toml
 
 _SHIPPED = Path(__file__).parent / "recipes"
 

@@ -6,12 +6,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from sio.errors import UserError
-from sio.progress import log
-from sio.settings import given, merge, nested, read_toml
-from sio.tasks.dataset import TaskData, load_tasks
-from sio.tasks.questions import Question, sample
-from sio.tasks.spec import Task, build_task
+from sio.data.dataset import TaskData, load_tasks
+from sio.data.task import Task, build_task
+from sio.prompts.question import Question, sample
+from sio.support.errors import UserError
+from sio.support.progress import log
+from sio.support.settings import given, merge, nested, read_toml
 from sio.training.recipe import Objective, Recipe, read_recipe, shipped
 
 _DEFAULTS = Path(__file__).parent / "defaults"
@@ -37,7 +37,7 @@ def resolve(
     if task is None and len(listed) > 1 and task_flags.get("data") is not None:
         raise UserError("The recipe has several tasks, so --data is ambiguous. Pick one with --task.")
     bases = listed if task is None and listed else [task]
-    chosen["tasks"] = [build_task(base, **task_flags) for base in bases]
+    chosen["tasks"] = [build_task(base, Task.of(**task_flags)) for base in bases]
     checked = Recipe.parse(chosen)  # refuses a mistyped key before any data is read
 
     loaded = load_tasks(checked.tasks)

@@ -1,24 +1,43 @@
 """From questions to groups of rewarded responses (Section 3.2)."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from transformers import TrainerState
 
-from sio import distributed
+from sio.answers.rules import Grade
+from sio.backends import Request, Response, Sampler
 from sio.evaluation.protocol import grade_text
 from sio.model.codec import Codec, Item
-from sio.model.forest import Ids
+from sio.model.packed.forest import Ids
 from sio.model.policy import Policy
-from sio.sampling import Request, Response, Sampler
-from sio.seeds import seed_of
-from sio.tasks.answers import Grade
+from sio.prompts.question import Question
+from sio.support import functions, processes
+from sio.support.errors import UserError
+from sio.support.seeds import seed_of
 from sio.training.calibration import calibrated_references
 from sio.training.groups import ChoiceGroup, GoldGroup, SampledGroup, TrainingGroup
 from sio.training.recipe import Recipe
-from sio.training.replay import Replay
-from sio.training.rewards import users_rewards
+
+
+class Replay:
+    def __init__(self, size: int, correct: dict[str, list[Ids]]) -> None:
+        """`correct` holds the responses by question key, and is updated in place."""
+        self.size, self.correct = size, correct
+
+    def add(self, key: str, response: Ids) -> None:
+        """Keeps a question's most recent distinct responses."""
+        self.correct[key] = list(dict.fromkeys([response, *self.correct.get(key, [])]))[: self.size]
+
+    def responses(self, codec: Codec, question: Question, max_tokens: int) -> list[Ids]:
+        """The gold solution, then earlier rollouts. Each ends in a stop token."""
+        known = self.correct.get(question.key, [])
+        if question.solution is not None:
+            known = [codec.response(question.solution), *known]
+        return [ids for ids in dict.fromkeys(known) if len(ids) <= max_tokens][: self.size]
 
 
 class Roller:
@@ -41,7 +60,7 @@ class Roller:
         own = [
             (number, position, item)
             for number, batch in enumerate(batches)
-            for position, item in distributed.shard(list(enumerate(batch)))
+            for position, item in processes.shard(list(enumerate(batch)))
         ]
         if self.recipe.objective.sft:
             return [
@@ -56,13 +75,13 @@ class Roller:
                 groups[number].append(next(choices))
             elif group := self._sampled_group(item, drawn[index], number * len(batches[0]) + position):
                 groups[number].append(group)
-        for _, key, response in sorted(distributed.gather(self._correct), key=lambda found: found[0]):
+        for _, key, response in sorted(processes.gather(self._correct), key=lambda found: found[0]):
             self.replay.add(key, response)
         return groups
 
     def statistics(self) -> dict[str, float]:
         """Shares of the sampled responses, replay apart."""
-        counts = sum(distributed.gather([self.counts]), Counter[str]())
+        counts = sum(processes.gather([self.counts]), Counter[str]())
         if not counts["sampled"]:
             return {}
         names = ("accuracy_reward", "format_reward", "discarded", "checker_failed")
@@ -147,3 +166,31 @@ class Roller:
 
 def _gold_group(item: Item) -> GoldGroup:
     return GoldGroup([variant.ids for variant in item.variants], item.gold())
+
+
+def users_rewards(
+    names: Sequence[str],
+    item: Item,
+    responses: Sequence[Ids],
+    drawn_under: Sequence[int],
+    state: TrainerState,
+) -> list[float]:
+    """For each response of one question, the sum of the functions' values. None counts as nothing."""
+    totals, codec, question = [0.0] * len(responses), item.codec, item.question
+    for name in names:
+        variants, texts = [item.variants[index] for index in drawn_under], map(codec.decode, responses)
+        columns = {"target": question.target, **question.row}
+        arguments: dict[str, Any] = {column: [cell] * len(responses) for column, cell in columns.items()} | {
+            "prompts": [variant.variant.messages() if codec.chat else variant.text for variant in variants],
+            "completions": [[{"role": "assistant", "content": t}] if codec.chat else t for t in texts],
+            "completion_ids": list(map(list, responses)),
+            "trainer_state": state,
+        }
+        values = functions.load(name)(**arguments)
+        try:
+            totals = [total + float(value or 0) for total, value in zip(totals, values, strict=True)]
+        except (TypeError, ValueError):
+            raise UserError(f"The reward {name} must return a number or None for each completion.") from None
+        if not all(map(math.isfinite, totals)):
+            raise UserError(f"The reward {name} is not finite for {question.place}.")
+    return totals

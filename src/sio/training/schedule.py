@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from sio.model.codec import Codec, Item
-from sio.tasks.questions import Question, sample
+from sio.prompts.question import Question, sample
 from sio.training.recipe import Optimizer, Recipe
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from sio import distributed
+from sio.support import processes
 from sio.training.groups import TrainingGroup, restore_group
 from sio.training.validation import Result
 
@@ -20,11 +20,11 @@ class Underway(BaseModel):
 
     def own_groups(self) -> list[list[TrainingGroup]]:
         """As they were shared out; or anew, if the number of processes has changed."""
-        if len(self.groups) == distributed.processes():
-            (batches,) = distributed.shard(self.groups)
+        if len(self.groups) == processes.count():
+            (batches,) = processes.shard(self.groups)
         else:
             whole = [[group for own in batch for group in own] for batch in zip(*self.groups, strict=True)]
-            batches = [list(distributed.shard(batch)) for batch in whole]
+            batches = [list(processes.shard(batch)) for batch in whole]
         return [list(map(restore_group, batch)) for batch in batches]
 
 
@@ -43,4 +43,4 @@ class State(BaseModel):
 
 
 def gather_groups(batches: Sequence[Sequence[TrainingGroup]]) -> list[list[list[dict[str, Any]]]]:
-    return distributed.gather([[[group.stored() for group in batch] for batch in batches]])
+    return processes.gather([[[group.stored() for group in batch] for batch in batches]])

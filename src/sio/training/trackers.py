@@ -9,7 +9,7 @@ from typing import Any
 from accelerate import PartialState
 from accelerate.tracking import TensorBoardTracker, WandBTracker
 
-from sio.errors import UserError
+from sio.support.errors import UserError
 
 Track = Callable[[Mapping[str, Any], int], None]
 """Takes a line of the log, and how many steps the run has taken."""

@@ -4,14 +4,14 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from sio.evaluation.guards import collapsed
+from sio.backends import Sampler
+from sio.evaluation.examiner import Examiner, response_ids
 from sio.evaluation.intervals import estimate_all
-from sio.evaluation.measure import Examiner, response_ids
-from sio.evaluation.records import Record
+from sio.evaluation.warnings import collapsed
+from sio.folders.records import Record
 from sio.model.codec import Codec, Item
-from sio.model.forest import Ids
+from sio.model.packed.forest import Ids
 from sio.model.policy import Policy
-from sio.sampling import Sampler
 from sio.training.recipe import Recipe
 
 Result = dict[str, Any]

@@ -1,0 +1,110 @@
+"""Sampling from the posterior in this process: each prompt is read once, and finished rows leave."""
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sio.backends import Request, Response
+from sio.model.codec import Codec
+from sio.model.merging import packed_for_decoding
+from sio.model.packed.attention import DecodingAttention
+from sio.model.packed.forest import Branch, Ids
+from sio.model.policy import Policy
+
+
+@dataclass
+class _Row:
+    """A response under way. It owns its random stream, so its neighbours cannot change it."""
+
+    prompt: Ids
+    temperature: float
+    rng: random.Random
+    tokens: list[int] = field(default_factory=list)
+    finished: bool = False
+
+
+class LocalSampler:
+    def __init__(self, policy: Policy, rows: int) -> None:
+        self.policy, self.rows = policy, rows
+
+    @torch.no_grad()
+    def sample(self, requests: Sequence[Request], codec: Codec, max_new_tokens: int) -> list[list[Response]]:
+        by_request = [
+            [_Row(prompt, t, random.Random(seed)) for t, seed in zip(temperatures, seeds, strict=True)]
+            for prompt, temperatures, seeds in requests
+        ]
+        rows = sorted((row for own in by_request for row in own), key=lambda row: row.prompt)
+        decode = self._decode_shared if self.policy.body.shares_prefixes else self._decode_plain
+        for start in range(0, len(rows), self.rows):
+            decode(rows[start : start + self.rows], codec, max_new_tokens)
+        return [[Response(tuple(row.tokens), row.finished) for row in own] for own in by_request]
+
+    def _decode_shared(self, rows: list[_Row], codec: Codec, max_new_tokens: int) -> None:
+        attention = self._prefill(_by_prompt(rows))
+        with packed_for_decoding(self.policy):
+            for step in range(max_new_tokens):
+                tokens = [row.tokens[-1] if step else row.prompt[-1] for row in rows]
+                positions = np.array([len(row.prompt) - 1 + step for row in rows])
+                hidden = self.policy.body.packed(tokens, positions, attention)
+                _extend(rows, self.policy.head.posterior(hidden), codec)
+                if all(row.finished for row in rows):
+                    return
+                attention.advance([not row.finished for row in rows])
+                rows = [row for row in rows if not row.finished]
+
+    def _prefill(self, by_prompt: dict[Ids, list[_Row]]) -> DecodingAttention:
+        prefixes = self.policy.body.prefixes(by_prompt)
+        paths = [prefixes.forest.paths[Branch((), prompt[:-1])] for prompt in by_prompt]
+        return DecodingAttention(prefixes.past, paths, [len(rows) for rows in by_prompt.values()])
+
+    def _decode_plain(self, rows: list[_Row], codec: Codec, max_new_tokens: int) -> None:
+        """For architectures with a cache of their own: `generate` runs the model, and we pick the tokens."""
+        for prompt, own in _by_prompt(rows).items():
+            self._generate(prompt, own, codec, max_new_tokens)
+
+    def _generate(self, prompt: Ids, rows: list[_Row], codec: Codec, max_new_tokens: int) -> None:
+        policy = self.policy
+        newest: list[Tensor] = []
+
+        def force(_: Tensor, scores: Tensor) -> Tensor:
+            # From hidden states, since `scores` lack z_v and carry the model's own sampling defaults.
+            alive = [not row.finished for row in rows]
+            _extend(
+                [row for row in rows if not row.finished], policy.head.posterior(newest.pop()[alive]), codec
+            )
+            chosen = torch.tensor([[row.tokens[-1]] for row in rows], device=scores.device)
+            return torch.full_like(scores, -torch.inf).scatter(1, chosen, 0.0)
+
+        with policy.body.decoder.register_forward_hook(lambda _, __, output: newest.append(output[0][:, -1])):
+            ids = torch.tensor([prompt] * len(rows), device=policy.device)
+            policy.model.generate(
+                input_ids=ids,
+                attention_mask=torch.ones_like(ids),
+                max_new_tokens=max_new_tokens,
+                do_sample=False,
+                num_beams=1,
+                logits_processor=[force],
+                stopping_criteria=[lambda *_, **__: ids.new_tensor([row.finished for row in rows]).bool()],
+            )
+
+
+def _by_prompt(rows: list[_Row]) -> dict[Ids, list[_Row]]:
+    grouped: dict[Ids, list[_Row]] = {}
+    for row in rows:
+        grouped.setdefault(row.prompt, []).append(row)
+    return grouped
+
+
+def _extend(rows: list[_Row], logits: Tensor, codec: Codec) -> None:
+    """Draws each row's next token from the whole softmax, by inverting its cumulative distribution."""
+    temperatures = logits.new_tensor([[row.temperature or 1.0] for row in rows])
+    cumulative = (logits / temperatures).softmax(-1).cumsum(-1, dtype=torch.float64)
+    points = cumulative.new_tensor([[row.rng.random()] for row in rows]) * cumulative[:, -1:]
+    drawn = torch.searchsorted(cumulative, points, right=True)[:, 0].tolist()
+    for index, row in enumerate(rows):
+        row.tokens.append(drawn[index] if row.temperature else int(logits[index].argmax()))
+        row.finished = codec.finished(row.tokens)

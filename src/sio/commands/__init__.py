@@ -1,0 +1,1 @@
+"""One function a command. Only these wire the rest together."""

@@ -1,0 +1,155 @@
+"""`sio reproduce`: before, train and after for each of a recipe's experiments, as the paper's tables."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field
+
+from sio.commands.compare import compare
+from sio.commands.evaluate import evaluate
+from sio.commands.train import train
+from sio.data.task import Task
+from sio.evaluation.protocol import Protocol
+from sio.folders.run import Run
+from sio.model.hardware import training_gigabytes
+from sio.model.source import Source
+from sio.reports.tables import Pairs, Table, cases_table, results_table
+from sio.support import processes
+from sio.support.errors import UserError
+from sio.support.files import write_stored
+from sio.support.progress import log
+from sio.support.settings import given, merge, nested
+from sio.training.recipe import Recipe, read_recipe
+
+
+class Experiments(Protocol):
+    """A recipe's [reproduce] table."""
+
+    questions: int = Field(200, ge=1)
+    controls: bool = False
+    """The same-prompt control and the checks of `sio eval`, which the paper's tables do not have."""
+    noise_task: str | None = None
+    noises: tuple[str, ...] = ()
+    """Each is trained and tested on `noise_task`, in a run of its own."""
+    assumptions: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Reproduction:
+    tables: Mapping[str, Table]
+    warnings: Sequence[str]
+
+
+def reproduce(
+    recipe: str | Path,
+    *,
+    out: str | Path | None = None,
+    model: str | Path | None = None,
+    data_dir: str | Path | None = None,
+    settings: Mapping[str, Any] | None = None,
+    device: str = "auto",
+    dry_run: bool = False,
+) -> Reproduction:
+    """`data_dir` holds a folder for each task, in place of the hub. The same call again resumes."""
+    if out is None and not dry_run:
+        raise UserError("Say where the results go: --out DIR.")
+    fields = merge(read_recipe(recipe), given(model=model and str(model)), nested(settings or {}))
+    experiments = Experiments.parse(fields.pop("reproduce", {}))
+    tasks = Recipe.parse(fields).tasks
+    if data_dir is not None:
+        tasks = tuple(task.replace(data=Path(data_dir, str(task.name)).resolve()) for task in tasks)
+    runs = {"order": tasks}
+    for noise in experiments.noises:
+        runs[noise] = tuple(
+            task.replace(noise=noise) for task in tasks if task.name == experiments.noise_task
+        )
+        if not runs[noise]:
+            raise UserError(f"reproduce.noise_task is '{experiments.noise_task}', and no task has that name.")
+    for noise, own in runs.items():
+        log.info("Run with %s variants on %s.", noise, ", ".join(str(task.name or task.data) for task in own))
+    for assumption in experiments.assumptions:
+        log.info("Assumed: %s", assumption)
+
+    study = _Study(fields, experiments, device)
+    if out is None or dry_run:
+        return study.plan(runs)
+    pairs = {noise: study.run(own, Path(out) / noise.replace(",", "-")) for noise, own in runs.items()}
+    overall = [pair for own in pairs["order"].values() for pair in own]
+    tables = {
+        "Table 1: order": results_table("Data set", pairs["order"] | {"Overall": overall}),
+        "Table 2: cases": cases_table(overall),
+    }
+    if experiments.noises:
+        by_noise = {noise: own[str(experiments.noise_task)] for noise, own in pairs.items()}
+        tables[f"Table 3: noise, on {experiments.noise_task}"] = results_table("Noise", by_noise)
+    processes.on_main(
+        lambda: write_stored(Path(out) / "tables.json", {"tables": tables, "warnings": study.warnings})
+    )
+    return Reproduction(tables, study.warnings)
+
+
+class _Study:
+    def __init__(self, fields: Mapping[str, Any], experiments: Experiments, device: str) -> None:
+        self.fields, self.recipe, self.device = fields, Recipe.parse(fields), device
+        self.options: dict[str, Any] = experiments.model_dump(include=set(Protocol.model_fields)) | {
+            "limit": experiments.questions,
+            "seed": self.recipe.seed,
+            "dtype": self.recipe.dtype,
+            "batch_tokens": self.recipe.memory.batch_tokens,
+            "controls": experiments.controls,
+            "sampler": self.recipe.sampler.engine,
+            "vllm": self.recipe.sampler.vllm,
+            "device": device,
+        }
+        self.warnings: list[str] = []
+
+    def run(self, tasks: Sequence[Task], folder: Path) -> dict[str, Pairs]:
+        train(settings={**self.fields, "tasks": tasks}, device=self.device, out=folder / "run")
+        pairs: dict[str, Pairs] = {}
+        for task in Run(folder / "run").tasks:
+            before, after = (folder / f"{task.name}-{side}" for side in ("before", "after"))
+            evaluate(self.recipe.model, task=task, out=before, **self.options)
+            borrowed = before if task.kind == "generation" else None
+            evaluate(folder / "run", task=task, out=after, responses_from=borrowed, **self.options)
+            comparison = compare(before, after)
+            pairs[str(task.name)] = comparison.pairs
+            self.warnings += [f"{folder.name}, {task.name}: {warning}" for warning in comparison.warnings]
+        return pairs
+
+    def plan(self, runs: Mapping[str, Sequence[Task]]) -> Reproduction:
+        jobs: dict[str, Any] = {}
+        for noise, tasks in runs.items():
+            jobs[f"{noise}: train"] = train(settings={**self.fields, "tasks": tasks}, dry_run=True)
+            for task in tasks:
+                job = f"{noise}: {task.name}, before and again after"
+                jobs[job] = evaluate(self.recipe.model, task=task, dry_run=True, **self.options)
+        sizes = [
+            [
+                name,
+                *(f"{n:,}" for n in (job.questions, job.prompt_tokens, job.responses, job.response_tokens)),
+            ]
+            for name, job in jobs.items()
+        ]
+        recipe = Recipe.parse(jobs["order: train"].settings)
+        longest = max(job.longest_prompt for job in jobs.values())
+        memory = training_gigabytes(
+            Source(recipe.model).config,
+            recipe.adapter,
+            recipe.memory,
+            longest,
+            recipe.rollout.max_new_tokens,
+            recipe.rollout.variants,
+        )
+        tables = {
+            "The plan": [
+                ["Job", "Questions", "Prompt tokens", "Responses", "Response tokens, at most"],
+                *sizes,
+            ],
+            "Memory a process, estimated for bfloat16": [
+                ["Use", "GiB"],
+                *([k, f"{v:.1f}"] for k, v in memory.items()),
+            ],
+        }
+        return Reproduction(tables, [])

@@ -1,0 +1,46 @@
+"""Gates for CI, such as `flip_rate.high<=0.05`. A metric that is unavailable fails its gate."""
+
+import operator
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from sio.evaluation.intervals import Estimate
+from sio.evaluation.metrics import METRICS
+from sio.support.errors import UserError
+
+_OPERATORS = {"<=": operator.le, ">=": operator.ge, "<": operator.lt, ">": operator.gt}
+_GRAMMAR = re.compile(r"([\w.]+?)(?:\.(value|low|high))?(<=|>=|<|>)([+-]?(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?)")
+
+
+class Requirement(NamedTuple):
+    text: str
+    subject: str
+    end: str
+    comparison: str
+    bound: float
+
+
+def parse_requirements(texts: str | Iterable[str], suffixes: Sequence[str] = ()) -> list[Requirement]:
+    """A subject is a metric's name, alone or with one of the suffixes."""
+    subjects = {*METRICS, *(f"{name}.{suffix}" for name in METRICS for suffix in suffixes)}
+    requirements = []
+    for text in [texts] if isinstance(texts, str) else texts:
+        match = _GRAMMAR.fullmatch(text.replace(" ", ""))
+        if match is None or match[1] not in subjects:
+            middle = f"[.{'|.'.join(suffixes)}]" if suffixes else ""
+            raise UserError(
+                f"Cannot read --require '{text}'. Write METRIC{middle}[.low|.high] <= NUMBER, with <, <=, > "
+                f"or >=, in quotes. The metrics: {', '.join(METRICS)}."
+            )
+        requirements.append(Requirement(text, match[1], match[2] or "value", match[3], float(match[4])))
+    return requirements
+
+
+def unmet(requirements: Iterable[Requirement], estimates: Mapping[str, Estimate]) -> list[str]:
+    failures = []
+    for text, subject, end, comparison, bound in requirements:
+        value = getattr(estimates[subject], end)
+        if value is None or not _OPERATORS[comparison](value, bound):
+            failures.append(f"{text}: it is {'unavailable' if value is None else format(value, '.4g')}")
+    return failures

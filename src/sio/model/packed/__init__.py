@@ -1,0 +1,1 @@
+"""Many sequences as one prefix tree: its attention, and scoring with it."""

@@ -1,0 +1,186 @@
+"""A causal model up to its last hidden states, run on packed rows where the architecture allows."""
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedModel
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from sio.losses.precision import precise
+from sio.model.packed.attention import IMPLEMENTATION, Attention, ForestAttention, KeysValues
+from sio.model.packed.forest import Branch, Forest, Ids, packed_size
+from sio.support.progress import log
+
+Pair = tuple[Ids, Ids]
+"""A prompt and a response."""
+
+
+class Body:
+    def __init__(self, model: PreTrainedModel) -> None:
+        self.decoder = model.get_decoder()
+        self.device: torch.device = model.device
+        self._own_attention = self.decoder.config._attn_implementation
+        self.shares_prefixes = False
+        self._held: Prefixes | None = None
+
+    def plain(self, tokens: Ids) -> Tensor:
+        """[T, H] for one sequence, with the model's own attention."""
+        ids = torch.tensor([tokens], device=self.device)
+        return self.decoder(input_ids=ids, use_cache=False)[0][0]
+
+    def packed(self, tokens: Sequence[int], positions: np.ndarray, attention: Attention) -> Tensor:
+        """[T, H] for one packed row, whose structure only `attention` knows."""
+        return self.decoder(
+            input_ids=torch.tensor([tokens], device=self.device),
+            position_ids=torch.as_tensor(positions, device=self.device)[None],
+            use_cache=False,
+            sio_attention=attention,
+        )[0][0]
+
+    def states(self, pairs: Sequence[Pair], prefixes: "Prefixes | None" = None) -> tuple[Tensor, Tensor]:
+        """Hidden states, and for each response token, pair after pair, the row that predicts it."""
+        if not self.shares_prefixes:
+            states = torch.cat([self.plain(prompt + reply[:-1])[-len(reply) :] for prompt, reply in pairs])
+            return states, torch.arange(len(states), device=self.device)
+        if prefixes is None:
+            branches = [Branch((), prompt + reply[:-1]) for prompt, reply in pairs]
+            attention = ForestAttention(Forest(branches))
+        else:
+            stems = {prompt: prefixes.stem_of(prompt) for prompt in {prompt for prompt, _ in pairs}}
+            branches = [Branch(stems[p], p[len(stems[p]) :] + reply[:-1]) for p, reply in pairs]
+            attention = ForestAttention(Forest(branches, prefixes.forest), prefixes.past)
+        forest = attention.forest
+        rows = [
+            forest.paths[branch][-len(reply) :] for branch, (_, reply) in zip(branches, pairs, strict=True)
+        ]
+        states = self.packed(forest.tokens, forest.positions, attention)
+        return states, torch.as_tensor(np.concatenate(rows) - forest.offset, device=self.device)
+
+    def prefixes(self, prompts: Collection[Ids]) -> "Prefixes":
+        """The prompts, run up to their last token; or those that are held, if they serve."""
+        if self.holds(prompts):
+            assert self._held is not None
+            return self._held
+        return Prefixes(self, prompts)
+
+    def holds(self, prompts: Iterable[Ids]) -> bool:
+        return self._held is not None and all(Branch((), p[:-1]) in self._held.forest.paths for p in prompts)
+
+    @contextmanager
+    def holding(self, prompts: Collection[Ids]) -> Iterator[None]:
+        """Runs the prompts once for all that is sampled and scored inside, where no gradient is taken."""
+        with torch.no_grad():
+            self._held = Prefixes(self, prompts) if self.shares_prefixes else None
+            try:
+                yield
+            finally:
+                self._held = None
+
+    def cost(self, sequences: Iterable[Ids]) -> int:
+        """The tokens that running these sequences together takes."""
+        return packed_size(sequences) if self.shares_prefixes else sum(map(len, sequences))
+
+    def checkpoint_layers(self) -> None:
+        """Recomputes each layer on the way back. Transformers' own switch needs train mode, so dropout."""
+        for layer in self._keeping_layers():
+            layer.forward = _Checkpointed(layer.forward)
+
+    @contextmanager
+    def checkpointing(self) -> Iterator[None]:
+        """The same, only for what runs inside."""
+        forwards = {layer: layer.forward for layer in self._keeping_layers()}
+        self.checkpoint_layers()
+        try:
+            yield
+        finally:
+            for layer, forward in forwards.items():
+                layer.forward = forward
+
+    def _keeping_layers(self) -> list[GradientCheckpointingLayer]:
+        layers = (m for m in self.decoder.modules() if isinstance(m, GradientCheckpointingLayer))
+        return [layer for layer in layers if not isinstance(layer.forward, _Checkpointed)]
+
+    def use_own_attention(self) -> None:
+        self.shares_prefixes = False
+        self.decoder.config._attn_implementation = self._own_attention
+
+    @torch.no_grad()
+    def try_sharing_prefixes(self, tolerance: float) -> None:
+        """Switches to forest attention if it reproduces the model's own on a probe."""
+        pairs: list[Pair] = [
+            ((5, 6, 7, 8), (9, 10, 11)),
+            ((5, 6, 7, 8), (12, 13, 14)),
+            ((5, 15, 16), (17, 18)),
+        ]
+        expected, _ = self.states(pairs)
+        self.shares_prefixes = True
+        self.decoder.config._attn_implementation = IMPLEMENTATION
+        try:
+            prefixes = Prefixes(self, [prompt for prompt, _ in pairs])
+            states, rows = self.states(pairs, prefixes)
+            agrees = self._sees_every_limit(prefixes) and relative_error(states[rows], expected) < tolerance
+        except (TypeError, KeyError, RuntimeError, AttributeError, ValueError, IndexError):
+            agrees = False  # an architecture with attention code of its own can fail in any way
+        if not agrees:
+            self.use_own_attention()
+            log.warning("This architecture cannot share prefixes, so each sequence runs alone (slower).")
+
+    def _sees_every_limit(self, probe: "Prefixes") -> bool:
+        """A short probe cannot reveal windows, chunks or recurrence, so the config must not hide any."""
+        config = self.decoder.config
+        kinds = set(getattr(config, "layer_types", None) or ())
+        windowed = "sliding_attention" in kinds if kinds else bool(getattr(config, "sliding_window", None))
+        return (
+            bool(probe.past)
+            and kinds <= {"full_attention", "sliding_attention"}
+            and windowed == any(probe.windows)
+        )
+
+
+class Prefixes:
+    """Prompts, less their last token, run once for any number of micro-batches of responses.
+
+    The micro-batches leave their gradient on `past`; `backward` then takes it through the prompts, once.
+    """
+
+    def __init__(self, body: Body, prompts: Iterable[Ids]) -> None:
+        self.forest = Forest(Branch((), prompt[:-1]) for prompt in prompts)
+        attention = ForestAttention(self.forest, keep=True)
+        body.packed(self.forest.tokens, self.forest.positions, attention)
+        # Checkpointed layers call the attention again on the way back, and must not keep anything then.
+        self._computed, attention.kept, attention.keep = attention.kept, {}, False
+        self.windows = list(attention.blocks)
+        self.past: KeysValues = {
+            layer: precise(tensor.detach()).requires_grad_() if tensor.requires_grad else tensor
+            for layer, tensor in self._computed.items()
+        }
+
+    def stem_of(self, prompt: Ids) -> Ids:
+        """The longest of these prefixes that the prompt goes on from."""
+        if Branch((), prompt[:-1]) in self.forest.paths:
+            return prompt[:-1]
+        stems = (branch.tokens for branch in self.forest.paths)
+        return max((stem for stem in stems if prompt[:-1][: len(stem)] == stem), key=len)
+
+    def backward(self) -> None:
+        gradients = {layer: past.grad for layer, past in self.past.items() if past.grad is not None}
+        outputs = [self._computed[layer] for layer in gradients]
+        torch.autograd.backward(outputs, [grad.to(outputs[0].dtype) for grad in gradients.values()])
+
+
+def relative_error(got: Tensor, expected: Tensor) -> float:
+    return float((precise(got) - precise(expected)).norm() / precise(expected).norm())
+
+
+class _Checkpointed(NamedTuple):
+    forward: Callable[..., Any]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return self.forward(*args, **kwargs)
+        return checkpoint(self.forward, *args, use_reentrant=False, **kwargs)

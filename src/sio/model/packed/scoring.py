@@ -1,0 +1,179 @@
+"""Teacher forcing: each response under every variant of its group, with each prefix computed once."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from itertools import chain, pairwise
+from typing import ClassVar, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from sio.losses import generalized_jsd
+from sio.model.packed.body import Body, Prefixes
+from sio.model.packed.forest import Ids, shared_length
+from sio.model.policy import Policy
+
+T = TypeVar("T")
+
+
+@dataclass(eq=False)
+class Group:
+    """A question's N variants, and the responses to score under all of them."""
+
+    prompts: Sequence[Ids]
+    responses: Sequence[Ids]
+    divisible: ClassVar[bool] = True
+    """Whether the responses may fall in different micro-batches."""
+
+
+class Part(NamedTuple):
+    """The responses of one group that a micro-batch holds."""
+
+    group: int
+    span: slice
+
+
+class MicroBatch(NamedTuple):
+    parts: list[Part]
+    responses: list[Ids]
+    hidden: Tensor  # [N, response tokens, H]
+
+
+def teacher_force(body: Body, groups: Sequence[Group], budget: int) -> Iterator[MicroBatch]:
+    """Yields micro-batches that hold about `budget` tokens' activations; always the same for the same groups.
+
+    To train, call backward on each before asking for the next, and run the iterator to its end: that
+    is when the gathered gradient goes back through the prompts.
+    """
+    sequences = [p + r[:-1] for group in groups for p in group.prompts for r in group.responses]
+    held = body.holds(prompt for group in groups for prompt in group.prompts)
+    if not held and body.cost(sequences) <= budget:
+        parts = [Part(index, slice(0, len(group.responses))) for index, group in enumerate(groups)]
+        yield _run(body, groups, parts, None)
+        return
+
+    def prompts_of(indices: Iterable[int]) -> list[Ids]:
+        return [prompt for index in indices for prompt in groups[index].prompts]
+
+    def units_of(indices: Iterable[int]) -> list[Part]:
+        return [part for index in indices for part in _units(index, groups[index])]
+
+    def cost(parts: Iterable[Part]) -> int:
+        return sum(_cost(body, groups[index].prompts, groups[index].responses[span]) for index, span in parts)
+
+    def need(indices: Sequence[int]) -> int:
+        """The prompts stay in memory beside each micro-batch, which gets at least a quarter of the budget."""
+        return body.cost(prompts_of(indices)) + min(cost(units_of(indices)), budget // 4)
+
+    for indices in _fill(range(len(groups)), need, budget):
+        prefixes, room = None, budget
+        if body.shares_prefixes:
+            with body.checkpointing() if need(indices) > budget else nullcontext():
+                prefixes = body.prefixes(prompts_of(indices))
+            room = max(budget - body.cost(prompts_of(indices)), budget // 4)
+        for parts in _fill(units_of(indices), cost, room):
+            yield _run(body, groups, parts, prefixes)
+        if prefixes is not None and torch.is_grad_enabled():
+            prefixes.backward()
+
+
+def label_log_probs(policy: Policy, prompts: Sequence[Ids], labels: Sequence[Ids], budget: int) -> Tensor:
+    """The posterior's log-prob of each whole label after each prompt: [prompts, labels], on the CPU."""
+    return response_log_probs(policy, [Group(prompts, labels)], budget)[0]
+
+
+@torch.no_grad()
+def response_log_probs(policy: Policy, groups: Sequence[Group], budget: int) -> list[Tensor]:
+    """For each group, the posterior's log-prob of each whole response: [prompts, responses], on the CPU."""
+    body = policy.body
+    # Sorted, prompts that share demonstrations fall in the same pass.
+    cases = sorted({(prompt, tuple(group.responses)) for group in groups for prompt in group.prompts})
+    first, last = cases[0][0], cases[-1][0]
+    stem = shared_length(first[:-1], last[:-1]) if body.shares_prefixes else 0
+    costs = []
+    for (before, _), (prompt, responses) in pairwise([(first[:stem], ()), *cases]):
+        shared = body.shares_prefixes
+        own = len(prompt) - shared_length(before, prompt) if shared else len(prompt) * len(responses)
+        costs.append(own + body.cost(response[:-1] for response in responses))
+    passes = list(_fill(range(len(cases)), lambda chosen: sum(costs[index] for index in chosen), budget))
+    # What all prompts open with, such as a long list of labels, runs once for all passes.
+    opening = Prefixes(body, [first[: stem + 1]]) if stem and len(passes) > 1 else None
+    scores: dict[tuple[Ids, tuple[Ids, ...]], Tensor] = {}
+    for indices in passes:
+        own_cases = [cases[index] for index in indices]
+        pairs = [(prompt, response) for prompt, responses in own_cases for response in responses]
+        states, rows = body.states(pairs, opening)
+        replies = [response for _, response in pairs]
+        sums = sum_by_response(policy.head.log_probs(states, rows, flatten(replies, policy.device)), replies)
+        scores |= zip(own_cases, sums.cpu().split([len(case[1]) for case in own_cases]), strict=True)
+    return [torch.stack([scores[p, tuple(group.responses)] for p in group.prompts]) for group in groups]
+
+
+def self_inconsistency(policy: Policy, groups: Sequence[Group], budget: int) -> list[float]:
+    """Each group's JSD over variants: a mean over each response's tokens, then over responses."""
+    return mean_divergence(policy, groups, budget, generalized_jsd)
+
+
+@torch.no_grad()
+def mean_divergence(
+    policy: Policy, groups: Sequence[Group], budget: int, divergence: Callable[[Tensor], Tensor]
+) -> list[float]:
+    """For each group, the mean of any function from log-probs [N, T, V] to [T]."""
+    totals, head = [0.0] * len(groups), policy.head
+    for parts, responses, hidden in teacher_force(policy.body, groups, budget):
+        values = []
+        for chunk in head.chunks(hidden.shape[1], len(hidden)):
+            logits = head.posterior(hidden[:, chunk].contiguous())
+            slices = head.slices(logits.shape[1], len(logits))
+            values += [divergence(logits[:, span].log_softmax(-1)) for span in slices]
+        owners = [part.group for part in parts for _ in range(part.span.start, part.span.stop)]
+        sums = sum_by_response(torch.cat(values), responses).tolist()
+        for owner, response, total in zip(owners, responses, sums, strict=True):
+            totals[owner] += total / len(response) / len(groups[owner].responses)
+    return totals
+
+
+def flatten(responses: Iterable[Ids], device: torch.device) -> Tensor:
+    return torch.tensor(list(chain.from_iterable(responses)), device=device)
+
+
+def sum_by_response(values: Tensor, responses: Sequence[Ids]) -> Tensor:
+    """[..., tokens] -> [..., responses]."""
+    return torch.stack([piece.sum(-1) for piece in values.split([len(r) for r in responses], -1)], -1)
+
+
+def _cost(body: Body, prompts: Sequence[Ids], responses: Sequence[Ids]) -> int:
+    repeated = 0 if body.shares_prefixes else len(responses) * sum(map(len, prompts))
+    return len(prompts) * sum(map(len, responses)) + repeated
+
+
+def _units(index: int, group: Group) -> list[Part]:
+    count = len(group.responses)
+    size = 1 if group.divisible else count
+    return [Part(index, slice(start, start + size)) for start in range(0, count, size)]
+
+
+def _run(body: Body, groups: Sequence[Group], parts: list[Part], prefixes: Prefixes | None) -> MicroBatch:
+    members = [
+        (groups[index].prompts, reply) for index, span in parts for reply in groups[index].responses[span]
+    ]
+    variants = len(members[0][0])
+    states, rows = body.states(
+        [(prompts[j], reply) for j in range(variants) for prompts, reply in members], prefixes
+    )
+    return MicroBatch(
+        parts, [reply for _, reply in members], states.index_select(0, rows).unflatten(0, (variants, -1))
+    )
+
+
+def _fill(items: Iterable[T], cost: Callable[[list[T]], int], budget: int) -> Iterator[list[T]]:
+    """Consecutive runs of items that fit the budget. An item that alone exceeds it goes alone."""
+    batch: list[T] = []
+    for item in items:
+        if batch and cost([*batch, item]) > budget:
+            yield batch
+            batch = []
+        batch.append(item)
+    if batch:
+        yield batch

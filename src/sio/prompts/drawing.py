@@ -1,0 +1,66 @@
+"""Drawing a question's demonstrations, and then its variants."""
+
+import math
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import cache
+from itertools import count, islice
+from typing import TypeVar
+
+from sio.prompts.noise import OwnFunctions, Spelling
+from sio.prompts.orders import DemonstrationOrder, OptionOrder
+from sio.prompts.question import Question
+from sio.prompts.variant import Randomness, Variant, VariantKind
+from sio.support.errors import UserError
+from sio.support.seeds import rng_of
+
+KINDS: tuple[type[VariantKind], ...] = (
+    DemonstrationOrder,
+    OptionOrder,
+    Spelling,
+    OwnFunctions,
+)
+
+Seen = TypeVar("Seen", bound=Hashable)
+
+
+def draw_demonstrations(strata: Sequence[Sequence[Question]], shots: int, seed: object) -> list[Question]:
+    """Labels take turns, as in a prompt that someone chose. The question has no say, so nothing leaks."""
+    rng = rng_of("demonstrations", seed)
+    drawn = [rng.sample(stratum, min(shots, len(stratum))) for stratum in rng.sample(strata, len(strata))]
+    chosen = [stratum[turn] for turn in range(shots) for stratum in drawn if turn < len(stratum)][:shots]
+    rng.shuffle(chosen)
+    return chosen
+
+
+def distinct_variants(
+    first: Variant, noise: Sequence[str], wanted: int, seed: object, as_seen: Callable[[Variant], Seen]
+) -> dict[Seen, Variant]:
+    """Variants that differ in what the model gets, by what it gets."""
+    if set(noise) == {"order"} and wanted > (orders := math.factorial(len(first.order))):
+        raise UserError(
+            f"{len(first.order)} demonstrations have {orders} order(s), fewer than the "
+            f"{wanted} variants asked for. Lower --variants or raise --shots."
+        )
+    found: dict[Seen, Variant] = {}
+    for variant in islice(_variants(first, noise, seed), 20 * wanted + 100):
+        found.setdefault(as_seen(variant), variant)
+        if len(found) == wanted:
+            return found
+    raise UserError(
+        f"{first.question.source.place} has only {len(found)} distinct variants, not {wanted}. "
+        "Lower --variants, raise --shots, or add another kind of --noise."
+    )
+
+
+def _variants(first: Variant, noise: Sequence[str], seed: object) -> Iterator[Variant]:
+    yield first
+    kinds = [made for kind in sorted(KINDS, key=lambda kind: kind.stage) if (made := kind(noise, seed)).asked]
+    for index in count(1):
+        variant, rng = first, _randomness(seed, index)
+        for kind in kinds:
+            variant = kind.vary(variant, rng)
+        yield variant
+
+
+def _randomness(seed: object, index: int) -> Randomness:
+    return cache(lambda question: rng_of("noise", seed, index, question.text))

@@ -1,0 +1,1 @@
+"""What any part may need: errors, seeds, settings, files, progress and processes."""

@@ -1,0 +1,120 @@
+"""Reading users' files, and writing ours so that a crash never leaves half of one."""
+
+import json
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from sio.support.errors import UserError
+
+FORMAT = 1
+"""The version of everything sio stores. Raising it needs a migration in `read_stored`."""
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8 (in Excel: 'CSV UTF-8').") from None
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+def read_jsonl(path: Path) -> list[tuple[int, Any]]:
+    """Each line's number and value. Blank lines are skipped."""
+    values = []
+    for number, line in enumerate(read_text(path).split("\n"), 1):
+        try:
+            if line.strip():
+                values.append((number, json.loads(line)))
+        except json.JSONDecodeError as error:
+            raise UserError(f"{path}, line {number} is not valid JSON: {error.msg}.") from None
+    return values
+
+
+def read_stored(path: Path) -> dict[str, Any]:
+    """A file written by `write_stored`."""
+    try:
+        stored: dict[str, Any] = json.loads(read_text(path))
+        version = int(stored["format"])
+    except (json.JSONDecodeError, KeyError, TypeError):
+        raise UserError(f"{path} is damaged, or was not written by sio.") from None
+    check_format(path, version)
+    return stored
+
+
+def check_format(path: Path, version: int) -> None:
+    if version > FORMAT:
+        raise UserError(f"{path} has format {version}, and this sio reads up to {FORMAT}. Upgrade sio.")
+
+
+def write_bytes(path: Path, content: bytes) -> None:
+    partial = path.with_name(f".{path.name}.partial")
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with partial.open("wb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    write_bytes(path, text.encode())
+
+
+def write_stored(path: Path, values: Mapping[str, Any]) -> None:
+    write_text(path, json.dumps({"format": FORMAT, **values}, indent=2, ensure_ascii=False) + "\n")
+
+
+def write_jsonl(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
+    write_text(path, _lines(rows))
+
+
+def append_jsonl(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
+    with writing(path), path.open("a") as file:
+        file.write(_lines(rows))
+
+
+def _lines(rows: Iterable[Mapping[str, Any]]) -> str:
+    return "".join(json.dumps(row, default=str) + "\n" for row in rows)
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turns a full disk or a missing permission into a message."""
+    try:
+        yield
+    except OSError as error:
+        raise UserError(f"Cannot write {path}: {error.strerror}. Files saved earlier are intact.") from None
+
+
+def claim_folder(folder: Path, advice: str = "Choose another --out.") -> None:
+    """Makes an output folder, and refuses one that already holds files."""
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+    if any(not entry.name.startswith(".") for entry in folder.iterdir()):
+        raise UserError(f"{folder} is not empty. {advice}")
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Keeps a second process out of a folder. The system lifts the lock if this one is killed."""
+    lock = FileLock(folder / ".lock", blocking=False)
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            lock.acquire()
+        except Timeout:
+            raise UserError(f"Another sio process is writing to {folder}.") from None
+    try:
+        yield
+    finally:
+        lock.release()

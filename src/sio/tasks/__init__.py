@@ -1,1 +1,0 @@
-"""Records, splits, prompts, variants and answers. Nothing here imports torch."""

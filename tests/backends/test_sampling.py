@@ -1,0 +1,90 @@
+import math
+import random
+from collections import Counter
+
+import pytest
+import torch
+
+from sio.backends import Request
+from sio.backends.sampling import LocalSampler
+from sio.data.dataset import load_task
+from sio.data.task import Task
+from sio.model.codec import Codec
+from sio.model.source import Source
+
+import tiny
+from conftest import DEVICES
+from oracle import Oracle
+
+
+@pytest.fixture(scope="module")
+def codec(base, sums):
+    return Codec(Source(base), load_task(Task(data=sums, shots=2)))
+
+
+def requests():
+    rng = random.Random(0)
+    shared = tiny.ids(rng, 4)
+    return [Request(shared + tiny.ids(rng, n), [0.0, 0.7, 1.9], [n, n + 100, n + 200]) for n in (8, 3)]
+
+
+def plain_sample(oracle, codec, prompt, temperature, seed, limit):
+    """One whole forward pass for each token."""
+    rng, tokens = random.Random(seed), ()
+    while len(tokens) < limit and not (tokens and tokens[-1] in codec.stop_ids):
+        logits = oracle.logits("posterior", prompt + tokens, (0,))[0]
+        cumulative = (logits / (temperature or 1)).softmax(-1).cumsum(0)
+        tokens += (int((cumulative <= rng.random()).sum() if temperature else logits.argmax()),)
+    return tokens, tokens[-1] in codec.stop_ids
+
+
+@pytest.mark.parametrize("family", [*tiny.MAIN_FAMILIES, "gemma2", *tiny.UNSHARED])
+@pytest.mark.parametrize("device", DEVICES)
+@torch.no_grad()
+def test_responses_match_a_plain_loop_however_they_are_batched(family, device, codec):
+    policy = tiny.policy(family, device=device)
+    policy.model.generation_config.update(top_k=1, do_sample=True, repetition_penalty=5.0)  # must not apply
+    oracle = Oracle(family, policy)
+    expected = [
+        [
+            plain_sample(oracle, codec, prompt, t, seed, 10)
+            for t, seed in zip(temperatures, seeds, strict=True)
+        ]
+        for prompt, temperatures, seeds in requests()
+    ]
+    assert len({len(ids) for own in expected for ids, _ in own}) > 1, "some rows must finish before others"
+    for rows in (64, 2):
+        assert LocalSampler(policy, rows).sample(requests(), codec, 10) == expected
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3"])
+@pytest.mark.parametrize("device", DEVICES)
+@torch.no_grad()
+def test_many_prompts_of_uneven_length_thin_out_together(family, device, codec):
+    policy, rng = tiny.policy(family, device=device), random.Random(1)
+    many = [Request(tiny.ids(rng, 2 + 3 * n), [1.0] * n, range(10 * n, 11 * n)) for n in range(1, 5)]
+    oracle = Oracle(family, policy)
+    expected = [[plain_sample(oracle, codec, r.prompt, 1.0, seed, 20) for seed in r.seeds] for r in many]
+    assert LocalSampler(policy, 64).sample(many, codec, 20) == expected
+    assert not any("forward" in vars(module) for module in policy.model.modules())
+
+
+@torch.no_grad()
+def test_a_response_may_outgrow_its_cache(base, sums):
+    codec, policy = Codec(Source(base), load_task(Task(data=sums, shots=2))), tiny.policy("gemma3")
+    codec.stop_ids = set()
+    ((response,),) = LocalSampler(policy, 4).sample([Request((5, 6, 7), [1.0], [0])], codec, 70)
+    assert response == plain_sample(Oracle("gemma3", policy), codec, (5, 6, 7), 1.0, 0, 70)
+
+
+def test_the_whole_vocabulary_is_drawn_at_the_asked_temperature(codec):
+    policy, count = tiny.policy("llama"), 4000
+    (responses,) = LocalSampler(policy, count).sample(
+        [Request((5, 6), [1.9] * count, range(count))], codec, 1
+    )
+    probabilities = (Oracle("llama", policy).logits("posterior", (5, 6), (0,))[0] / 1.9).softmax(-1).tolist()
+    drawn = Counter(response.ids[0] for response in responses)
+    chi_square = sum((drawn[i] - count * p) ** 2 / (count * p) for i, p in enumerate(probabilities))
+    assert abs(chi_square - tiny.VOCABULARY) < 4 * math.sqrt(2 * tiny.VOCABULARY)
+    assert max(drawn) >= len(codec.tokenizer)
+    assert codec.decode((len(codec.tokenizer) + 1,)) == ""

@@ -1,0 +1,173 @@
+"""Inference, labels and splits."""
+
+import subprocess
+import sys
+
+import pytest
+
+from sio import Task, UserError
+from sio.data.dataset import load_task, load_tasks
+from sio.data.task import build_task
+from sio.prompts.question import Question, sample, split_of
+
+from conftest import review_rows, write_rows
+
+SPLITS = ("demonstration", "train", "validation", "test")
+
+
+@pytest.fixture
+def load(tmp_path):
+    return lambda rows, **fields: load_task(
+        Task(data=write_rows(tmp_path / "rows.jsonl", rows), **{"shots": 2} | fields)
+    )
+
+
+def everything(data):
+    return [question for split in SPLITS for question in getattr(data, split)]
+
+
+def targets(data):
+    return {question.text: question.target for question in everything(data)}
+
+
+@pytest.mark.parametrize(
+    ("row", "expected"),
+    [
+        (lambda n: {"idx": n, "sentence": f"s {n}", "label": n % 2}, (("sentence",), "label", "label")),
+        (lambda n: {"Body": f"s {n}", "Team": "ab"[n % 2], "ticket_id": n}, (("Body",), "Team", "label")),
+        (
+            lambda n: {"text": f"s {n}", "label": n % 2, "label_text": "ab"[n % 2]},
+            (("text",), "label_text", "label"),
+        ),
+        (lambda n: {"question": f"q {n}", "answer": f"So.\n#### {n}"}, (("question",), "answer", "math")),
+        (
+            lambda n: {"problem": f"q {n}", "solution": rf"\boxed{{{n}}}", "answer": n},
+            (("problem",), "solution", "math"),
+        ),
+        (lambda n: {"question": f"q {n}", "answer": f"Town {n}"}, (("question",), "answer", "text")),
+        (lambda n: {"input": f"q {n}", "output": {"a": n}}, (("input",), "output", "json")),
+        (
+            lambda n: {"instruction": "Do", "input": f"q {n}", "output": "ab"[n % 2]},
+            (("instruction", "input"), "output", "label"),
+        ),
+        (
+            lambda n: {
+                "messages": [
+                    {"role": "user", "content": f"q {n}"},
+                    {"role": "assistant", "content": "ab"[n % 2]},
+                ]
+            },
+            (("input",), "output", "label"),
+        ),
+    ],
+)
+def test_columns_and_rule_are_inferred(load, row, expected):
+    task = load([row(n) for n in range(60)]).task
+    assert (task.input, task.target, task.answer) == expected
+    assert task.kind == ("choice" if task.answer == "label" else "generation")
+
+
+def test_ambiguity_lists_the_columns(load):
+    rows = [{"text": f"s {n}", "coarse": n % 2, "fine": n % 5} for n in range(60)]
+    with pytest.raises(UserError, match="--target: text, coarse, fine"):
+        load(rows)
+    assert load(rows, labels="a,b").task.target == "coarse"
+    with pytest.raises(UserError, match="--input: first, second, label"):
+        load([{"first": f"a {n}", "second": f"b {n}", "label": n % 2} for n in range(60)])
+
+
+@pytest.mark.parametrize("values", [(0, 1), (1, 2), (-1, 1), ("0.0", "1.0"), ("NO", " yes")])
+def test_labels_name_the_values(load, values):
+    data = load([{"text": f"s {n}", "label": values[n % 2]} for n in range(60)], labels="no,yes")
+    assert targets(data) == {f"s {n}": ["no", "yes"][n % 2] for n in range(60)}
+
+
+def test_a_value_outside_the_labels_names_its_row(load):
+    with pytest.raises(UserError, match=r"rows\.jsonl, line 201: 'meh' is not among the labels"):
+        load([*review_rows(), {"text": "x", "label": "meh"}], labels="good,bad")
+
+
+def test_withheld_test_labels_are_no_targets(load, tmp_path):
+    test = write_rows(tmp_path / "test.jsonl", [{"text": "held out", "label": -1}])
+    data = load([{"text": f"s {n}", "label": n % 2} for n in range(60)], labels="no,yes", test_data=test)
+    assert [question.target for question in data.test] == [None]
+
+
+def test_splits_hold_when_the_file_grows_or_is_reordered(load):
+    small, large = load(review_rows(100)), load(review_rows(300)[::-1], shots=5)
+    for split in SPLITS:
+        assert set() < set(getattr(small, split)) < set(getattr(large, split))
+
+
+def test_the_split_of_a_text_never_changes():
+    assert "".join(split_of(Question(f"question {n}"))[:2] for n in range(8)) == "trtrdetrtrtrtrtr"
+
+
+def test_respelled_and_test_questions_are_in_one_split_only(load, tmp_path):
+    rows = review_rows(100)
+    respelled = [{"text": "  " + row["text"].upper(), "label": row["label"]} for row in rows]
+    data = load(rows + respelled, test_data=write_rows(tmp_path / "test.jsonl", respelled[:30]))
+    assert len(data.test) == 30
+    assert len(everything(data)) == len({question.key for question in everything(data)}) == 100
+
+
+def test_one_tasks_test_questions_are_kept_out_of_another(reviews, tmp_path):
+    test = write_rows(tmp_path / "test.jsonl", review_rows(50))
+    first, second = load_tasks([Task(name="a", data=reviews, test_data=test), Task(name="b", data=reviews)])
+    assert not set(first.test) & {*second.train, *second.validation, *second.demonstration}
+
+
+def test_a_sample_is_seeded_nested_and_spread_over_a_sorted_file():
+    questions = [Question(f"q {n}") for n in range(1000)]
+    assert sample(questions, 10, 0) == sample(questions[::-1], 50, 0)[:10] != sample(questions, 10, 1)
+    assert max(map(questions.index, sample(questions, 10, 0))) > 500
+
+
+def test_a_file_with_no_header_is_refused(tmp_path):
+    (tmp_path / "a.csv").write_text("".join(f"{row['text']},{row['label']}\n" for row in review_rows()))
+    with pytest.raises(UserError, match="no header"):
+        load_task(Task(data=tmp_path / "a.csv"))
+
+
+def test_chat_rows_bring_their_system_text_if_they_agree_on_it(load):
+    def rows(system):
+        turns = [
+            zip(("system", "user", "assistant"), (system(n), f"q {n}", "ab"[n % 2]), strict=True)
+            for n in range(60)
+        ]
+        return [{"messages": [{"role": role, "content": text} for role, text in own]} for own in turns]
+
+    assert load(rows(lambda n: "Be brief.")).task.system == "Be brief."
+    with pytest.raises(UserError, match="different system texts"):
+        load(rows(str))
+
+
+def test_half_a_character_names_its_row(load):
+    with pytest.raises(UserError, match="line 1 holds half a character"):
+        load([{"text": "cut \ud83d", "label": "good"}, *review_rows()])
+
+
+def test_too_few_rows(load):
+    with pytest.raises(UserError, match="Too few rows for 2 shots"):
+        load(review_rows(3), labels="good,bad")
+    with pytest.raises(UserError, match=r"No row of rows\.jsonl has a target"):
+        load([{"text": row["text"]} for row in review_rows()])
+
+
+def test_a_task_file_with_a_template_and_a_path_of_its_own(tmp_path):
+    write_rows(
+        tmp_path / "pairs.jsonl", [{"a": f"{{{{ {n} }}}}", "b": "x", "label": n % 2} for n in range(60)]
+    )
+    (tmp_path / "pairs.toml").write_text('data = "pairs.jsonl"\ntemplate = "{{ a }} => {{ b }}"\nshots = 2')
+    assert "{{ 7 }} => x" in targets(load_task(build_task(tmp_path / "pairs.toml", Task())))
+
+
+@pytest.mark.parametrize("template", ["{{ nothing }}", "{{ text.__class__.__mro__ }}", "{{ text"])
+def test_templates_are_strict_and_sandboxed(load, template):
+    with pytest.raises(UserError, match="template"):
+        load(review_rows(), template=template)
+
+
+def test_tasks_and_the_command_line_import_no_torch():
+    code = "import sys, sio.cli, sio.prompts.drawing, sio.commands.grade; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0

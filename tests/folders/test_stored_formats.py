@@ -1,0 +1,60 @@
+"""Folders that earlier releases wrote. Never regenerate them: add a folder for each new format."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import sio
+from sio.folders.evaluation import Evaluation
+from sio.model.source import Source
+
+STORED = sorted((Path(__file__).parents[1] / "stored").iterdir())
+
+
+@pytest.fixture(params=STORED, ids=lambda path: path.name)
+def stored(request, tmp_path, monkeypatch):
+    shutil.copytree(request.param, tmp_path, dirs_exist_ok=True)
+    for path in tmp_path.glob("*/*.json"):
+        path.write_text(path.read_text().replace("$HERE", str(tmp_path)))
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+def test_a_stored_run_gives_its_stored_evaluation(stored):
+    comparison = sio.compare("evaluation", sio.evaluate("run", limit=3, variants=2))
+    assert len(comparison.pairs) == 3
+    for old, new in comparison.pairs:
+        for was, now in zip(old.variants, new.variants, strict=True):
+            assert now.prompt == was.prompt
+            assert now.probabilities == pytest.approx(was.probabilities, abs=1e-4)
+
+
+def test_a_stored_evaluation_that_was_cut_short_goes_on(stored):
+    whole = Evaluation.load("evaluation")
+    settings = stored / "evaluation" / "evaluation.json"
+    # The fingerprint reads the weights' file times, which a checkout does not keep.
+    settings.write_text(json.dumps(whole.settings | {"model_fingerprint": Source("run").fingerprint()}))
+    records = stored / "evaluation" / "records.jsonl"
+    records.write_text(records.read_text().splitlines(keepends=True)[0])
+    (stored / "evaluation" / "metrics.json").unlink()
+    resumed = sio.evaluate("run", limit=3, variants=2, dtype="float32", out="evaluation")
+    assert resumed.records[0] == whole.records[0]
+    assert [record.question for record in resumed.records] == [record.question for record in whole.records]
+
+
+def test_a_stored_run_exports_and_resumes_from_its_recipe(stored):
+    assert sio.export("run", out="model").gap < 1e-4
+    log = (stored / "run" / "metrics.jsonl").read_text()
+    assert sio.train(recipe="recipe.toml", out="run").best == 2
+    assert (stored / "run" / "metrics.jsonl").read_text() == log
+
+
+def test_a_later_format_or_a_damaged_checkpoint_is_named(stored):
+    (stored / "run" / "checkpoints" / "000002.safetensors").write_bytes(b"\0" * 9)
+    with pytest.raises(sio.UserError, match="missing or damaged"):
+        sio.export("run", out="model")
+    (stored / "evaluation" / "metrics.json").write_text(json.dumps({"format": 99}))
+    with pytest.raises(sio.UserError, match="Upgrade sio"):
+        sio.compare("evaluation", "evaluation")

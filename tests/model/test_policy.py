@@ -1,0 +1,108 @@
+"""The three views stay apart, and what should train does."""
+
+import copy
+
+import pytest
+import torch
+
+from sio.model import hardware
+from sio.model.packed import operators
+from sio.model.policy import Policy
+
+import tiny
+
+PAIR = ((5, 9, 33, 8, 21, 7, 40), (12, 90, 14))
+
+
+def logits(policy):
+    states, rows = policy.body.states([PAIR])
+    return policy.head.prior(states[rows]), policy.head.posterior(states[rows])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("family", tiny.MAIN_FAMILIES)
+def test_the_reference_is_the_base_model_bit_for_bit(family, dtype):
+    policy, untouched = tiny.policy(family, dtype=dtype), Policy(tiny.model(family, dtype))
+    assert not torch.equal(logits(policy)[0], logits(untouched)[0])
+    with policy.reference():
+        assert torch.equal(logits(policy)[0], logits(untouched)[0])
+    assert all(tensor.requires_grad for tensor in policy.trainable().values())
+
+
+def test_the_value_head_leaves_the_prior_of_a_tied_model_alone():
+    policy = tiny.policy("llama")
+    prior, posterior = logits(policy)
+    with torch.no_grad():
+        policy.head.value.up += 1
+    assert torch.equal(logits(policy)[0], prior)
+    assert not torch.equal(logits(policy)[1], posterior)
+
+
+@pytest.mark.parametrize(
+    ("family", "norms", "projections"),
+    [("llama", 2, 4), ("qwen3", 4, 4), ("gemma3", 6, 4), ("gemma3_multimodal", 6, 4), ("gpt2", 2, 2)],
+)
+def test_every_norm_and_attention_projection_of_the_language_model_is_adapted(family, norms, projections):
+    policy = tiny.policy(family)
+    assert (len(policy.offsets), len(policy.loras)) == (2 * norms + 1, 2 * projections)
+    assert not any("vision" in name or "mlp" in name for name in policy.trainable())
+    in_model = {id(tensor) for tensor in policy.model.parameters() if tensor.requires_grad}
+    assert in_model == {id(t) for name, t in policy.trainable().items() if "value_head" not in name}
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3"])
+def test_tiny_steps_move_every_trainable_tensor_of_a_bfloat16_model(family):
+    policy = Policy(tiny.model(family, torch.bfloat16), tiny.ADAPTER)
+    before = {name: tensor.clone() for name, tensor in policy.trainable().items()}
+    optimizer = torch.optim.AdamW(policy.trainable().values(), lr=3e-7, weight_decay=0, eps=1e-20)
+    for _ in range(3):
+        logits(policy)[1].log_softmax(-1)[:, 0].sum().backward()
+        optimizer.step()
+    assert [name for name, tensor in policy.trainable().items() if torch.equal(tensor, before[name])] == []
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_checkpointing_recomputes_and_dropout_stays_off(family):
+    policy = tiny.policy(family)
+    policy.body.checkpoint_layers()
+    first, calls = logits(policy)[1], []
+    assert torch.equal(first, logits(policy)[1])
+    next(iter(policy.loras.values())).register_forward_hook(lambda *_: calls.append(1))
+    first.sum().backward()
+    assert calls == [1]
+
+
+@pytest.mark.parametrize("bias", [False, True])
+def test_onednn_products_give_the_outputs_and_gradients_of_plain_ones(bias, onednn):
+    plain = tiny.model("llama", mlp_bias=bias).requires_grad_(False)
+    for name, tensor in plain.named_parameters():
+        if name.endswith("bias"):
+            tensor.normal_()
+    fast = copy.deepcopy(plain)
+    operators.speed_up_products(fast)
+    for model in (plain, fast):  # as an export does, when it unties the head
+        model.lm_head.weight = torch.nn.Parameter(2 * model.lm_head.weight, requires_grad=False)
+    assert sum("forward" in vars(module) for module in fast.modules()) == 15  # seven a layer, and the head
+
+    def results(model):
+        embedded = model.model.embed_tokens(torch.tensor([PAIR[0], PAIR[0][::-1]])).requires_grad_()
+        output = model(inputs_embeds=embedded).logits
+        output.log_softmax(-1)[..., 3].sum().backward()
+        return output, embedded.grad
+
+    torch.testing.assert_close(results(fast), results(plain), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "features", "gains"),
+    [
+        ("Intel Xeon", ["avx512_bf16", "amx_bf16"], True),
+        ("Intel Xeon", ["avx512_bf16"], False),
+        ("AMD EPYC", ["avx512_bf16"], True),
+        ("AMD EPYC", ["avx2"], False),
+    ],
+)
+def test_a_cpu_gets_bfloat16_only_where_it_is_faster(name, features, gains):
+    cpu = {key: value for key, value in torch.cpu.get_capabilities().items() if isinstance(value, str)}
+    assert "cpu_name" in cpu
+    assert hardware._gains_from_bfloat16(cpu | {"cpu_name": name} | dict.fromkeys(features, True)) is gains

@@ -1,0 +1,96 @@
+import json
+
+import pytest
+
+import sio
+from sio.support.settings import merge
+from sio.training.recipe import read_recipe, shipped
+from sio.training.resolve import resolve
+
+from conftest import QUICK, write_rows
+
+
+def resolved(name, data, settings=(), **task):
+    return resolve(name, {"model": "any"}, None, {"data": data, **task}, dict(settings))[0]
+
+
+@pytest.mark.parametrize("name", sorted(path.stem for path in shipped("sio").parent.glob("*.toml")))
+def test_every_shipped_recipe_keeps_its_own_settings(name, sums, reviews):
+    task, data = (None, reviews) if name == "unlabelled" else ("gsm8k", sums)
+    recipe, _ = resolve(name, {"model": "any"}, task, {"data": data}, {})
+    fields = recipe.model_dump(mode="json")
+    own = {
+        key: value for key, value in read_recipe(name).items() if key not in ("model", "tasks", "reproduce")
+    }
+    assert merge(fields, own) == fields
+
+
+@pytest.mark.parametrize(
+    ("settings", "task", "wanted"),
+    [
+        ({}, {}, "labelled"),
+        ({"objective.si": 5, "optimizer.epochs": 2}, {}, "labelled"),
+        ({"use_labels": False}, {}, "unlabelled"),
+        ({"use_labels": False, "objective.calibrated_di": 1}, {}, "unlabelled"),
+        ({}, {"kind": "generation"}, "sio"),
+        ({"objective.di": 0, "objective.si": 0}, {}, "sio"),
+        ({"objective.calibrated_di": 1}, {}, "sio"),
+        ({"rollout.gold_share": 0.5}, {}, "sio"),
+        ({"use_labels": False, "objective.di": 1}, {}, "sio"),
+    ],
+)
+def test_the_default_recipe_suits_the_task_and_the_settings(reviews, settings, task, wanted):
+    assert resolved(None, reviews, settings, **task) == resolved(wanted, reviews, settings, **task)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "task", "option"),
+    [
+        ("sio", {"objective.worst_order": True}, {}, "worst_order"),
+        (None, {"objective.sharpen": 2}, {}, "sharpen"),
+        ("sft", {"objective.forward_kl": True}, {}, "forward_kl"),
+        ("unlabelled", {}, {"kind": "generation"}, "moving_reference"),
+    ],
+)
+def test_an_option_of_a_term_that_is_off_is_refused(reviews, name, settings, task, option):
+    with pytest.raises(sio.UserError, match=f"objective.{option} would have no effect"):
+        resolved(name, reviews, settings, **task)
+
+
+def test_a_default_recipes_own_options_do_not_stop_its_term_being_turned_off(reviews):
+    recipe = resolved(None, reviews, {"use_labels": False, "objective.calibrated_di": 0})
+    assert recipe.objective.calibrated_di == 0
+
+
+def test_questions_with_options_of_their_own_get_the_papers_objective(tmp_path):
+    rows = [{"question": f"{n}?", "choices": [f"{n}", f"{n + 1}"], "answer": "A"} for n in range(100)]
+    data = write_rows(tmp_path / "rows.jsonl", rows)
+    assert resolved(None, data, shots=2) == resolved("sio", data, shots=2)
+
+
+def test_a_users_recipe_builds_on_the_papers_objective_unless_it_extends_another(reviews, tmp_path):
+    for text, wanted in {"": "sio", 'extends = "labelled"': "labelled"}.items():
+        (tmp_path / "mine.toml").write_text(text)
+        assert resolved(tmp_path / "mine.toml", reviews) == resolved(wanted, reviews)
+
+
+def test_a_file_that_shares_a_recipes_name_is_not_taken_for_it(reviews, tmp_path, monkeypatch):
+    wanted = resolved(None, reviews), read_recipe("paper-qwen3-4b")
+    monkeypatch.chdir(tmp_path)
+    for name in ("labelled", "sft-si", "paper"):
+        (tmp_path / name).write_text("text,label")
+    assert (resolved(None, reviews), read_recipe("paper-qwen3-4b")) == wanted
+
+
+def test_a_run_from_before_the_default_recipes_resumes_under_the_papers_objective(base, reviews, tmp_path):
+    options = {"data": reviews, "shots": 3, "settings": QUICK, "out": tmp_path}
+    run = sio.train(base, recipe="sio", **options)
+    with pytest.raises(sio.UserError, match="holds another run"):
+        sio.train(base, **options)
+    manifest = json.loads((tmp_path / "run.json").read_text())
+    del manifest["defaults"]
+    for added in ("sft", "worst_order", "forward_kl", "sharpen", "moving_reference"):
+        del manifest["recipe"]["objective"][added]
+    (tmp_path / "run.json").write_text(json.dumps(manifest))
+    (tmp_path / "report.html").unlink()
+    assert sio.train(base, **options) == run

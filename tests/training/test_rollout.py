@@ -1,0 +1,75 @@
+"""Groups, rewards and replay, from scripted responses."""
+
+import pytest
+
+from sio.backends import Response
+from sio.model.codec import Codec
+from sio.model.source import Source
+from sio.training.resolve import resolve
+from sio.training.rollout import Replay, Roller
+from sio.training.schedule import Schedule
+
+
+class Script:
+    """A sampler that says the same things under every variant. None runs over the length limit."""
+
+    def __init__(self, *texts):
+        self.texts, self.requests = texts, []
+
+    def sample(self, requests, codec, max_new_tokens):
+        self.requests += requests
+        return [
+            [Response(codec.response(t), True) if t else Response((9,), False) for t in self.texts]
+            for _ in requests
+        ]
+
+
+@pytest.fixture
+def setup(base, sums):
+    settings = {"rollout.samples": 4, "rollout.temperatures": [0.8, 1.7], "rollout.replay": 3}
+    recipe, (data,) = resolve(None, {"model": str(base)}, None, {"data": sums, "shots": 2}, settings)
+    schedule = Schedule(recipe, [Codec(Source(base), data)])
+    return recipe, schedule, schedule.batches(0)[0][0]
+
+
+def test_rewards_discards_and_replay(setup):
+    recipe, _, item = setup
+    gold, replay = item.question.target, Replay(3, {})
+    script = Script(rf"So \boxed{{{gold}}}", f"A: {gold}", r"\boxed{-1}", None)
+    roller = Roller(recipe, None, script, replay, 0)
+    ((group,),) = roller.roll_out([[item]])
+    assert group.rewards.tolist() == [1.2, 1.0, 0.2] * 2 + [1.2]
+    assert group.temperatures.tolist() == pytest.approx([0.8, 1.1, 1.4] * 2 + [1.0])
+    assert group.advantages().tolist() == pytest.approx((group.rewards - 6 / 7).tolist())
+    assert roller.statistics() == {
+        "accuracy_reward": 0.5,
+        "format_reward": 0.5,
+        "discarded": 0.25,
+        "checker_failed": 0,
+    }
+
+    ((later,),) = Roller(recipe, None, Script(*[None] * 4), replay, 1).roll_out([[item]])
+    assert {item.codec.decode(ids) for ids in later.responses} == {item.question.solution, *script.texts[:2]}
+    assert all(item.codec.finished(ids) for ids in later.responses)
+    assert later.scored.int().argmax(0).tolist() == [0, 1, 0]
+
+
+def test_a_group_with_nothing_left_is_dropped(setup):
+    recipe, _, item = setup
+    assert Roller(recipe, None, Script(*[None] * 4), Replay(0, {}), 0).roll_out([[item]]) == [[]]
+
+
+def test_no_two_responses_share_a_seed(setup):
+    recipe, schedule, _ = setup
+    script = Script(*[None] * 4)
+    for iteration in (0, 1):
+        Roller(recipe, None, script, Replay(0, {}), iteration).roll_out(schedule.batches(0))
+    seeds = [seed for request in script.requests for seed in request.seeds]
+    assert len(set(seeds)) == len(seeds) == 2 * 4 * 2 * 4
+
+
+def test_every_question_is_asked_before_any_recurs(setup):
+    _, schedule, item = setup
+    train = item.codec.data.train
+    asked = [item.question for iteration in range(len(train)) for (item,) in schedule.batches(iteration)]
+    assert set(asked[: len(train)]) == set(asked[len(train) : 2 * len(train)]) == set(train)
