@@ -12,10 +12,8 @@ import sio
 from benchmarks.sizes import Size
 from benchmarks.timing import Contenders, Job, flops_a_token
 from sio.data.dataset import load_task
-from sio.evaluation.audit import Audit
-from sio.evaluation.protocol import Protocol
 from sio.evaluation.selection import choose_questions
-from sio.model.codec import Codec, Item
+from sio.model.codec import Codec, Problem
 from sio.model.packed.forest import packed_size
 from sio.model.source import Source
 
@@ -30,12 +28,12 @@ def _task(size: Size, folder: str) -> sio.Task:
     return sio.Task(**files, labels="negative,positive")
 
 
-def _items(size: Size, task: sio.Task) -> list[Item]:
+def _problems(size: Size, task: sio.Task) -> list[Problem]:
     """The prompts that `sio.evaluate` asks."""
     data = load_task(task)
     questions, _ = choose_questions(data, None, size.questions, seed=0)
-    audit, codec = Audit(data, questions, Protocol(), 0, False), Codec(Source(size.model), data)
-    return [codec.item(question, size.orders, 0, *audit.draw(question)) for question in questions]
+    codec = Codec(Source(size.model), data)
+    return [codec.problem(question, size.orders, 0, "evaluation", 0, None) for question in questions]
 
 
 def ours(size: Size) -> Job:
@@ -51,7 +49,10 @@ def ours(size: Size) -> Job:
         return [task.labels.index(variant.top_answer) for variant in variants]
 
     sequences = [
-        v.ids + ids[:-1] for item in _items(size, task) for v in item.variants for ids in item.labels
+        prompt + ids[:-1]
+        for problem in _problems(size, task)
+        for prompt in problem.ids
+        for ids in problem.labels
     ]
     return Job(run, packed_size(sequences) * flops_a_token(size.load())[0])
 
@@ -64,14 +65,14 @@ def harness(size: Size, label_tokens: int | None = 1) -> Job:
     from lm_eval.models.huggingface import HFLM
 
     with TemporaryDirectory() as folder:
-        items = _items(size, _task(size, folder))
+        problems = _problems(size, _task(size, folder))
     model = HFLM(size.load(), tokenizer=Source(size.model).tokenizer, batch_size=size.peer_audit_rows)
 
     def predictions(order: int) -> list[int]:
         requests = [
-            (None, list(item.variants[order].ids), list(ids[:label_tokens]))
-            for item in items
-            for ids in item.labels
+            (None, list(problem.ids[order]), list(ids[:label_tokens]))
+            for problem in problems
+            for ids in problem.labels
         ]
         scores = [score for score, _ in model._loglikelihood_tokens(requests, disable_tqdm=True)]
         return [int(second > first) for first, second in zip(scores[::2], scores[1::2], strict=True)]

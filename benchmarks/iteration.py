@@ -13,7 +13,7 @@ from benchmarks.timing import Contenders, Job, flops_a_token
 from sio.model.adapters import lora_config
 from sio.training.batch import Batch
 from sio.training.groups import SampledGroup
-from sio.training.recipe import Objective
+from sio.training.terms import Objective
 
 ORDERS, EPOCHS, RATE = 2, 2, 1e-5
 

@@ -14,7 +14,7 @@ from sio.model.packed.operators import speed_up_products
 from sio.model.packed.scoring import MicroBatch, Part, flatten
 from sio.training.backward import MicroBatchObjective
 from sio.training.groups import SampledGroup
-from sio.training.recipe import Objective
+from sio.training.terms import Gspo, Objective
 
 VARIANTS, RESPONSES = 2, 4
 OBJECTIVE = Objective()
@@ -70,7 +70,7 @@ def whole_logits(tokens: int, size: Size) -> Job:
         posterior = (prior + value).log_softmax(-1)
         log_probs = posterior.gather(-1, ids[..., None]).view(VARIANTS, RESPONSES, -1).sum(-1).cpu().double()
         group.old = log_probs.detach()
-        gspo = group.policy_terms(slice(None), log_probs, OBJECTIVE)["gspo"]
+        gspo = OBJECTIVE[Gspo].on_responses(group, slice(None), log_probs)["gspo"]
         return {"gspo": gspo, "si": _kl_to_mixture(posterior, posterior), "l2": value.square().sum(-1).mean()}
 
     def on_prior(prior: Tensor, value: Tensor) -> dict[str, Tensor]:

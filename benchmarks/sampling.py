@@ -8,8 +8,7 @@ import torch
 
 from benchmarks.sizes import Size, token_ids
 from benchmarks.timing import Contenders, Job, flops_a_token
-from sio.backends import Request
-from sio.backends.sampling import LocalSampler
+from sio.backends.sampling import LocalSampler, Request
 from sio.model.packed.forest import Ids
 from sio.model.policy import Policy
 

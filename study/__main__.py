@@ -8,8 +8,9 @@ from pathlib import Path
 
 from transformers.utils.logging import disable_progress_bar
 
+from sio.folders import locked
 from sio.support.errors import UserError
-from sio.support.files import locked, write_text
+from sio.support.files import write_text
 from sio.support.progress import log
 from study.jobs import Bench
 from study.parts import PARTS, Study

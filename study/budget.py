@@ -6,10 +6,10 @@ from itertools import count
 from accelerate import init_empty_weights
 from transformers import AutoModelForCausalLM, PreTrainedConfig
 
-from sio.model.codec import Item
+from sio.model.codec import Problem
 from sio.model.packed.forest import packed_size
-from sio.training.recipe import Objective
 from sio.training.schedule import Schedule
+from sio.training.terms import CalibratedDi, Objective
 
 
 def iterations_within(flop: float, schedule: Schedule, config: PreTrainedConfig) -> tuple[int, float]:
@@ -28,18 +28,18 @@ def iterations_within(flop: float, schedule: Schedule, config: PreTrainedConfig)
     return done, spent
 
 
-def tokens_passed(batch: Sequence[Item], objective: Objective) -> tuple[int, int]:
+def tokens_passed(batch: Sequence[Problem], objective: Objective) -> tuple[int, int]:
     """In one step, through the layers and through the head.
 
     The base weights are frozen, so a backward pass costs what a forward pass does. The head has one more
     forward pass, for the responses' log-probs.
     """
     pairs = [
-        (variant.ids, response)
-        for item in batch
-        for variant in item.variants
-        for response in ([item.gold()] if objective.sft else item.labels)
+        (prompt, response)
+        for problem in batch
+        for prompt in problem.ids
+        for response in ([problem.gold()] if objective.needs("gold") else problem.labels)
     ]
-    passes = 2 + objective.needs_reference + bool(objective.calibrated_di)
+    passes = 2 + objective.needs("reference") + objective[CalibratedDi].on
     packed = packed_size(prompt + response[:-1] for prompt, response in pairs)
     return passes * packed, (passes + 1) * sum(len(response) for _, response in pairs)

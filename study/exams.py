@@ -6,70 +6,75 @@ that is stored and resampled.
 
 from collections.abc import Sequence
 
-import torch
-from torch import Tensor
+import numpy as np
+from scipy.special import log_softmax, logsumexp
 
-from sio.model.codec import Codec, Item
-from sio.model.packed.scoring import Group, response_log_probs
-from sio.model.policy import Policy
-from sio.model.settings import Memory
+from sio.backends.local import LocalBackend
+from sio.evaluation.examiner import Case, Examiner
+from sio.folders.evaluation import Protocol
+from sio.folders.records import Record
 from sio.prompts.question import Question, sample
 from sio.support.errors import UserError
 from study.plan import Job
-from study.scores import Scores, batch_calibration, contextual_calibration, score
+from study.scores import Scores
 
 _CONTENT_FREE = ("N/A", "[MASK]", " ")
 _WRONG_ORDERS = 2
 
 
-def examine(policy: Policy, codec: Codec, job: Job) -> dict[str, Scores]:
+def examine(backend: LocalBackend, job: Job) -> dict[str, Scores]:
     """The model's scores. The base model is also scored after each calibration."""
-    draws = _draws(codec, job)
-    labels = codec.data.rule.labels
-    targets = torch.tensor([[labels.index(item.question.target or "") for item in items] for items in draws])
-    seen = torch.stack([_ask(policy, items) for items in draws])
-    wrong = None
+    examiner = Examiner(backend, backend.codec.data, Protocol(variants=job.protocol.orders), seed=0)
+
+    def cases(questions: Sequence[Sequence[Question]]) -> list[list[Case]]:
+        return [
+            [examiner.case(q, "study", job.split, draw) for q in own] for draw, own in enumerate(questions)
+        ]
+
+    def ask(draws: Sequence[Sequence[Case]]) -> np.ndarray:
+        """Log-probs among the labels: [draws, questions, orders, labels]."""
+        asked = [[(case.prompts, backend.labels(case.question)) for case in own] for own in draws]
+        return log_softmax(np.array(list(map(backend.log_probs, asked))), -1)
+
+    def records(draws: Sequence[Sequence[Case]], seen: np.ndarray) -> list[list[Record]]:
+        return [list(map(examiner.chosen, own, rows)) for own, rows in zip(draws, seen, strict=True)]
+
+    draws, wrong = cases(_questions(backend, job)), None
+    seen = ask(draws)
     if job.exam.wrong_demonstrations:
-        wrong = torch.stack([_ask(policy, list(map(_mislabelled, items))) for items in draws])
-    if job.recipe is not None:
-        return {"model": score(seen, targets, wrong)}
-    blanks = [
-        [_item(codec, job, Question(text), draw) for text in _CONTENT_FREE] for draw in range(len(draws))
-    ]
-    leans = torch.stack([_ask(policy, items) for items in blanks])
-    return {
-        "model": score(seen, targets, wrong),
-        "contextual": score(contextual_calibration(seen, leans), targets),
-        "batch": score(batch_calibration(seen), targets),
-    }
+        misled = [[_mislabelled(backend, case) for case in own] for own in draws]
+        wrong = records(misled, ask(misled))
+    scores = {"model": Scores.of(records(draws, seen), wrong)}
+    if job.recipe is None:
+        blanks = ask(cases([list(map(Question, _CONTENT_FREE))] * len(draws)))
+        scores["contextual"] = Scores.of(records(draws, contextual_calibration(seen, blanks)))
+        scores["batch"] = Scores.of(records(draws, batch_calibration(seen)))
+    return scores
 
 
-def _draws(codec: Codec, job: Job) -> list[list[Item]]:
+def contextual_calibration(seen: np.ndarray, content_free: np.ndarray) -> np.ndarray:
+    """Zhao et al. 2021: each prompt's probabilities, divided by their mean over inputs that say nothing."""
+    return log_softmax(seen - logsumexp(content_free, 1, keepdims=True), -1)
+
+
+def batch_calibration(seen: np.ndarray) -> np.ndarray:
+    """Zhou et al. 2024: each prompt's log-probs, less their mean over the questions that share it."""
+    return log_softmax(seen - seen.mean(1, keepdims=True), -1)
+
+
+def _questions(backend: LocalBackend, job: Job) -> list[list[Question]]:
     size = job.protocol.questions_per_draw
     wanted = size * getattr(job.protocol, f"{job.split}_draws")
-    questions = sample((q for q in getattr(codec.data, job.split) if q.target is not None), wanted, "study")
+    questions = sample(
+        (q for q in getattr(backend.codec.data, job.split) if q.target is not None), wanted, "study"
+    )
     if len(questions) < wanted:
         raise UserError(
             f"{job.exam.task} has {len(questions)} {job.split} questions, and the plan asks {wanted}."
         )
-    items = [_item(codec, job, question, index // size) for index, question in enumerate(questions)]
-    return [items[start : start + size] for start in range(0, wanted, size)]
+    return [questions[start : start + size] for start in range(0, wanted, size)]
 
 
-def _item(codec: Codec, job: Job, question: Question, draw: int) -> Item:
-    return codec.item(question, job.protocol.orders, 1, "study", job.split, draw)
-
-
-def _mislabelled(item: Item) -> Item:
-    variants = []
-    for variant in item.variants[:_WRONG_ORDERS]:
-        prompt = variant.variant.mislabelled()
-        assert prompt is not None
-        variants.append(variant._replace(ids=item.codec.encode(item.codec.render(prompt))))
-    return item._replace(variants=variants)
-
-
-def _ask(policy: Policy, items: Sequence[Item]) -> Tensor:
-    """Log-probs among the labels: [questions, orders, labels]."""
-    groups = [Group([variant.ids for variant in item.variants], item.labels) for item in items]
-    return torch.stack(response_log_probs(policy, groups, Memory().batch_tokens)).double().log_softmax(-1)
+def _mislabelled(backend: LocalBackend, case: Case) -> Case:
+    wrong = filter(None, (prompt.variant.mislabelled() for prompt in case.prompts[:_WRONG_ORDERS]))
+    return case._replace(prompts=list(filter(None, (backend.prompt(variant, 1) for variant in wrong))))

@@ -2,19 +2,22 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from sio.backends.local import LocalBackend, LocalModel
 from sio.commands.train import train
 from sio.data.dataset import load_task
 from sio.data.task import Task, anchored
+from sio.folders.run import LOG, STATE, Run
 from sio.model.codec import Codec
 from sio.model.hardware import choose_device, choose_dtype
+from sio.model.settings import Memory, Sampling
 from sio.model.source import Source
 from sio.support.files import read_jsonl
-from sio.training.folder import METRICS, STATE
 from sio.training.resolve import resolve
 from sio.training.schedule import Schedule
 from study.budget import iterations_within
@@ -33,13 +36,14 @@ class Bench:
     device: str
 
     def do(self, job: Job) -> Result:
-        model, cost = job.protocol.model, None
-        if job.recipe is not None:
-            model, cost = str(self.runs / job.run_key), self._train(job)
-        source = Source(model)
+        cost = None if job.recipe is None else self._train(job)
+        source = Source(job.protocol.model) if cost is None else Run(self.runs / job.run_key).source()
+        load = partial(source.policy, choose_device(self.device), torch.float32)
+        model = LocalModel(source, torch.float32, load, Memory(), Sampling())
         codec = Codec(source, load_task(self._task(job.exam.task, job.task, job.exam.shots)))
-        policy = source.policy(choose_device(self.device), torch.float32)
-        return Result(job=job, cost=cost, scores=examine(policy, codec, job))
+        return Result(
+            job=job, settings=job.settings(), cost=cost, scores=examine(LocalBackend(model, codec), job)
+        )
 
     def _train(self, job: Job) -> Cost:
         protocol, folder = job.protocol, self.runs / job.run_key
@@ -47,14 +51,14 @@ class Bench:
         dtype = str(choose_dtype("auto", choose_device(self.device))).removeprefix("torch.")
         fixed = {"model": protocol.model, "dtype": dtype, "tasks": tasks, "validation": _UNWATCHED}
         settings = {**(job.recipe or {}), **fixed}
-        recipe, loaded = resolve("sio", {}, None, {}, settings)
+        recipe, loaded = resolve("sio", None, Task(), settings)
         source = Source(protocol.model)
         schedule = Schedule(recipe, [Codec(source, data) for data in loaded])
         iterations, flop = iterations_within(protocol.teraflop * 1e12, schedule, source.config)
         settings["rollout.iterations"] = iterations
         train(recipe="sio", settings=settings, device=self.device, out=folder)
         (folder / STATE).unlink(missing_ok=True)
-        log = [line for _, line in read_jsonl(folder / METRICS)]
+        log = [line for _, line in read_jsonl(folder / LOG)]
         return Cost(
             dtype=dtype,
             steps=sum(line["event"] == "step" for line in log),

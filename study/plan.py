@@ -8,7 +8,8 @@ from pydantic import Field, model_validator
 
 from sio.support.seeds import digest
 from sio.support.settings import Settings, merge, nested, read_toml
-from sio.training.recipe import read_recipe
+from sio.training.recipe import Recipe, read_recipe
+from sio.training.resolve import default_layers
 
 
 class Exam(Settings):
@@ -95,7 +96,17 @@ class Job(Settings):
 
     @property
     def run_key(self) -> str:
-        return _digest(self.model_dump(include={"protocol", "recipe", "trained_on"}))
+        return _digest(
+            self.model_dump(include={"protocol", "recipe", "trained_on"}) | {"settings": self.settings()}
+        )
+
+    def settings(self) -> dict[str, Any]:
+        """The recipe with sio's defaults filled in, as they are today."""
+        if self.recipe is None:
+            return {}
+        defaults = default_layers(["choice"], self.recipe["use_labels"])
+        recipe = Recipe.parse(merge(*defaults, self.recipe, {"model": "", "tasks": [{}]}))
+        return recipe.model_dump(mode="json", include={"adapter", "rollout", "objective", "optimizer"})
 
 
 class Plan(Settings):

@@ -1,15 +1,26 @@
-"""From log-probs among the labels, [draws, questions, orders, labels], to each draw's metrics."""
+"""An exam's metrics, draw by draw."""
 
 from collections.abc import Sequence
 from statistics import fmean
 from typing import Self
 
-import torch
 from pydantic import BaseModel
-from torch import Tensor
-from torch.nn.functional import one_hot
 
-from sio.losses import generalized_jsd
+from sio.evaluation import Metric
+from sio.evaluation.metrics import METRICS
+from sio.evaluation.warnings import collapsed
+from sio.folders.records import Record
+
+_CONFIDENCE = Metric(
+    "confidence",
+    "Confidence",
+    None,
+    lambda r: fmean(max((v.probabilities or {}).values()) for v in r.variants),
+)
+_KEPT = [
+    *map(METRICS.__getitem__, ("accuracy", "flip_rate", "self_inconsistency", "vote_accuracy")),
+    _CONFIDENCE,
+]
 
 
 class Scores(BaseModel):
@@ -29,36 +40,19 @@ class Scores(BaseModel):
             collapsed=any(exam.collapsed for exam in exams),
         )
 
-
-def score(seen: Tensor, targets: Tensor, wrong: Tensor | None = None) -> Scores:
-    """The metrics of `sio eval`. `wrong` is the first few orders again, with mislabelled demonstrations."""
-    answers = seen.argmax(-1)
-    right, votes = answers == targets[..., None], one_hot(answers, seen.shape[-1]).sum(-2)
-    metrics = {
-        "accuracy": right,
-        "flip_rate": (answers != answers[..., :1]).any(-1),
-        "self_inconsistency": generalized_jsd(seen.movedim(-2, 0)),
-        # A tie goes to the likelier label: the mean probability is under one vote.
-        "vote_accuracy": (votes + seen.exp().mean(-2)).argmax(-1) == targets,
-        "confidence": seen.exp().amax(-1),
-    }
-    if wrong is not None:
-        misled = wrong.argmax(-1) == targets[..., None]
-        metrics["demonstration_gain"] = right[..., : wrong.shape[-2]].double() - misled.double()
-    share, top = (votes.sum((0, 1)) / answers.numel()).max(0)
-    by_draw = {name: values.double().flatten(1).mean(1).tolist() for name, values in metrics.items()}
-    return Scores(
-        by_draw={name: [float(f"{value:.6g}") for value in values] for name, values in by_draw.items()},
-        top_answer_share=round(share.item(), 4),
-        collapsed=bool(1 - share < 0.2 * (1 - (targets == top).double().mean())),
-    )
-
-
-def contextual_calibration(seen: Tensor, content_free: Tensor) -> Tensor:
-    """Zhao et al. 2021: each prompt's probabilities, divided by their mean over inputs that say nothing."""
-    return (seen - torch.logsumexp(content_free, 1, keepdim=True)).log_softmax(-1)
-
-
-def batch_calibration(seen: Tensor) -> Tensor:
-    """Zhou et al. 2024: each prompt's log-probs, less their mean over the questions that share it."""
-    return (seen - seen.mean(1, keepdim=True)).log_softmax(-1)
+    @classmethod
+    def of(cls, draws: Sequence[Sequence[Record]], wrong: Sequence[Sequence[Record]] | None = None) -> Self:
+        """`wrong` is the first few orders again, with mislabelled demonstrations."""
+        by_draw = {metric.name: [metric.values(own).mean() for own in draws] for metric in _KEPT}
+        if wrong is not None:
+            orders, right = len(wrong[0][0].variants), METRICS["accuracy"].values
+            led = [[r.model_copy(update={"variants": r.variants[:orders]}) for r in own] for own in draws]
+            by_draw["demonstration_gain"] = [
+                (right(a) - right(b)).mean() for a, b in zip(led, wrong, strict=True)
+            ]
+        records = [record for own in draws for record in own]
+        return cls(
+            by_draw={name: [float(f"{value:.6g}") for value in values] for name, values in by_draw.items()},
+            top_answer_share=round(METRICS["top_answer_share"].values(records).mean(), 4),
+            collapsed=collapsed(records),
+        )

@@ -4,6 +4,7 @@ It shares no code with sio. The three views are three sets of weights in transfo
 """
 
 import math
+from types import SimpleNamespace
 
 import torch
 from torch.func import functional_call
@@ -31,6 +32,7 @@ class Oracle:
 
     def sampled_loss(self, old, group, objective):
         """L_SIO for (prompts, [(response, reward, variant, temperature)]), and the share clipped."""
+        objective = _flat(objective)
         prompts, members = group
         mean_reward = sum(reward for _, reward, _, _ in members) / len(members)
         loss = clipped = 0
@@ -46,6 +48,7 @@ class Oracle:
         return loss / len(members), clipped / len(members)
 
     def choice_loss(self, old, prompts, labels, gold, gold_share, objective):
+        objective = _flat(objective)
         now, then = (model.label_log_probs(prompts, labels) for model in (self, old))
         q, q_old = now.softmax(1), then.detach().softmax(1)
         rewards = torch.tensor([float(c == gold) for c in range(len(labels))], dtype=torch.float64)
@@ -62,6 +65,7 @@ class Oracle:
         return loss
 
     def gold_loss(self, prompts, gold, objective):
+        objective = _flat(objective)
         losses = [-self.log_prob(prompt, gold) / len(gold) for prompt in prompts]
         loss = max(losses) if objective.worst_order else sum(losses) / len(losses)
         return objective.sft * loss + self._token_terms(self, prompts, gold, 0, objective)
@@ -113,6 +117,10 @@ def kl(p, q):
 
 def jsd(distributions):
     return sum(kl(p, distributions.mean(0)) for p in distributions) / len(distributions)
+
+
+def _flat(objective):
+    return SimpleNamespace(**objective.model_dump())
 
 
 def _surrogate(ratio, advantage, objective):

@@ -1,13 +1,17 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
+from scipy.special import log_softmax
 
 import sio
 from sio import Task, UserError
-from sio.evaluation.intervals import estimate_all
+from sio.evaluation.intervals import of_difference
+from sio.evaluation.metrics import estimate_all
 from sio.evaluation.warnings import collapsed
+from sio.folders.records import Record, VariantRecord
 from sio.model.codec import Codec
 from sio.model.source import Source
 from sio.training.batch import Batch
@@ -16,11 +20,12 @@ from sio.training.rollout import Replay, Roller
 from sio.training.schedule import Schedule
 from study.__main__ import run as run_study
 from study.budget import tokens_passed
+from study.exams import batch_calibration, contextual_calibration
 from study.jobs import Bench
 from study.parts import Study
 from study.plan import Plan
 from study.results import Result, Results
-from study.scores import Scores, batch_calibration, contextual_calibration, score
+from study.scores import Scores
 from study.tables import markdown
 
 import tiny
@@ -105,7 +110,7 @@ def test_the_finalists_choose_on_two_tasks_together(base, reviews, tmp_path):
         by_draw = {"accuracy": [wanted.pop(job.key) if job.recipe else 0.5], "self_inconsistency": [0.1]}
         by_draw |= {"flip_rate": [1 - by_draw["accuracy"][0]], "demonstration_gain": [0.0]}
         scores = Scores(by_draw=by_draw, top_answer_share=0.5, collapsed=False)
-        study.results.add(Result(job=job, cost=None, scores={"model": scores}))
+        study.results.add(Result(job=job, settings={}, cost=None, scores={"model": scores}))
     assert not wanted
     assert [study.tuned(arm) for arm in (plain, whole, loser)] == [RATES[1], RATES[0], RATES[1]]
     final = markdown([study]).partition("The final, on other's")[2]
@@ -137,7 +142,22 @@ def test_intervals_are_of_paired_differences(finished):
     for arm, lead in zip(study.setting.arms, (0.0, 0.125), strict=True):
         for seed, job in enumerate(study.seeded(arm, training, study.setting.lead)):
             results.get(job).own.by_draw["accuracy"] = [draw / 10 + lead + seed / 10 for draw in range(8)]
-    assert "| Whole | 2 | 0.525 (seeds 0.475 to 0.575) [+0.125, +0.125] |" in markdown([study])
+    paired = of_difference([0.125] * 8, reach=None)
+    assert (
+        f"| Whole | 2 | 0.525 (seeds 0.475 to 0.575) [{paired.low:+.3f}, {paired.high:+.3f}] |"
+        in markdown([study])
+    )
+
+
+def test_a_result_is_not_used_once_a_default_that_it_trained_with_has_changed(finished, monkeypatch):
+    plan, out = finished
+    study = Study(plan, plan.settings[0], Results(out / "results.jsonl"))
+    (job, untrained) = study.try_of(study.setting.arms[1], RATES[0]), study.validation(0)
+    folder = job.run_key
+    assert study.results.get(job)
+    monkeypatch.setattr("study.plan.default_layers", lambda *_: [{"optimizer": {"weight_decay": 0.5}}])
+    later = Results(out / "results.jsonl")
+    assert later.get(job) is None and later.get(untrained) and job.run_key != folder
 
 
 def test_the_shipped_tables_are_those_of_the_shipped_results():
@@ -151,8 +171,8 @@ def test_the_default_recipes_are_the_winners(reviews, setting, labels):
     study = Study(plan, plan.settings[setting], Results(SHIPPED / "results.jsonl"))
     winner = study.best(baseline=False)
     flags = {"model": "any", "use_labels": labels, "rollout.iterations": 1}
-    won, _ = resolve("sio", flags, None, {"data": reviews}, study.try_of(winner, study.tuned(winner)).recipe)
-    assert resolve(None, flags, None, {"data": reviews}, {})[0] == won
+    won, _ = resolve("sio", None, Task(data=reviews), flags, study.try_of(winner, study.tuned(winner)).recipe)
+    assert resolve(None, None, Task(data=reviews), flags)[0] == won
 
 
 @pytest.mark.parametrize(
@@ -161,7 +181,7 @@ def test_the_default_recipes_are_the_winners(reviews, setting, labels):
 )
 def test_the_counted_tokens_are_those_that_the_model_runs(base, reviews, recipe, labels):
     flags = {"model": str(base), "use_labels": labels, "memory.batch_tokens": 10**6}
-    resolved, (data,) = resolve(recipe, flags, None, {"data": reviews, "shots": 3}, {})
+    resolved, (data,) = resolve(recipe, None, Task(data=reviews, shots=3), flags)
     (items,) = Schedule(resolved, [Codec(Source(base), data)]).batches(0)
     policy, passed = tiny.policy("llama"), []
     policy.model.get_input_embeddings().register_forward_hook(
@@ -175,10 +195,7 @@ def test_the_counted_tokens_are_those_that_the_model_runs(base, reviews, recipe,
 @pytest.mark.parametrize("trained", [False, True])
 def test_scores_are_those_of_an_evaluation(base, run, reviews, trained):
     records = sio.evaluate(run if trained else base, task=Task(data=reviews, shots=3), controls=False).records
-    seen = (
-        torch.tensor([[[list(v.probabilities.values()) for v in r.variants] for r in records]]).double().log()
-    )
-    scores = score(seen, torch.tensor([[("bad", "good").index(r.target) for r in records]]))
+    scores = Scores.of([records])
     expected = estimate_all(records)
     for name in ("accuracy", "flip_rate", "self_inconsistency", "vote_accuracy"):
         assert scores.mean(name) == pytest.approx(expected[name].value, abs=1e-5), name
@@ -187,16 +204,21 @@ def test_scores_are_those_of_an_evaluation(base, run, reviews, trained):
 
 
 def test_votes_flips_and_the_gain_from_demonstrations():
-    second = torch.tensor([[[0.9, 0.6, 0.4, 0.3], [0.6, 0.6, 0.6, 0.01], [0.2, 0.2, 0.3, 0.1]]])
-    seen = torch.stack([1 - second, second], -1).log()
-    scores = score(seen, torch.tensor([[1, 1, 1]]), seen[:, :, :2].flip(-1))
+    def record(shares):
+        variants = [
+            VariantRecord(prompt="", answers=["ab"[p > 0.5]], probabilities={"a": 1 - p, "b": p})
+            for p in shares
+        ]
+        return Record(question="", target="b", variants=variants)
+
+    second = [[0.9, 0.6, 0.4, 0.3], [0.6, 0.6, 0.6, 0.01], [0.2, 0.2, 0.3, 0.1]]
+    scores = Scores.of([list(map(record, second))], [[record([1 - p for p in own[:2]]) for own in second]])
     wanted = {"accuracy": 5 / 12, "flip_rate": 2 / 3, "vote_accuracy": 2 / 3, "demonstration_gain": 1 / 3}
     assert {name: scores.mean(name) for name in wanted} == pytest.approx(wanted, abs=1e-6)
 
 
-def test_each_calibration_takes_out_each_orders_own_lean():
-    signal = torch.tensor([[[[0.0, 1]], [[1, 0]]]])
-    leans = torch.tensor([[[[5.0, 0], [0, 3]]]])
-    seen, wanted = (signal + leans).log_softmax(-1), signal.log_softmax(-1).expand(1, 2, 2, 2)
-    torch.testing.assert_close(contextual_calibration(seen, leans.log_softmax(-1).expand(1, 3, 2, 2)), wanted)
-    torch.testing.assert_close(batch_calibration(seen), wanted)
+def test_each_calibration_takes_out_each_orders_own_label_bias():
+    signal, biases = np.array([[[[0.0, 1]], [[1, 0]]]]), np.array([[[[5.0, 0], [0, 3]]]])
+    seen, wanted = log_softmax(signal + biases, -1), log_softmax(signal, -1).repeat(2, 2)
+    assert contextual_calibration(seen, log_softmax(biases, -1).repeat(3, 1)) == pytest.approx(wanted)
+    assert batch_calibration(seen) == pytest.approx(wanted)

@@ -5,8 +5,7 @@ from collections import Counter
 import pytest
 import torch
 
-from sio.backends import Request
-from sio.backends.sampling import LocalSampler
+from sio.backends.sampling import LocalSampler, Request
 from sio.data.dataset import load_task
 from sio.data.task import Task
 from sio.model.codec import Codec

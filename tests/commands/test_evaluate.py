@@ -68,7 +68,7 @@ def test_the_control_is_fresh_samples_of_the_first_prompt(base, sums, monkeypatc
     monkeypatch.setattr(
         LocalSampler, "sample", lambda self, r, *rest: asked.extend(r) or sample(self, r, *rest)
     )
-    options = GENERATION | {"data": sums, "limit": 1, "variants": 3, "shots": 3}
+    options = GENERATION | {"data": sums, "limit": 1, "variants": 3, "shots": 3, "answer": "text"}
     evaluation = sio.evaluate(base, **options)
     assert [request.prompt == asked[0].prompt for request in asked] == [True, False, False, True, True]
     assert len({seed for request in asked for seed in request.seeds}) == 15
@@ -120,7 +120,7 @@ def test_fixed_demonstrations_report_the_users_own_order(base, reviews, tmp_path
     orders = json.loads((tmp_path / "out" / "metrics.json").read_text())["orders"]
     assert orders["scored"]["yours"]["order"] == [0, 1, 2] and len(orders["pull"]) == 3
     assert code == 0 and all(
-        "Worst" in text and "Pull" in text
+        "Worst" in text and "Spread" in text
         for text in (output, (tmp_path / "out" / "report.html").read_text())
     )
 

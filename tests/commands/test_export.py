@@ -9,9 +9,9 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 import sio
+from sio.folders.run import Run
 from sio.model.merging import all_weights
 from sio.model.settings import Adapter
-from sio.model.source import Source
 
 import tiny
 from conftest import QUICK
@@ -25,7 +25,7 @@ def logits(model):
 
 
 def trained_logits(family, run):
-    policy = Source(run).policy(torch.device("cpu"), torch.float32)
+    policy = Run(run).source().policy(torch.device("cpu"), torch.float32)
     return Oracle(family, policy, Adapter()).logits("posterior", PROMPT, RESPONSE)
 
 

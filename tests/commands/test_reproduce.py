@@ -74,8 +74,8 @@ def test_a_dry_run_states_assumptions_tokens_and_memory(cli, base, data_dir):
 
 @pytest.mark.parametrize("name", ["paper", "paper-qwen3-4b", "paper-gemma-3-4b", "small-gsm8k"])
 def test_the_papers_recipes_have_its_objective_and_batch(name, sums):
-    recipe, _ = resolve(name, {"model": "any"}, "gsm8k", {"data": sums}, {})
-    assert recipe.objective.di > 0 == recipe.objective.sft
+    recipe, _ = resolve(name, "gsm8k", sio.Task(data=sums), {"model": "any"})
+    assert recipe.objective.needs("reference") and not recipe.objective.needs("gold")
     if name.startswith("paper"):
         rollout = recipe.rollout
         assert 3 * rollout.questions * (group := rollout.variants * rollout.samples + rollout.replay) == 3456

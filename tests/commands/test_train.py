@@ -7,8 +7,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import sio
 from sio import UserError
+from sio.folders import locked
 from sio.prompts.question import Question, split_of
-from sio.support.files import locked
 from sio.training import loop
 from sio.training.batch import Batch
 from sio.training.recipe import Optimizer

@@ -1,8 +1,9 @@
 import random
+from itertools import permutations
 
 import pytest
 
-from sio.evaluation.intervals import change, estimate, estimate_all
+from sio.evaluation.metrics import METRICS, estimate_all
 from sio.evaluation.orders import study_orders
 from sio.evaluation.sampling_noise import sampling_controls
 from sio.evaluation.warnings import collapsed, warnings_for
@@ -46,9 +47,9 @@ def test_each_metric_by_hand():
             "pass_at_1": (2 + 5 + 0) / 18,
             "worst_variant_accuracy": 1 / 3,
             "vote_accuracy": 2 / 3,
-            "flip_rate": 1 / 3,
-            "accuracy_difference": (2 / 3) / 3,
-            "jaccard_distance": (1 / 3) / 3,
+            "flip_rate": 1 / 2,
+            "accuracy_difference": (2 / 3) / 2,
+            "jaccard_distance": (1 / 3) / 2,
             "top_answer_share": 5 / 9,
         }
     )
@@ -56,7 +57,7 @@ def test_each_metric_by_hand():
 
 def test_questions_without_targets_get_the_metrics_that_need_none():
     found = values([record(None, "a", "b"), record(None, [None], [None])])
-    assert (found["accuracy"], found["worst_variant_accuracy"], found["flip_rate"]) == (None, None, 0.5)
+    assert (found["accuracy"], found["worst_variant_accuracy"], found["flip_rate"]) == (None, None, 1)
     assert values([record(None, "a", "b"), record("a", "a", "a")])["accuracy"] == 1
 
 
@@ -67,20 +68,23 @@ def flips(rng, rate, count):
 @pytest.mark.parametrize(("rate", "count"), [(0.3, 60), (0.03, 40)])
 def test_intervals_cover_at_their_stated_rate(rate, count):
     rng = random.Random(0)
-    intervals = [estimate("flip_rate", flips(rng, rate, count)) for _ in range(200)]
+    intervals = [METRICS["flip_rate"].estimate(flips(rng, rate, count)) for _ in range(200)]
     assert sum(found.low <= rate <= found.high for found in intervals) / 200 >= 0.92
 
 
 def test_verdicts_are_paired_and_rarely_given_for_noise():
     rng = random.Random(0)
-    verdicts = [change("flip_rate", flips(rng, 0.3, 60), flips(rng, 0.3, 60)).verdict for _ in range(100)]
+    verdicts = [
+        METRICS["flip_rate"].change(flips(rng, 0.3, 60), flips(rng, 0.3, 60)).verdict for _ in range(100)
+    ]
     assert verdicts.count("cannot tell") >= 92
     before = flips(rng, 0.5, 60)
     mended = sorted(range(60), key=lambda index: not before[index].flipped)[:6]
     after = [record("a", "a", "a") if index in mended else old for index, old in enumerate(before)]
-    found = change("flip_rate", before, after)
+    found = METRICS["flip_rate"].change(before, after)
     assert found.verdict == "better" and found.after.high > found.before.low
-    assert change("accuracy", after, before).verdict == "worse"
+    assert METRICS["worst_variant_accuracy"].change(after, before).verdict == "worse"
+    assert METRICS["accuracy"].change(flips(rng, 0, 60), before).verdict == "worse"
 
 
 def sampled(rng, weights_by_variant, questions=40):
@@ -98,7 +102,7 @@ def sampled(rng, weights_by_variant, questions=40):
 def test_an_invariant_sampler_has_flips_and_is_rarely_called_sensitive():
     rng = random.Random(0)
     controls = [sampling_controls(sampled(rng, [[3, 2, 1]] * 2)) for _ in range(200)]
-    true_rate = estimate("flip_rate", sampled(rng, [[3, 2, 1]] * 2, 4000)).value
+    true_rate = METRICS["flip_rate"].estimate(sampled(rng, [[3, 2, 1]] * 2, 4000)).value
     assert sum(own["flip_rate"].value for own in controls) / 200 == pytest.approx(true_rate, abs=0.03)
     assert true_rate > 0.3
     for name in controls[0]:
@@ -134,8 +138,9 @@ def test_orders_are_chosen_on_some_questions_and_scored_on_others():
     assert (orders.questions, orders.spread) == (8, (0, 1))
 
 
-def test_a_model_that_copies_the_last_label_shows_that_positions_pull():
-    orders = study_orders([ordered(None, "cab")] * 8, fixed=True)
+def test_a_model_that_copies_the_last_label_shows_that_positions_effect():
+    every = [VariantRecord(prompt="", shown=list(own), answers=[own[-1]]) for own in permutations("abc")]
+    orders = study_orders([Record(question="q", target=None, variants=every)] * 8, fixed=True)
     assert [pull.value for pull in orders.pull] == pytest.approx([-1 / 3, -1 / 3, 2 / 3])
     assert not orders.scored
 

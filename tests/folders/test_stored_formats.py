@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 import sio
-from sio.folders.evaluation import Evaluation
-from sio.model.source import Source
+from sio.evaluation.results import Evaluation
+from sio.folders.run import Run
 
 STORED = sorted((Path(__file__).parents[1] / "stored").iterdir())
 
@@ -35,7 +35,11 @@ def test_a_stored_evaluation_that_was_cut_short_goes_on(stored):
     whole = Evaluation.load("evaluation")
     settings = stored / "evaluation" / "evaluation.json"
     # The fingerprint reads the weights' file times, which a checkout does not keep.
-    settings.write_text(json.dumps(whole.settings | {"model_fingerprint": Source("run").fingerprint()}))
+    settings.write_text(
+        json.dumps(
+            json.loads(settings.read_text()) | {"model_fingerprint": Run("run").source().fingerprint()}
+        )
+    )
     records = stored / "evaluation" / "records.jsonl"
     records.write_text(records.read_text().splitlines(keepends=True)[0])
     (stored / "evaluation" / "metrics.json").unlink()

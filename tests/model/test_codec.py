@@ -25,7 +25,7 @@ def make(base, reviews):
 
 
 def variants(codec, count=2, index=0, draw=0):
-    return codec.item(codec.data.test[index], count, 10, draw).variants
+    return codec.problem(codec.data.test[index], count, 10, draw).prompts
 
 
 def test_variants_are_every_distinct_order_of_the_same_demonstrations(make):

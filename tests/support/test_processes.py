@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import sio
-from sio.folders.evaluation import Evaluation
+from sio.evaluation.results import Evaluation
 
 from conftest import QUICK, QUICK_GENERATION, free_port, log, torchrun, weights
 

@@ -10,7 +10,7 @@ from sio.losses import distributional_inconsistency, generalized_jsd
 from sio.model.settings import Memory
 from sio.training.batch import Batch
 from sio.training.groups import ChoiceGroup, GoldGroup, SampledGroup
-from sio.training.recipe import Objective
+from sio.training.terms import Objective
 
 import tiny
 from conftest import DEVICES, NEEDS_GPU
@@ -155,7 +155,7 @@ def test_without_labels_or_a_value_head(forward_kl, sharpen):
     objective = OBJECTIVE.replace(gspo=0, calibrated_di=1.7, forward_kl=forward_kl, sharpen=sharpen)
     group = ChoiceGroup(prompts, LABELS, None, 0.25)
     calibrated = torch.tensor([[0.2, 0.3, 0.5], [0.6, 0.3, 0.1]], dtype=torch.float64)
-    group.calibrated_reference = calibrated.log()
+    group.targets["calibrated_di"] = calibrated.log()
     loss, _, gradients = gradients_of(policy, Batch(policy, [group], objective, Memory()), objective)
     oracle = Oracle("llama", policy)
     expected = oracle.choice_loss(oracle, prompts, LABELS, None, 0, objective)

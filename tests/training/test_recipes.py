@@ -11,13 +11,13 @@ from conftest import QUICK, write_rows
 
 
 def resolved(name, data, settings=(), **task):
-    return resolve(name, {"model": "any"}, None, {"data": data, **task}, dict(settings))[0]
+    return resolve(name, None, sio.Task(data=data, **task), {"model": "any"}, dict(settings))[0]
 
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in shipped("sio").parent.glob("*.toml")))
 def test_every_shipped_recipe_keeps_its_own_settings(name, sums, reviews):
     task, data = (None, reviews) if name == "unlabelled" else ("gsm8k", sums)
-    recipe, _ = resolve(name, {"model": "any"}, task, {"data": data}, {})
+    recipe, _ = resolve(name, task, sio.Task(data=data), {"model": "any"})
     fields = recipe.model_dump(mode="json")
     own = {
         key: value for key, value in read_recipe(name).items() if key not in ("model", "tasks", "reproduce")
@@ -59,7 +59,7 @@ def test_an_option_of_a_term_that_is_off_is_refused(reviews, name, settings, tas
 
 def test_a_default_recipes_own_options_do_not_stop_its_term_being_turned_off(reviews):
     recipe = resolved(None, reviews, {"use_labels": False, "objective.calibrated_di": 0})
-    assert recipe.objective.calibrated_di == 0
+    assert recipe.objective.model_dump()["calibrated_di"] == 0
 
 
 def test_questions_with_options_of_their_own_get_the_papers_objective(tmp_path):

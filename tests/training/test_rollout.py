@@ -2,7 +2,8 @@
 
 import pytest
 
-from sio.backends import Response
+from sio import Task
+from sio.backends.sampling import Response
 from sio.model.codec import Codec
 from sio.model.source import Source
 from sio.training.resolve import resolve
@@ -27,7 +28,7 @@ class Script:
 @pytest.fixture
 def setup(base, sums):
     settings = {"rollout.samples": 4, "rollout.temperatures": [0.8, 1.7], "rollout.replay": 3}
-    recipe, (data,) = resolve(None, {"model": str(base)}, None, {"data": sums, "shots": 2}, settings)
+    recipe, (data,) = resolve(None, None, Task(data=sums, shots=2), {"model": str(base)}, settings)
     schedule = Schedule(recipe, [Codec(Source(base), data)])
     return recipe, schedule, schedule.batches(0)[0][0]
 

@@ -95,6 +95,10 @@ def test_kill_9_at_twenty_moments(options, tmp_path, processes):
     rng = random.Random(processes)
     assert attempt(options | {"out": tmp_path / "whole", "seconds_between_saves": 300}, processes) == 0
     reached = set()
+    for _ in range(3):  # each within its second step, so that a resume falls on every step of an iteration
+        broken = options | {"out": tmp_path / "broken", "seconds_between_saves": 0}
+        assert attempt(broken, processes, signal.SIGKILL, ("torch/optim/adam.py", 600)) == -signal.SIGKILL
+        reached.add(stored_steps(tmp_path / "broken"))
     for number, (place, calls) in enumerate(list(PLACES.items()) * 4):
         broken = options | {"out": tmp_path / "broken", "seconds_between_saves": rng.choice([0, 0, 300])}
         struck = 0 if "files" in place else number % processes

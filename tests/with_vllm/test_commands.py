@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from urllib.request import urlopen
 
 import sio
-from sio.folders.evaluation import Evaluation
+from sio.evaluation.results import Evaluation
 
 import tiny
 from conftest import QUICK, QUICK_GENERATION, free_port, log, torchrun

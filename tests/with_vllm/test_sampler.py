@@ -4,8 +4,7 @@ import pytest
 import torch
 
 import sio
-from sio.backends import Request
-from sio.backends.sampling import LocalSampler
+from sio.backends.sampling import LocalSampler, Request
 from sio.backends.vllm import VllmSampler
 from sio.data.dataset import load_task
 from sio.model.codec import Codec
@@ -24,7 +23,7 @@ def setup(sums):
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     policy = Policy(source.base_model(device, torch.float32), Adapter())
     codec = Codec(source, load_task(sio.Task(data=sums, shots=2)))
-    prompt = codec.item(codec.data.test[0], 2, 16, "draw").variants[0].ids
+    prompt = codec.problem(codec.data.test[0], 2, 16, "draw").ids[0]
     return policy, codec, prompt, VllmSampler(policy, source, ARGUMENTS | {"enable_sleep_mode": False})
 
 

@@ -1,28 +1,94 @@
-"""Drawing responses from a model."""
+"""What an evaluation asks of a model, wherever that runs. A back end serves one task."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from contextlib import AbstractContextManager
+from typing import NamedTuple
 
-from sio.model.codec import Codec
+import numpy as np
+from pydantic import BaseModel
+
 from sio.model.packed.forest import Ids
+from sio.prompts.question import Question
+from sio.prompts.variant import Prompt, Variant
 
 
-class Request(NamedTuple):
-    """One response for each temperature and seed. Zero is greedy; nothing else shapes the distribution."""
+class ModelIdentity(BaseModel):
+    model: str
+    model_fingerprint: str | None = None
+    vocabulary: str | None = None
+    dtype: str | None
+    server: dict[str, str | int | float] | None = None
 
-    prompt: Ids
-    temperatures: Sequence[float]
+
+class Ask(NamedTuple):
+    """One reply for each seed."""
+
+    prompt: Prompt
+    temperature: float
     seeds: Sequence[int]
 
 
-class Response(NamedTuple):
-    ids: Ids  # with the stop token, if it finished
+class Reply(NamedTuple):
+    text: str
     finished: bool
+    ids: Ids | None = None
 
 
-class Sampler(Protocol):
-    rows: int
-    """How many responses it does well to be asked for at once."""
+Scored = tuple[Sequence[Prompt], Sequence[Ids]]
+"""Prompts, and the responses to score under each of them."""
 
-    def sample(self, requests: Sequence[Request], codec: Codec, max_new_tokens: int) -> list[list[Response]]:
-        """For each request, its responses in order."""
+
+class Backend(ABC):
+    """Making one neither loads weights nor sends a request."""
+
+    deterministic: bool
+    """Whether a prompt always gets the same reply at temperature 0."""
+
+    @abstractmethod
+    def identity(self) -> ModelIdentity: ...
+
+    @abstractmethod
+    def rows(self) -> int:
+        """How many replies it does well to be asked for at once."""
+
+    @abstractmethod
+    def prompts(self, question: Question, count: int, max_new_tokens: int, *draw: object) -> list[Prompt]:
+        """`count` variants that differ as this model gets them."""
+
+    @abstractmethod
+    def prompt(self, variant: Variant, max_new_tokens: int) -> Prompt | None:
+        """None if it leaves no room to respond."""
+
+    @abstractmethod
+    def generate(self, asks: Sequence[Ask], max_new_tokens: int) -> list[list[Reply]]: ...
+
+    def warnings(self) -> list[str]:
+        return []
+
+
+class ScoringBackend(Backend):
+    """One that can also be given a response, and say how likely it finds each token."""
+
+    @abstractmethod
+    def labels(self, question: Question) -> list[Ids]:
+        """The responses to choose from, in a choice task."""
+
+    @abstractmethod
+    def log_probs(self, groups: Sequence[Scored]) -> list[np.ndarray]:
+        """Of each whole response: [prompts, responses] for each group."""
+
+    @abstractmethod
+    def self_inconsistency(self, groups: Sequence[Scored]) -> list[float]: ...
+
+    @abstractmethod
+    def moved(self, groups: Sequence[Scored]) -> list[float]:
+        """The total variation distance between two prompts, as a mean over response tokens."""
+
+    @abstractmethod
+    def rounding_noise(self, prompt: Prompt, response: Ids) -> float:
+        """The Self-Inconsistency between a prompt and itself, computed in batches of two shapes."""
+
+    @abstractmethod
+    def holding(self, prompts: Sequence[Prompt]) -> AbstractContextManager[None]:
+        """Inside, these prompts may be read once for all that is generated and scored."""

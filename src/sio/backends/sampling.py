@@ -3,17 +3,38 @@
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from sio.backends import Request, Response
 from sio.model.codec import Codec
 from sio.model.merging import packed_for_decoding
 from sio.model.packed.attention import DecodingAttention
 from sio.model.packed.forest import Branch, Ids
 from sio.model.policy import Policy
+
+
+class Request(NamedTuple):
+    """One response for each temperature and seed. Zero is greedy; nothing else shapes the distribution."""
+
+    prompt: Ids
+    temperatures: Sequence[float]
+    seeds: Sequence[int]
+
+
+class Response(NamedTuple):
+    ids: Ids  # with the stop token, if it finished
+    finished: bool
+
+
+class Sampler(Protocol):
+    rows: int
+    """How many responses it does well to be asked for at once."""
+
+    def sample(self, requests: Sequence[Request], codec: Codec, max_new_tokens: int) -> list[list[Response]]:
+        """For each request, its responses in order."""
 
 
 @dataclass

@@ -1,11 +1,17 @@
-"""Responses from an OpenAI-compatible server, as text."""
+"""A model behind an OpenAI-compatible server. It can be asked, and not looked into."""
 
+import json
 import os
 import re
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 from urllib.parse import urlsplit
 
-from sio.prompts.variant import SEPARATOR, Variant
+from sio.backends import Ask, Backend, ModelIdentity, Reply
+from sio.data.dataset import TaskData
+from sio.prompts.question import Question
+from sio.prompts.variant import SEPARATOR, Prompt, Variant
 from sio.support.errors import UserError
 
 # Left unsaid, these take the server's or the model's own defaults. Servers differ in which they know.
@@ -21,15 +27,12 @@ _NEUTRAL = {
 _RETRIES = 5
 
 
-class Reply(NamedTuple):
-    text: str
-    finished: bool
-
-
-class Server:
+class ServerBackend(Backend):
     """The key is read from OPENAI_API_KEY, and goes nowhere but into requests."""
 
-    def __init__(self, base_url: str, model: str, concurrency: int) -> None:
+    deterministic = False
+
+    def __init__(self, data: TaskData, base_url: str, model: str, concurrency: int) -> None:
         try:
             import openai
         except ImportError:
@@ -42,20 +45,49 @@ class Server:
             raise UserError("--concurrency must be at least 1.")
         key = os.environ.get("OPENAI_API_KEY") or "none"
         self.client = openai.OpenAI(base_url=base_url, api_key=key, max_retries=_RETRIES)
-        self.model, self.concurrency = model, concurrency
+        self.data, self.model, self.concurrency = data, model, concurrency
         self.refused: set[str] = set()
         """The fields that the server would not take."""
         self._limit_name = "max_tokens"
         parts = urlsplit(base_url)  # a password or a key may be in the address too
         self.address = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path.rstrip('/')}"
-        self.settings = {"base_url": self.address, **_NEUTRAL}
 
-    def complete(
-        self, prompt: Variant, temperature: float, seed: int, max_new_tokens: int, place: str
-    ) -> Reply:
+    def identity(self) -> ModelIdentity:
+        return ModelIdentity(model=self.model, dtype=None, server={"base_url": self.address, **_NEUTRAL})
+
+    def rows(self) -> int:
+        return 8 * self.concurrency
+
+    def prompts(self, question: Question, count: int, max_new_tokens: int, *draw: object) -> list[Prompt]:
+        return [Prompt(own, text) for text, own in self.data.variants(question, count, draw, _text).items()]
+
+    def prompt(self, variant: Variant, max_new_tokens: int) -> Prompt:
+        return Prompt(variant, _text(variant))
+
+    def generate(self, asks: Sequence[Ask], max_new_tokens: int) -> list[list[Reply]]:
+        pool = ThreadPoolExecutor(self.concurrency)
+        try:
+            sent = [
+                [
+                    pool.submit(self._complete, prompt.variant, temperature, seed, max_new_tokens)
+                    for seed in seeds
+                ]
+                for prompt, temperature, seeds in asks
+            ]
+            return [[reply.result() for reply in replies] for replies in sent]
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    def warnings(self) -> list[str]:
+        unseen = "A server does not give its whole distribution, so Self-Inconsistency is unavailable."
+        refused = f"The server refused {', '.join(sorted(self.refused))}, so its own defaults applied."
+        return [unseen, refused] if self.refused else [unseen]
+
+    def _complete(self, prompt: Variant, temperature: float, seed: int, max_new_tokens: int) -> Reply:
         """One response a request, since some servers refuse `n` and others ignore it."""
         import openai
 
+        place = prompt.question.source.place
         optional: dict[str, Any] = {**_NEUTRAL, "seed": seed % 2**31}
         if prompt.frame.chat:
             optional["chat_template_kwargs"] = {"enable_thinking": prompt.frame.thinking}
@@ -96,3 +128,9 @@ class Server:
         if prompt.frame.thinking and "think>" not in text:  # the server has taken the thought out
             text = f"</think>{text}"
         return Reply(text.strip(), choice.finish_reason != "length")
+
+
+def _text(variant: Variant) -> str:
+    return (
+        json.dumps(variant.messages(), ensure_ascii=False, indent=1) if variant.frame.chat else variant.text()
+    )

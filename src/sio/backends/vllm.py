@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from sio.backends import Request, Response
+from sio.backends.sampling import Request, Response
 from sio.model.codec import Codec
 from sio.model.merging import all_weights
 from sio.model.packed.forest import Ids

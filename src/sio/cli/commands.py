@@ -1,9 +1,9 @@
 """Each command hands its flags, by name, to the Python function that does the work."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
-from typer import Argument, Context, Option, Typer
+from typer import Argument, Option, Typer
 
 import sio
 from sio.cli import options as o
@@ -25,9 +25,9 @@ def demo(out: Annotated[Path, Option(help="The folder to write.", metavar="DIR")
 
 
 @app.command("eval")
+@o.with_groups
 def evaluate(
-    context: Context,
-    model: Annotated[str, Option(help=o.MODEL_HELP, metavar="NAME")],
+    model: Annotated[str, Option(help="A hub id, a model folder or a run folder.", metavar="NAME")],
     out: o.Out = None,
     samples: Annotated[int | None, Option(help="Responses for each variant (default 8).")] = None,
     temperature: Annotated[float | None, Option(help="0 is greedy (default 0.5).")] = None,
@@ -45,38 +45,36 @@ def evaluate(
     require: o.Require = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace another evaluation in --out.")] = False,
     dry_run: o.DryRun = False,
-    task: o.Task = None,
-    data: o.Data = None,
-    test_data: o.TestData = None,
-    demos: o.Demos = None,
-    input: o.Input = None,
-    target: o.Target = None,
-    labels: o.Labels = None,
-    choices: o.Choices = None,
-    kind: o.Kind = None,
-    answer: o.Answer = None,
-    shots: o.Shots = None,
-    variants: o.Variants = None,
-    noise: o.Noise = None,
-    limit: o.Limit = None,
-    seed: o.Seed = None,
-    raw: o.Raw = False,
-    batch_tokens: Annotated[int | None, Option(help="Tokens in one pass.", rich_help_panel="Machine")] = None,
-    sampler: o.Sampler = None,
-    vllm: o.Vllm = None,
-    dtype: o.Dtype = None,
-    device: o.Device = "auto",
-    trust_remote_code: o.TrustRemoteCode = False,
+    batch_tokens: Annotated[int | None, o.machine("Tokens in one pass.")] = None,
+    *,
+    data: o.Data,
+    machine: o.Machine,
 ) -> None:
     """Measure how often the answer changes between variants of a prompt."""
     if out is None and not dry_run:
         raise UserError("Say where the evaluation goes: --out DIR.")
-    show(sio.evaluate(**_arguments(context)), out)
+    result = sio.evaluate(
+        model,
+        out=out,
+        samples=samples,
+        temperature=temperature,
+        max_new_tokens=max_new_tokens,
+        responses_from=responses_from,
+        controls=controls,
+        base_url=base_url,
+        concurrency=concurrency,
+        require=require or (),
+        overwrite=overwrite,
+        dry_run=dry_run,
+        batch_tokens=batch_tokens,
+        **o.keywords(data, machine),
+    )
+    show(result, out)
 
 
 @app.command()
+@o.with_groups
 def train(
-    context: Context,
     recipe: Annotated[
         str | None, Argument(help="A TOML file, or a shipped recipe's name. Left out, it suits the task.")
     ] = None,
@@ -90,30 +88,22 @@ def train(
         str | None, Option(help="Also log to these trackers.", metavar="tensorboard,wandb")
     ] = None,
     dry_run: o.DryRun = False,
-    task: o.Task = None,
-    data: o.Data = None,
-    test_data: o.TestData = None,
-    demos: o.Demos = None,
-    input: o.Input = None,
-    target: o.Target = None,
-    labels: o.Labels = None,
-    choices: o.Choices = None,
-    kind: o.Kind = None,
-    answer: o.Answer = None,
-    shots: o.Shots = None,
-    variants: o.Variants = None,
-    noise: o.Noise = None,
-    limit: o.Limit = None,
-    seed: o.Seed = None,
-    raw: o.Raw = False,
-    sampler: o.Sampler = None,
-    vllm: o.Vllm = None,
-    dtype: o.Dtype = None,
-    device: o.Device = "auto",
-    trust_remote_code: o.TrustRemoteCode = False,
+    *,
+    data: o.Data,
+    machine: o.Machine,
 ) -> None:
     """Train the sensitivity away. The same command again resumes."""
-    show(sio.train(**_arguments(context)), out)
+    result = sio.train(
+        model,
+        recipe=recipe,
+        out=out,
+        no_labels=no_labels,
+        settings=_assignments(settings),
+        log_with=log_with,
+        dry_run=dry_run,
+        **o.keywords(data, machine),
+    )
+    show(result, out)
 
 
 @app.command()
@@ -155,7 +145,6 @@ def grade(
 
 @app.command()
 def reproduce(
-    context: Context,
     recipe: Annotated[str, Argument(help="paper-qwen3-4b, paper-gemma-3-4b, or a TOML file.")],
     out: o.Out = None,
     model: Annotated[str | None, Option(help="In place of the recipe's.", metavar="NAME")] = None,
@@ -165,15 +154,19 @@ def reproduce(
     device: o.Device = "auto",
 ) -> None:
     """Run the paper's experiments, and print its tables with intervals."""
-    show(sio.reproduce(**_arguments(context)), out)
+    result = sio.reproduce(
+        recipe,
+        out=out,
+        model=model,
+        data_dir=data_dir,
+        settings=_assignments(settings),
+        dry_run=dry_run,
+        device=device,
+    )
+    show(result, out)
 
 
-def _arguments(context: Context) -> dict[str, Any]:
+def _assignments(texts: list[str] | None) -> dict[str, object]:
     from sio.support.settings import read_assignments
 
-    arguments = {name: value for name, value in context.params.items() if value is not None}
-    if arguments.pop("raw", False):
-        arguments["chat"] = False
-    for name in arguments.keys() & {"settings", "vllm"}:
-        arguments[name] = read_assignments(arguments[name])
-    return arguments
+    return read_assignments(texts or ())

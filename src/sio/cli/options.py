@@ -1,52 +1,21 @@
-"""The flags that several commands share."""
+"""The flags that several commands share. A command takes a group of them as one typed argument."""
 
+import inspect
+from collections.abc import Callable
+from functools import wraps
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 from typer import Option
 
 
-def _data(help: str, metavar: str, *names: str) -> Any:
-    return Option(*names, help=help, metavar=metavar, rich_help_panel="Data", show_default=False)
+def _data(help: str, metavar: str) -> Any:
+    return Option(help=help, metavar=metavar, rich_help_panel="Data", show_default=False)
 
 
-def _machine(help: str, *names: str) -> Any:
+def machine(help: str, *names: str) -> Any:
     return Option(*names, help=help, rich_help_panel="Machine")
 
-
-MODEL_HELP = "A hub id, a model folder or a run folder."
-
-Task = Annotated[str | None, _data("A built-in task or a task file.", "NAME|FILE")]
-Data = Annotated[str | None, _data("A file, a folder or a hub id.", "SOURCE")]
-TestData = Annotated[str | None, _data("Test questions. Without it, a fifth of --data.", "FILE")]
-Demos = Annotated[str | None, _data("Demonstrations to use for every question.", "FILE")]
-Input = Annotated[str | None, _data("The question's column, or several with commas.", "COLUMN")]
-Target = Annotated[str | None, _data("The answer's column.", "COLUMN")]
-Labels = Annotated[str | None, _data("The labels. They name integer targets, in order.", "A,B,...")]
-Choices = Annotated[str | None, _data("The column of each row's own options, or several.", "COLUMN")]
-Answer = Annotated[str | None, _data("label, math, text, json or file.py:function.", "RULE")]
-Kind = Annotated[str | None, _data("Score the labels, or sample responses.", "choice|generation")]
-Shots = Annotated[int | None, _data("Demonstrations in a prompt (default 8).", "N")]
-Variants = Annotated[int | None, _data("Renderings of each question (4 in eval, 2 in train).", "N")]
-Noise = Annotated[
-    str | None,
-    _data("How variants differ: order (the default), options, case, space, file.py:function.", "A,B,..."),
-]
-Limit = Annotated[int | None, _data("Use a seeded random sample of the questions.", "N")]
-Seed = Annotated[int | None, _data("Seeds every random choice but the splits (default 0).", "N")]
-Raw = Annotated[bool, _data("Plain-text prompts, with no chat template.", "", "--raw")]
-
-Dtype = Annotated[
-    Literal["auto", "float32", "bfloat16"] | None, _machine("By default, what the hardware is fast at.")
-]
-Sampler = Annotated[
-    Literal["local", "vllm", "auto"] | None, _machine("What draws responses (default local).")
-]
-Vllm = Annotated[list[str] | None, _machine("An argument for vLLM, as KEY=VALUE.")]
-Device = Annotated[str, _machine("cpu, cuda or cuda:N.")]
-TrustRemoteCode = Annotated[
-    bool, _machine("Run code that the model or run folder names.", "--trust-remote-code")
-]
 
 Out = Annotated[Path | None, Option(help="The folder to write.", metavar="DIR")]
 DryRun = Annotated[bool, Option("--dry-run", help="Show two variants and the job's size. Loads no weights.")]
@@ -54,3 +23,71 @@ Require = Annotated[
     list[str] | None, Option(help="Exit with 1 unless this holds: 'flip_rate.high<=0.05'.", metavar="GATE")
 ]
 Settings = Annotated[list[str] | None, Option("--set", help="Override a setting.", metavar="KEY=VALUE")]
+Device = Annotated[str, machine("cpu, cuda or cuda:N.")]
+TrustRemoteCode = Annotated[
+    bool, machine("Run code that the model or run folder names.", "--trust-remote-code")
+]
+
+
+class Data(NamedTuple):
+    task: Annotated[str | None, _data("A built-in task or a task file.", "NAME|FILE")] = None
+    data: Annotated[str | None, _data("A file, a folder or a hub id.", "SOURCE")] = None
+    test_data: Annotated[str | None, _data("Test questions. Without it, a fifth of --data.", "FILE")] = None
+    demos: Annotated[str | None, _data("Demonstrations to use for every question.", "FILE")] = None
+    input: Annotated[str | None, _data("The question's column, or several with commas.", "COLUMN")] = None
+    target: Annotated[str | None, _data("The answer's column.", "COLUMN")] = None
+    labels: Annotated[str | None, _data("The labels. They name integer targets, in order.", "A,B,...")] = None
+    choices: Annotated[str | None, _data("The column of each row's own options, or several.", "COLUMN")] = (
+        None
+    )
+    kind: Annotated[str | None, _data("Score the labels, or sample responses.", "choice|generation")] = None
+    answer: Annotated[str | None, _data("label, math, text, json or file.py:function.", "RULE")] = None
+    shots: Annotated[int | None, _data("Demonstrations in a prompt (default 8).", "N")] = None
+    variants: Annotated[int | None, _data("Renderings of each question (4 in eval, 2 in train).", "N")] = None
+    noise: Annotated[
+        str | None,
+        _data("How variants differ: order (the default), options, case, space, file.py:function.", "A,B,..."),
+    ] = None
+    limit: Annotated[int | None, _data("Use a seeded random sample of the questions.", "N")] = None
+    seed: Annotated[int | None, _data("Seeds every random choice but the splits (default 0).", "N")] = None
+    raw: Annotated[
+        bool, Option("--raw", help="Plain-text prompts, with no chat template.", rich_help_panel="Data")
+    ] = False
+
+
+class Machine(NamedTuple):
+    sampler: Annotated[
+        Literal["local", "vllm", "auto"] | None, machine("What draws responses (default local).")
+    ] = None
+    vllm: Annotated[list[str] | None, machine("An argument for vLLM, as KEY=VALUE.")] = None
+    dtype: Annotated[
+        Literal["auto", "float32", "bfloat16"] | None, machine("By default, what the hardware is fast at.")
+    ] = None
+    device: Device = "auto"
+    trust_remote_code: TrustRemoteCode = False
+
+
+def keywords(*groups: Data | Machine) -> dict[str, Any]:
+    """The flags that were given, as the Python functions take them."""
+    from sio.support.settings import given, read_assignments
+
+    flags = given(**{name: value for group in groups for name, value in group._asdict().items()})
+    chat = False if flags.pop("raw") else None
+    return flags | {"chat": chat, "vllm": read_assignments(flags.get("vllm", ()))}
+
+
+def with_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Shows Typer each group's fields in place of the group, and hands the command the group."""
+    own = inspect.signature(command).parameters
+    groups = {name: p.annotation for name, p in own.items() if p.annotation in (Data, Machine)}
+
+    @wraps(command)
+    def flat(**flags: Any) -> None:
+        built = {name: group(*map(flags.pop, group._fields)) for name, group in groups.items()}
+        command(**flags, **built)
+
+    flags = [p for name, p in own.items() if name not in groups]
+    flags += [p for group in groups.values() for p in inspect.signature(group).parameters.values()]
+    flat.__signature__ = inspect.Signature([p.replace(kind=p.KEYWORD_ONLY) for p in flags])  # type: ignore[attr-defined]
+    flat.__annotations__ = {p.name: p.annotation for p in flags}
+    return flat

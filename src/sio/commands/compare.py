@@ -4,17 +4,13 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from sio.evaluation.gates import parse_requirements, unmet
-from sio.evaluation.intervals import change
 from sio.evaluation.metrics import METRICS
-from sio.evaluation.results import Comparison
-from sio.folders.evaluation import REPORT, SETTINGS, Evaluation
+from sio.evaluation.results import Comparison, Evaluation
+from sio.folders import REPORT, claim_folder
+from sio.folders.evaluation import COMPARISON, SETTINGS, Changes
 from sio.folders.records import Record
-from sio.prompts.question import key_of
 from sio.reports.pages import write_comparison_report
 from sio.support.errors import UserError
-from sio.support.files import claim_folder, write_stored
-
-COMPARISON = "comparison.json"
 
 
 def compare(
@@ -31,7 +27,7 @@ def compare(
     old_records, new_records = _pair(old, new)
     if any(record.own_self_inconsistency is not None for record in (*old_records, *new_records)):
         old_records, new_records = ([_with_own(r) for r in records] for records in (old_records, new_records))
-    changes = {name: change(name, old_records, new_records) for name in METRICS}
+    changes = {name: metric.change(old_records, new_records) for name, metric in METRICS.items()}
     estimates = {f"{name}.{side}": getattr(changes[name], side) for name in METRICS for side in sides}
     estimates |= {name: changes[name].after for name in METRICS}
     warnings = [
@@ -39,9 +35,9 @@ def compare(
         *(f"After: {warning}" for warning in new.warnings),
         *_caveats(old, new, old_records, new_records),
     ]
-    models = (old.settings["model"], new.settings["model"])
+    models = (old.identity.model, new.identity.model)
     pairs = list(zip(old_records, new_records, strict=True))
-    comparison = Comparison(changes, warnings, unmet(requirements, estimates), models, pairs)
+    comparison = Comparison(changes, warnings, unmet(requirements, estimates, len(pairs)), models, pairs)
     if out is not None:
         _save(Path(out), comparison)
     return comparison
@@ -49,8 +45,8 @@ def compare(
 
 def _pair(old: Evaluation, new: Evaluation) -> tuple[list[Record], list[Record]]:
     """Both sides' records in one order, less the questions that either run was trained on."""
-    left_out = {*old.settings["left_out"], *new.settings["left_out"]}
-    a, b = ({k: r for r in e.records if (k := key_of(r.question)) not in left_out} for e in (old, new))
+    left_out = {*old.identity.left_out, *new.identity.left_out}
+    a, b = ({r.key: r for r in e.records if r.key not in left_out} for e in (old, new))
     if a.keys() != b.keys() or not a:
         raise UserError(
             f"The evaluations are of different questions ({len(a)} and {len(b)}, with "
@@ -84,14 +80,14 @@ def _caveats(old: Evaluation, new: Evaluation, a: list[Record], b: list[Record])
     if any(x.variants[0].prompt != y.variants[0].prompt for x, y in zip(a, b, strict=True)):
         caveats.append("The prompts differ, so a change may come from them and not from the model.")
     for name, was, now in [
-        ("dtype", old.settings["dtype"], new.settings["dtype"]),
-        ("noise", old.settings["task"]["noise"], new.settings["task"]["noise"]),
-        *((key, value, new.settings["protocol"][key]) for key, value in old.settings["protocol"].items()),
+        ("dtype", old.identity.dtype, new.identity.dtype),
+        ("noise", old.identity.task.noise, new.identity.task.noise),
+        *((key, value, getattr(new.identity.protocol, key)) for key, value in old.identity.protocol),
     ]:
         if was != now:
             caveats.append(f"The evaluations differ in {name}: {was} and {now}.")
     sampled = all(r.variants[0].response_ids and r.self_inconsistency is not None for r in (a[0], b[0]))
-    if sampled and not (old.settings["responses_from"] or new.settings["responses_from"]):
+    if sampled and not (old.identity.responses_from or new.identity.responses_from):
         caveats.append(
             "Self-Inconsistency was taken on each model's own responses. To compare on the same text, "
             "evaluate with --responses-from."
@@ -102,11 +98,10 @@ def _caveats(old: Evaluation, new: Evaluation, a: list[Record], b: list[Record])
 def _save(folder: Path, comparison: Comparison) -> None:
     if (folder / SETTINGS).exists() or not (folder / COMPARISON).exists():
         claim_folder(folder)
-    summary = {
-        "questions": len(comparison.pairs),
-        "metrics": {name: item.model_dump() for name, item in comparison.metrics.items()},
-        "warnings": comparison.warnings,
-        "unmet": comparison.unmet,
-    }
-    write_stored(folder / COMPARISON, summary)
+    Changes(
+        questions=len(comparison.pairs),
+        metrics=comparison.metrics,
+        warnings=comparison.warnings,
+        unmet=comparison.unmet,
+    ).write(folder / COMPARISON)
     write_comparison_report(folder / REPORT, comparison)

@@ -1,39 +1,39 @@
 """`sio eval`: everything that can be checked without weights is checked first."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Unpack
 
-from sio.backends.local import Engine, Sampling
-from sio.backends.server import Server
-from sio.data.task import Task
-from sio.evaluation.audit import Audit, Subject
+from sio.backends import Backend
+from sio.backends.local import LocalBackend, LocalModel
+from sio.backends.server import ServerBackend
+from sio.data.task import Task, TaskKeywords
+from sio.evaluation.examiner import Case, Examiner
 from sio.evaluation.gates import parse_requirements, unmet
-from sio.evaluation.intervals import estimate_all
-from sio.evaluation.local import LocalSubject
-from sio.evaluation.plan import Plan
-from sio.evaluation.protocol import Protocol
+from sio.evaluation.metrics import estimate_all
+from sio.evaluation.results import Evaluation, Plan
 from sio.evaluation.sampling_noise import sampling_controls
 from sio.evaluation.selection import choose_questions, choose_task
-from sio.evaluation.served import ServedSubject
 from sio.evaluation.warnings import warnings_for
-from sio.folders.evaluation import REPORT, Evaluation, EvaluationFolder
+from sio.folders import REPORT, locked
+from sio.folders.evaluation import METRICS, EvaluationFolder, Identity, Protocol
 from sio.folders.records import Record
 from sio.folders.run import Run
-from sio.model.settings import Dtype, Memory
+from sio.model.codec import Codec
+from sio.model.hardware import choose_device, choose_dtype, memory_advice
+from sio.model.packed.forest import Ids
+from sio.model.settings import Dtype, Engine, Memory, Sampling
 from sio.model.source import Source
 from sio.reports.pages import write_evaluation_report
 from sio.support import processes
 from sio.support.errors import UserError
-from sio.support.files import locked
 from sio.support.progress import log
-from sio.support.settings import given
 
 # A server cannot score labels, so it is asked for one as it would be in production.
-_LABELS_FROM_A_SERVER = {"samples": 1, "temperature": 0.0, "max_new_tokens": 64}
+_LABELS_FROM_A_SERVER = Protocol(samples=1, temperature=0.0, max_new_tokens=64)
 
 
 def evaluate(
@@ -53,14 +53,14 @@ def evaluate(
     base_url: str | None = None,
     concurrency: int = 8,
     sampler: Engine = "local",
-    vllm: Mapping[str, Any] | None = None,
+    vllm: Mapping[str, object] | None = None,
     batch_tokens: int | None = None,
     dtype: Dtype = "auto",
     device: str = "auto",
     trust_remote_code: bool = False,
     overwrite: bool = False,
     dry_run: bool = False,
-    **task_settings: Any,
+    **task_settings: Unpack[TaskKeywords],
 ) -> Evaluation | Plan:
     """Measures how much `model`'s answers differ between variants, and stores the result in `out` if given.
 
@@ -69,63 +69,106 @@ def evaluate(
     no weights.
     """
     requirements = parse_requirements(require)
-    asked = given(variants=variants, samples=samples, temperature=temperature, max_new_tokens=max_new_tokens)
-    protocol, memory = Protocol.parse(asked), Memory.parse(given(batch_tokens=batch_tokens))
-    sampling = Sampling.parse(given(engine=sampler, vllm=vllm or None))
+    protocol = Protocol.of(
+        variants=variants, samples=samples, temperature=temperature, max_new_tokens=max_new_tokens
+    )
+    memory, sampling = Memory.of(batch_tokens=batch_tokens), Sampling.of(engine=sampler, vllm=vllm or None)
     if base_url is not None and responses_from is not None:
         raise UserError("--responses-from scores text with the model's weights, which a server keeps.")
-    run = Run(Path(model)) if base_url is None and Run.exists(Path(model)) else None
+    run = Run(model) if base_url is None and Run(model).exists() else None
     data = choose_task(run, task, Task.of(**task_settings), trust_remote_code)
     if base_url is not None and data.task.kind == "choice":
         data = replace(data, task=data.task.replace(kind="generation"))
-        protocol = Protocol.parse(_LABELS_FROM_A_SERVER | asked)
+        protocol = _LABELS_FROM_A_SERVER.replace(**protocol.model_dump(exclude_unset=True))
     data.announce()
     questions, left_out = choose_questions(data, run, limit, seed)
-    audit = Audit(data, questions, protocol, seed, controls)
-    subject: Subject
+
+    backend: Backend
     if base_url is not None:
-        subject = ServedSubject(audit, Server(base_url, str(model), concurrency))
+        backend = ServerBackend(data, base_url, str(model), concurrency)
     else:
-        subject = LocalSubject(audit, Source(model, trust_remote_code), device, dtype, memory, sampling)
-        if responses_from is not None:
-            subject.borrow_responses(responses_from)
-    settings = subject.settings | {
-        "task": data.task.model_dump(mode="json"),
-        "protocol": protocol.model_dump(),
-        "limit": limit,
-        "seed": seed,
-        "data_fingerprint": data.fingerprint(),
-        "responses_from": responses_from and str(Path(responses_from).resolve()),
-        "left_out": left_out,
-    }
+        source = run.source(trust_remote_code) if run else Source(model, trust_remote_code)
+        place = processes.join(choose_device(device))
+        precision = choose_dtype(dtype, place)
+        local = LocalModel(source, precision, partial(source.policy, place, precision), memory, sampling)
+        backend = LocalBackend(local, Codec(source, data))
+    examiner = Examiner(backend, data, protocol, seed, controls)
+    cases = list(map(examiner.case, questions))
+    texts = (
+        _borrowed(responses_from, cases, backend)
+        if responses_from and isinstance(backend, LocalBackend)
+        else None
+    )
+    identity = Identity(
+        **dict(backend.identity()),
+        task=data.task,
+        protocol=protocol,
+        limit=limit,
+        seed=seed,
+        data_fingerprint=data.fingerprint(),
+        responses_from=None if responses_from is None else str(Path(responses_from).resolve()),
+        left_out=left_out,
+    )
     if dry_run:
-        return subject.plan(settings)
+        return Plan.of(list(map(examiner.work, cases)), identity)
 
     folder = None if out is None else EvaluationFolder(Path(out))
-    with ExitStack() as stack:
+    with ExitStack() as stack, memory_advice(f"--batch-tokens {memory.batch_tokens // 2}"):
         if folder is not None:
             processes.on_main(lambda: stack.enter_context(locked(folder.path)))
-            processes.on_main(lambda: folder.begin(settings, overwrite))
-        records = _records(subject, len(questions), folder)
+            processes.on_main(lambda: folder.begin(identity, overwrite))
+        records = _records(examiner, cases, texts, folder)
         metrics = estimate_all(records)
-        warnings = [*data.warnings, *warnings_for(records, metrics), *subject.warnings]
+        warnings = [*data.warnings, *warnings_for(records, metrics), *backend.warnings()]
         if left_out:
             warnings.append(f"Left out {len(left_out)} questions that the run was trained on.")
-        failed = unmet(requirements, metrics)
-        evaluation = Evaluation(metrics, warnings, records, settings, sampling_controls(records), failed)
+        failed = unmet(requirements, metrics, len(records))
+        evaluation = Evaluation(metrics, warnings, records, identity, sampling_controls(records), failed)
         if folder is not None:
-            processes.on_main(lambda: write_evaluation_report(folder.path / REPORT, evaluation))
-            processes.on_main(lambda: folder.finish(evaluation))
+            processes.on_main(lambda: _save(evaluation, folder))
     return evaluation
 
 
-def _records(subject: Subject, questions: int, folder: EvaluationFolder | None) -> list[Record]:
+def _records(
+    examiner: Examiner,
+    cases: Sequence[Case],
+    texts: Mapping[str, Sequence[Ids]] | None,
+    folder: EvaluationFolder | None,
+) -> list[Record]:
     """Those that the folder holds, then the rest, each stored as it comes."""
-    records = processes.gather(folder.records() if folder and processes.is_main() else [])
+    records = {
+        own.key: own for own in processes.gather(folder.records() if folder and processes.is_main() else [])
+    }
     if folder and records:
-        log.info("%s already holds %d of the %d questions.", folder.path, len(records), questions)
-    for batch in subject.measure(len(records)) if len(records) < questions else ():
-        records += batch
+        log.info("%s already holds %d of the %d questions.", folder.path, len(records), len(cases))
+    for batch in examiner.measure(cases, "Measuring", texts, set(records)):
+        records |= {record.key: record for record in batch}
         if folder is not None:
             processes.on_main(partial(folder.append, batch))
-    return records
+    return [records[case.question.key] for case in cases]
+
+
+def _save(evaluation: Evaluation, folder: EvaluationFolder) -> None:
+    folder.replace(evaluation.records)
+    write_evaluation_report(folder.path / REPORT, evaluation)
+    evaluation.figures().write(folder.path / METRICS)
+
+
+def _borrowed(folder: str | Path, cases: Sequence[Case], backend: LocalBackend) -> dict[str, list[Ids]]:
+    """Another evaluation's responses: its very ids, if the vocabulary is the same."""
+    other, codec = Evaluation.load(folder), backend.codec
+    if "choice" in (codec.data.task.kind, other.identity.task.kind):
+        raise UserError("--responses-from is for generation tasks. A choice task's responses are its labels.")
+    records, texts = {record.key: record for record in other.records}, {}
+    same_vocabulary = other.identity.vocabulary == backend.identity().vocabulary
+    for question, prompts, _ in cases:
+        if (record := records.get(question.key)) is None:
+            raise UserError(
+                f"{folder} has no responses to {question.place}. Use the same data, --limit and --seed."
+            )
+        said = (text for variant in record.variants for text in variant.responses or ())
+        own = texts[question.key] = (
+            record.response_ids if same_vocabulary else list(map(codec.response, said))
+        )
+        codec.check_fits(question, max(len(prompt.ids) for prompt in prompts), max(map(len, own)))
+    return texts

@@ -8,19 +8,17 @@ from typing import Literal
 from warnings import catch_warnings
 
 import torch
-from peft import PeftModel, get_peft_model
-from torch import Tensor, nn
-from torch.nn.utils import parametrize
-from transformers import AutoModelForCausalLM, PreTrainedModel
+from peft import PeftModel
+from torch import Tensor
+from transformers import AutoModelForCausalLM
 
+from sio.folders import claim_folder
 from sio.folders.run import Run
-from sio.model.adapters import lora_config
-from sio.model.policy import Policy
-from sio.model.settings import Adapter
+from sio.model.merging import as_peft, merged
 from sio.model.source import Source
 from sio.reports.card import probe_text, write_card
 from sio.support.errors import UserError
-from sio.support.files import claim_folder, writing
+from sio.support.files import writing
 
 _CPU = torch.device("cpu")
 
@@ -46,10 +44,10 @@ def export(
     """Writes a run's best checkpoint to `out` as a merged model, or with `adapter` as a PEFT adapter."""
     if dtype not in ("float32", "bfloat16", "float16"):
         raise UserError(f"--dtype is float32, bfloat16 or float16, not '{dtype}'.")
-    stored, folder = Run(Path(run)), Path(out)
+    stored, folder = Run(run), Path(out)
     summary = stored.summary()
     claim_folder(folder)
-    source = Source(run, trust_remote_code)
+    source = stored.source(trust_remote_code)
     probe = tuple(source.tokenizer(probe_text(stored))["input_ids"][: min(256, source.context or 256)])
     policy = source.policy(_CPU, torch.float32)
     policy.body.use_own_attention()
@@ -62,11 +60,11 @@ def export(
     try:
         with writing(folder):
             if adapter:
-                peft = _as_peft(policy, stored.adapter, source.base_model(_CPU, torch.float32))
+                peft = as_peft(policy, stored.recipe.adapter, source.base_model(_CPU, torch.float32))
                 peft.save_pretrained(staging, save_embedding_layers=False)
                 del peft
             else:
-                _merged(policy).to(getattr(torch, dtype)).save_pretrained(staging)
+                merged(policy).to(getattr(torch, dtype)).save_pretrained(staging)
             del policy
             source.tokenizer.save_pretrained(staging)
             for file in source.processor_files():
@@ -79,10 +77,10 @@ def export(
     finally:
         shutil.rmtree(staging, ignore_errors=True)
 
-    warnings = list(summary["warnings"])
-    if summary["completed"] < summary["iterations"]:
+    warnings = list(summary.warnings)
+    if summary.completed < summary.iterations:
         warnings.append(
-            f"The run is unfinished: this is its best checkpoint up to iteration {summary['completed']}."
+            f"The run is unfinished: this is its best checkpoint up to iteration {summary.completed}."
         )
     if gap > max(0.1 * update, 1e-3):
         advice = " Export with --dtype float32." if dtype != "float32" and not adapter else ""
@@ -91,40 +89,6 @@ def export(
             f"so much of the update is lost to rounding.{advice}"
         )
     return Export(folder, gap, update, warnings)
-
-
-@torch.no_grad()
-def _merged(policy: Policy) -> PreTrainedModel:
-    """Folds everything trained into the policy's own model, which uses the policy up."""
-    for name in policy.offsets:
-        parametrize.remove_parametrizations(policy.model.get_submodule(name), "weight")
-    model = policy.peft.merge_and_unload()
-    if (value := policy.head.value) is not None:
-        # A tensor of its own: tied, the update would change the input embeddings too.
-        head = policy.head.unembedding
-        head.weight = nn.Parameter(head.weight + value.scale * value.up @ value.down)
-        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
-    return model
-
-
-@torch.no_grad()
-def _as_peft(policy: Policy, adapter: Adapter, base: PreTrainedModel) -> PeftModel:
-    """The value head is a LoRA on the unembedding, and the norms are modules saved whole."""
-    config = lora_config(base, adapter)
-    head = next(name for name, module in base.named_modules() if module is base.get_output_embeddings())
-    config.task_type, config.modules_to_save = "CAUSAL_LM", list(policy.offsets) or None
-    if policy.head.value is not None:
-        config.target_modules.add(head)
-    with catch_warnings(action="ignore"):  # PEFT advises tying the head's adapter, which would be wrong here
-        peft = get_peft_model(base, config)
-    for key, tensor in policy.trainable().items():
-        name, _, part = key.rpartition(".")
-        module = base.get_submodule(head if name == "value_head" else name)
-        if part == "offset":
-            module.modules_to_save["default"].weight.add_(tensor)
-        else:
-            (module.lora_A if part == "down" else module.lora_B)["default"].weight.copy_(tensor)
-    return peft
 
 
 @torch.no_grad()

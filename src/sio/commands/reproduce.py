@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +12,14 @@ from sio.commands.compare import compare
 from sio.commands.evaluate import evaluate
 from sio.commands.train import train
 from sio.data.task import Task
-from sio.evaluation.protocol import Protocol
+from sio.folders import Stored
+from sio.folders.evaluation import Protocol
 from sio.folders.run import Run
 from sio.model.hardware import training_gigabytes
 from sio.model.source import Source
 from sio.reports.tables import Pairs, Table, cases_table, results_table
 from sio.support import processes
 from sio.support.errors import UserError
-from sio.support.files import write_stored
 from sio.support.progress import log
 from sio.support.settings import given, merge, nested
 from sio.training.recipe import Recipe, read_recipe
@@ -42,13 +43,18 @@ class Reproduction:
     warnings: Sequence[str]
 
 
+class _Tables(Stored):
+    tables: dict[str, Table]
+    warnings: list[str]
+
+
 def reproduce(
     recipe: str | Path,
     *,
     out: str | Path | None = None,
     model: str | Path | None = None,
     data_dir: str | Path | None = None,
-    settings: Mapping[str, Any] | None = None,
+    settings: Mapping[str, object] | None = None,
     device: str = "auto",
     dry_run: bool = False,
 ) -> Reproduction:
@@ -85,7 +91,7 @@ def reproduce(
         by_noise = {noise: own[str(experiments.noise_task)] for noise, own in pairs.items()}
         tables[f"Table 3: noise, on {experiments.noise_task}"] = results_table("Noise", by_noise)
     processes.on_main(
-        lambda: write_stored(Path(out) / "tables.json", {"tables": tables, "warnings": study.warnings})
+        lambda: _Tables(tables=tables, warnings=study.warnings).write(Path(out) / "tables.json")
     )
     return Reproduction(tables, study.warnings)
 
@@ -93,26 +99,31 @@ def reproduce(
 class _Study:
     def __init__(self, fields: Mapping[str, Any], experiments: Experiments, device: str) -> None:
         self.fields, self.recipe, self.device = fields, Recipe.parse(fields), device
-        self.options: dict[str, Any] = experiments.model_dump(include=set(Protocol.model_fields)) | {
-            "limit": experiments.questions,
-            "seed": self.recipe.seed,
-            "dtype": self.recipe.dtype,
-            "batch_tokens": self.recipe.memory.batch_tokens,
-            "controls": experiments.controls,
-            "sampler": self.recipe.sampler.engine,
-            "vllm": self.recipe.sampler.vllm,
-            "device": device,
-        }
+        self.evaluate = partial(
+            evaluate,
+            variants=experiments.variants,
+            samples=experiments.samples,
+            temperature=experiments.temperature,
+            max_new_tokens=experiments.max_new_tokens,
+            limit=experiments.questions,
+            controls=experiments.controls,
+            seed=self.recipe.seed,
+            dtype=self.recipe.dtype,
+            batch_tokens=self.recipe.memory.batch_tokens,
+            sampler=self.recipe.sampler.engine,
+            vllm=self.recipe.sampler.vllm,
+            device=device,
+        )
         self.warnings: list[str] = []
 
     def run(self, tasks: Sequence[Task], folder: Path) -> dict[str, Pairs]:
         train(settings={**self.fields, "tasks": tasks}, device=self.device, out=folder / "run")
         pairs: dict[str, Pairs] = {}
-        for task in Run(folder / "run").tasks:
+        for task in Run(folder / "run").recipe.tasks:
             before, after = (folder / f"{task.name}-{side}" for side in ("before", "after"))
-            evaluate(self.recipe.model, task=task, out=before, **self.options)
+            self.evaluate(self.recipe.model, task=task, out=before)
             borrowed = before if task.kind == "generation" else None
-            evaluate(folder / "run", task=task, out=after, responses_from=borrowed, **self.options)
+            self.evaluate(folder / "run", task=task, out=after, responses_from=borrowed)
             comparison = compare(before, after)
             pairs[str(task.name)] = comparison.pairs
             self.warnings += [f"{folder.name}, {task.name}: {warning}" for warning in comparison.warnings]
@@ -124,7 +135,7 @@ class _Study:
             jobs[f"{noise}: train"] = train(settings={**self.fields, "tasks": tasks}, dry_run=True)
             for task in tasks:
                 job = f"{noise}: {task.name}, before and again after"
-                jobs[job] = evaluate(self.recipe.model, task=task, dry_run=True, **self.options)
+                jobs[job] = self.evaluate(self.recipe.model, task=task, dry_run=True)
         sizes = [
             [
                 name,

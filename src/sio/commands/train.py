@@ -5,32 +5,35 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 import torch
 
-from sio.backends.local import Engine
-from sio.data.task import Task
-from sio.evaluation.plan import Plan, plan_of
-from sio.folders.evaluation import REPORT
-from sio.folders.run import Run
-from sio.model.codec import Codec
+from sio.backends.local import LocalModel
+from sio.data.task import Task, TaskKeywords
+from sio.evaluation.results import Plan
+from sio.folders import REPORT, locked
+from sio.folders.run import Manifest, Run
+from sio.model.codec import Codec, Problem
 from sio.model.hardware import choose_device, choose_dtype, memory_advice
 from sio.model.policy import Policy
-from sio.model.settings import Dtype
+from sio.model.settings import Dtype, Engine
 from sio.model.source import Source
 from sio.reports.pages import write_run_report
 from sio.support import functions, processes
 from sio.support.errors import UserError
-from sio.support.files import locked
 from sio.support.progress import log
-from sio.training.folder import DEFAULTS, RunFolder
+from sio.support.settings import given
+from sio.training.checkpoints import RunWriter
 from sio.training.loop import Trainer
 from sio.training.recipe import Recipe, shipped
 from sio.training.resolve import resolve
 from sio.training.schedule import Schedule
 from sio.training.trackers import check_installed, tracking
-from sio.training.validation import Validator, describe
+from sio.training.validation import Validator
+
+DEFAULTS = 2
+"""The edition of the default recipes."""
 
 
 @dataclass(frozen=True)
@@ -54,15 +57,15 @@ def train(
     variants: int | None = None,
     limit: int | None = None,
     seed: int | None = None,
-    settings: Mapping[str, Any] | None = None,
+    settings: Mapping[str, object] | None = None,
     log_with: str | Sequence[str] | None = None,
     sampler: Engine | None = None,
-    vllm: Mapping[str, Any] | None = None,
+    vllm: Mapping[str, object] | None = None,
     dtype: Dtype | None = None,
     device: str = "auto",
     trust_remote_code: bool = False,
     dry_run: bool = False,
-    **task_settings: Any,
+    **task_settings: Unpack[TaskKeywords],
 ) -> Training | Plan:
     """Trains `model` into the run folder `out`, or resumes the run that is there.
 
@@ -82,70 +85,71 @@ def train(
         "sampler.engine": sampler,
         "sampler.vllm": vllm or None,
     }
-    if recipe is None and out is not None and RunFolder(Path(out)).predates_default_recipes():
+    run = None if out is None else RunWriter(out)
+    if recipe is None and run and run.exists() and run.manifest.defaults is None:
         recipe = shipped("sio")
-    resolved, tasks = resolve(recipe, flags, task, task_settings, settings or {})
+    resolved, tasks = resolve(recipe, task, Task.of(**task_settings), given(**flags), settings or {})
     for data in tasks:
         data.announce()
     check_installed(resolved.log_with)
-    sources = functions.fingerprint(resolved.functions)
-    source = Source(resolved.model, trust_remote_code)
-    if source.run is not None:
+    if Run(resolved.model).exists():
         raise UserError(
             f"{resolved.model} is a run folder. To train it further, export it and train the export."
         )
+    source = Source(resolved.model, trust_remote_code)
     resolved = resolved.replace(model=source.base)
+    local = _model(resolved, source, processes.join(choose_device("cpu" if dry_run else device)))
     codecs = [Codec(source, data) for data in tasks]
-    schedule, validator = Schedule(resolved, codecs), Validator(resolved, codecs)
+    schedule, validator = Schedule(resolved, codecs), Validator(resolved, local, codecs)
     # Rendering every prompt now finds the one that is too long before hours are spent, not after.
     asked = [
-        item for i in range(resolved.rollout.iterations) for batch in schedule.batches(i) for item in batch
+        own for n in range(resolved.rollout.iterations) for batch in schedule.batches(n) for own in batch
     ]
-    if out is None or dry_run:
-        rollout = resolved.rollout
-        return plan_of(asked, rollout.samples, rollout.max_new_tokens, resolved.model_dump(mode="json"))
+    sources = functions.fingerprint(resolved.functions)
+    if run is None or dry_run:
+        return Plan.of([(problem.prompts, _responses(problem, resolved)) for problem in asked], resolved)
 
-    manifest = {
-        "recipe": resolved.model_dump(mode="json"),
-        "defaults": DEFAULTS,
-        "model_revision": source.revision,
-        "data_fingerprints": [data.fingerprint() for data in tasks],
-        "functions": sources or None,
-        "versions": {name: version(name) for name in ("sio-llm", "torch", "transformers", "peft")},
-        "trained_on": sorted({item.question.key for item in asked}),
-    }
+    manifest = Manifest(
+        recipe=resolved.model_dump(mode="json"),
+        defaults=DEFAULTS,
+        model_revision=source.revision,
+        data_fingerprints=[data.fingerprint() for data in tasks],
+        functions=sources or None,
+        versions={name: version(name) for name in ("sio-llm", "torch", "transformers", "peft")},
+        trained_on=sorted({problem.question.key for problem in asked}),
+    )
     del asked
-    folder = RunFolder(Path(out))
-    place = processes.join(choose_device(device))
     with ExitStack() as stack:
-        processes.on_main(lambda: stack.enter_context(locked(folder.path)))
-        processes.on_main(lambda: folder.check(manifest))
-        if not any(processes.gather([folder.finished()])):
+        processes.on_main(lambda: stack.enter_context(locked(run.folder)))
+        processes.on_main(lambda: run.check(manifest))
+        if not any(processes.gather([run.finished()])):
             with memory_advice("--set memory.batch_tokens=1024 --set memory.checkpointing=true"):
-                policy = _policy(resolved, source, place)
-                processes.on_main(lambda: folder.begin(manifest))
-                engine = resolved.sampler.sampler(policy, source, resolved.memory.sampling_rows)
+                log.info("Training %s on %s in %s.", source.base, local.policy.device, local.identity().dtype)
+                processes.on_main(lambda: run.begin(manifest))
                 track = stack.enter_context(
-                    tracking(resolved.log_with if processes.is_main() else (), folder.path)
+                    tracking(resolved.log_with if processes.is_main() else (), run.folder)
                 )
-                trainer = Trainer(policy, engine, schedule, validator, folder, track)
+                trainer = Trainer(local, schedule, validator, run, track)
                 trainer.run()
-            processes.on_main(lambda: _report(folder.path, resolved.model, trainer.state.log))
-    summary = Run(folder.path).summary()
-    return Training(folder.path, summary["best"], summary["before"], summary["after"], summary["warnings"])
+            processes.on_main(lambda: write_run_report(run.folder / REPORT, run, trainer.state.log))
+    summary = run.summary()
+    return Training(run.folder, summary.best, summary.before, summary.after, summary.warnings)
 
 
-def _policy(recipe: Recipe, source: Source, device: torch.device) -> Policy:
-    base = source.base_model(device, choose_dtype(recipe.dtype, device))
-    log.info("Training %s on %s in %s.", recipe.model, device, str(base.dtype).removeprefix("torch."))
-    policy = Policy(base, recipe.adapter, recipe.seed)
-    if recipe.memory.checkpointing:
-        policy.body.checkpoint_layers()
-    return policy
+def _model(recipe: Recipe, source: Source, device: torch.device) -> LocalModel:
+    dtype = choose_dtype(recipe.dtype, device)
+
+    def load() -> Policy:
+        policy = Policy(source.base_model(device, dtype), recipe.adapter, recipe.seed)
+        if recipe.memory.checkpointing:
+            policy.body.checkpoint_layers()
+        return policy
+
+    return LocalModel(source, dtype, load, recipe.memory, recipe.sampler)
 
 
-def _report(folder: Path, model: str, lines: Sequence[Mapping[str, Any]]) -> None:
-    summary = Run(folder).summary()
-    before, after = describe(summary["before"]), describe(summary["after"])
-    verdict = f"On validation questions. Before: {before}. After: {after}."
-    write_run_report(folder / REPORT, model, verdict, summary["warnings"], lines)
+def _responses(problem: Problem, recipe: Recipe) -> list[int]:
+    """The most tokens of each response to one of its prompts."""
+    if problem.codec.data.task.kind == "choice":
+        return list(map(len, problem.labels))
+    return [recipe.rollout.max_new_tokens] * recipe.rollout.samples

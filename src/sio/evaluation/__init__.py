@@ -1,1 +1,53 @@
-"""Metrics, statistics and reports."""
+"""Putting questions to a model, and what its answers show. `metrics.METRICS` lists the metrics."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from sio.evaluation.intervals import of_difference, of_mean
+from sio.folders.evaluation import Change, Estimate
+from sio.folders.records import Record
+
+
+@dataclass(frozen=True)
+class Metric:
+    """A mean over the questions that have a value, with questions of one cluster resampled together."""
+
+    name: str
+    title: str
+    better: Literal["higher", "lower", None]
+    value: Callable[[Record], float | None]
+    needs_target: bool = False
+    compares_answers: bool = False
+    """Then sampling alone moves it, and a question without answers has none."""
+    share: bool = True
+    """Whether it lies from 0 to 1."""
+
+    def values(self, records: Sequence[Record]) -> np.ndarray:
+        return np.array(
+            [None if self.needs_target and r.target is None else self.value(r) for r in records], float
+        )
+
+    def mean(self, records: Sequence[Record]) -> float | None:
+        values = self.values(records)
+        return None if np.isnan(values).all() else float(np.nanmean(values))
+
+    def estimate(self, records: Sequence[Record]) -> Estimate:
+        return self._estimate(self.values(records), records)
+
+    def change(self, before: Sequence[Record], after: Sequence[Record]) -> Change:
+        """The two lists hold the same questions in the same order."""
+        old, new = self.values(before), self.values(after)
+        clusters = [a.cluster or b.cluster for a, b in zip(before, after, strict=True)]
+        found = of_difference(new - old, clusters, 1 if self.share else None)
+        verdict: Literal["better", "worse", "cannot tell", None] = None
+        if self.better and found.low is not None and found.high is not None:
+            improved = (found.low > 0) == (self.better == "higher")
+            verdict = "cannot tell" if found.low <= 0 <= found.high else "better" if improved else "worse"
+        ends = self._estimate(old, before), self._estimate(new, after)
+        return Change(before=ends[0], after=ends[1], difference=found, verdict=verdict)
+
+    def _estimate(self, values: np.ndarray, records: Sequence[Record]) -> Estimate:
+        return of_mean(values, [record.cluster for record in records], self.share)

@@ -1,127 +1,220 @@
-"""Putting questions to a model in this process, under each of their variants."""
+"""Putting questions to a back end under each of their variants, and recording what comes back."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from sio.backends import Request, Response, Sampler
-from sio.backends.sampling import LocalSampler
-from sio.evaluation.checks import demonstration_reliance, numeric_floor
-from sio.evaluation.protocol import Protocol, blank_record, graded_record
+import numpy as np
+from scipy.special import rel_entr, softmax
+
+from sio.answers.rules import Grade
+from sio.backends import Ask, Backend, Reply, ScoringBackend
+from sio.data.dataset import TaskData
+from sio.folders.evaluation import Protocol
 from sio.folders.records import Record, VariantRecord
-from sio.losses import generalized_jsd
-from sio.model.codec import Codec, Item, Prompt
 from sio.model.packed.forest import Ids
-from sio.model.packed.scoring import Group, response_log_probs, self_inconsistency
-from sio.model.policy import Policy
-from sio.model.settings import Memory
 from sio.prompts.question import Question
+from sio.prompts.variant import Prompt, Variant
 from sio.support import processes
 from sio.support.progress import bar
+from sio.support.seeds import seed_of
 
-_FLOORED = 2  # of the checked questions
+_MISLABELLED, _ROUNDED = 16, 2
+"""How many questions are asked again with wrong demonstrations, and in another shape of batch."""
+_ROUNDED_TOKENS = 64
+
+
+class Case(NamedTuple):
+    question: Question
+    prompts: list[Prompt]
+    cluster: str | None = None
 
 
 @dataclass(frozen=True)
 class Examiner:
-    policy: Policy
-    sampler: Sampler
-    codec: Codec
+    backend: Backend
+    data: TaskData
     protocol: Protocol
-    memory: Memory
     seed: int
-    control: bool = False
-    checked: Sequence[Question] = ()
-    """The questions that `checks.py` is run on."""
+    controls: bool = False
+    """Whether to measure sampling noise, rounding noise and reliance on the demonstrations too."""
+
+    def case(self, question: Question, *draw: object, cluster: str | None = None) -> Case:
+        """Without a `draw`, a question has its own. Fixed demonstrations have the same orders for all."""
+        draw = draw or ("evaluation", self.seed, None if self.data.task.demos else question.key)
+        prompts = self.backend.prompts(question, self.protocol.variants, self.protocol.max_new_tokens, *draw)
+        return Case(question, prompts, cluster)
+
+    def work(self, case: Case) -> tuple[list[Prompt], list[int]]:
+        """The prompts that a case takes, and the most tokens of each response to one of them."""
+        if scorer := self._label_scorer:
+            return case.prompts, list(map(len, scorer.labels(case.question)))
+        return self._asked(case), [self.protocol.max_new_tokens] * self.protocol.samples
 
     def measure(
-        self, items: Sequence[Item], title: str, texts: Mapping[str, Sequence[Ids]] | None = None
+        self,
+        cases: Sequence[Case],
+        title: str,
+        texts: Mapping[str, Sequence[Ids]] | None = None,
+        done: Collection[str] = (),
     ) -> Iterator[list[Record]]:
-        """Yields the records batch by batch, on every process.
+        """Yields the records of the questions whose keys are not `done`, batch by batch, on every process.
 
-        `texts` holds, by question key, responses to take Self-Inconsistency on in place of the model's own.
+        `texts` holds, by key, responses to take Self-Inconsistency on in place of the model's own.
         """
-        choice = self.codec.data.task.kind == "choice"
-        if choice:
-            size = 128 if self.codec.data.task.demos else 8  # fixed demonstrations are read once a batch
+        if not (left := [case for case in cases if case.question.key not in done]):
+            return
+        if self._label_scorer:
+            size = 128 if self.data.task.demos else 8  # fixed demonstrations are read once a batch
         else:
-            rows = len(self.protocol.asked(items[0].variants, self.control)) * self.protocol.samples
-            size = max(1, self.sampler.rows // rows)
+            size = max(1, self.backend.rows() // (len(self._asked(left[0])) * self.protocol.samples))
         size *= processes.count()
-        with bar(title, len(items)) as advance:
-            for start in range(0, len(items), size):
-                own = processes.shard(items[start : start + size])
-                records = (self._choose(own) if choice else self._generate(own, texts)) if own else []
-                self._check(own, records)
+        checked = [case.question for case in cases[:_MISLABELLED]] if self.controls else []
+        with bar(title, len(cases), len(cases) - len(left)) as advance:
+            for start in range(0, len(left), size):
+                own = processes.shard(left[start : start + size])
+                records = (
+                    (self._choose(own) if self._label_scorer else self._generate(own, texts)) if own else []
+                )
+                self._check(
+                    [pair for pair in zip(own, records, strict=True) if pair[0].question in checked], checked
+                )
                 records = processes.gather(records)
                 advance(len(records))
                 yield records
 
-    def _choose(self, items: Sequence[Item]) -> list[Record]:
-        groups = [Group([variant.ids for variant in item.variants], item.labels) for item in items]
-        records = []
-        for item, scores in zip(
-            items, response_log_probs(self.policy, groups, self.memory.batch_tokens), strict=True
-        ):
-            labels, scores = self.codec.data.rule_for(item.question).labels, scores.double()
-            seen = [blank_record(variant) for variant in item.variants]
-            for variant, row in zip(seen, scores, strict=True):
-                variant.answers = [labels[int(row.argmax())]]
-                variant.probabilities = dict(zip(labels, row.softmax(-1).tolist(), strict=True))
-                variant.label_mass = float(row.exp().sum())
-            records.append(self.protocol.record(item.question, seen))
-            records[-1].self_inconsistency = float(generalized_jsd(scores.log_softmax(-1)))
-        return records
+    def chosen(self, case: Case, log_probs: np.ndarray) -> Record:
+        """From each label's log-prob under each prompt."""
+        labels, shares = self.data.rule_for(case.question).labels, softmax(log_probs, -1)
+        seen = list(map(_blank, case.prompts))
+        for variant, row, own in zip(seen, log_probs, shares, strict=True):
+            variant.answers = [labels[own.argmax()]]
+            variant.probabilities = dict(zip(labels, own.tolist(), strict=True))
+            variant.label_mass = float(np.exp(row).sum())
+        record = _record(case, seen)
+        record.self_inconsistency = _jsd(shares)
+        return record
 
-    def _generate(self, items: Sequence[Item], texts: Mapping[str, Sequence[Ids]] | None) -> list[Record]:
-        prompts = [[variant.ids for variant in item.variants] for item in items]
+    @property
+    def _label_scorer(self) -> ScoringBackend | None:
+        return self._scorer if self.data.task.kind == "choice" else None
 
-        def divergences(responses: Sequence[Sequence[Ids]]) -> list[float]:
-            return self_inconsistency(
-                self.policy, list(map(Group, prompts, responses)), self.memory.batch_tokens
+    @property
+    def _scorer(self) -> ScoringBackend | None:
+        return self.backend if isinstance(self.backend, ScoringBackend) else None
+
+    def _asked(self, case: Case) -> list[Prompt]:
+        """The variants; then for the control, the first again in place of each of the others."""
+        noisy = self.controls and (self.protocol.temperature > 0 or not self.backend.deterministic)
+        return [*case.prompts, *case.prompts[:1] * (len(case.prompts) - 1) * noisy]
+
+    def _choose(self, cases: Sequence[Case]) -> list[Record]:
+        scorer = self._scorer
+        assert scorer is not None
+        scores = scorer.log_probs([(case.prompts, scorer.labels(case.question)) for case in cases])
+        return list(map(self.chosen, cases, scores))
+
+    def _generate(self, cases: Sequence[Case], texts: Mapping[str, Sequence[Ids]] | None) -> list[Record]:
+        scorer, prompts = self._scorer, [case.prompts for case in cases]
+        with scorer.holding([prompt for own in prompts for prompt in own]) if scorer else nullcontext():
+            records = list(map(_record, cases, self._sample([self._asked(case) for case in cases])))
+            if scorer is None:
+                return records
+            own = scorer.self_inconsistency(
+                [(p, r.response_ids) for p, r in zip(prompts, records, strict=True)]
             )
-
-        # The local sampler reads the prompts anyway, so scoring need not read them again.
-        local = isinstance(self.sampler, LocalSampler)
-        with self.policy.body.holding([ids for own in prompts for ids in own]) if local else nullcontext():
-            records = self._sample(items)
-            own = divergences([response_ids(record.variants) for record in records])
-            borrowed = own if texts is None else divergences([texts[item.question.key] for item in items])
-        for record, on_own, on_borrowed in zip(records, own, borrowed, strict=True):
-            record.self_inconsistency = on_borrowed
+            lent = (
+                own
+                if texts is None
+                else scorer.self_inconsistency([(c.prompts, texts[c.question.key]) for c in cases])
+            )
+        for record, on_own, on_lent in zip(records, own, lent, strict=True):
+            record.self_inconsistency = on_lent
             record.own_self_inconsistency = None if texts is None else on_own
         return records
 
-    def _sample(self, items: Sequence[Item]) -> list[Record]:
-        protocol = self.protocol
-        asked = {item.question: protocol.asked(item.variants, self.control) for item in items}
-        requests = [
-            Request(
-                variant.ids, [protocol.temperature] * protocol.samples, protocol.seeds(self.seed, question, n)
-            )
-            for question, variants in asked.items()
-            for n, variant in enumerate(variants)
-        ]
-        drawn = iter(self.sampler.sample(requests, self.codec, protocol.max_new_tokens))
-        return [
-            protocol.record(question, [self._read(question, variant, next(drawn)) for variant in variants])
-            for question, variants in asked.items()
-        ]
+    def _sample(self, asked: Sequence[Sequence[Prompt]]) -> list[list[VariantRecord]]:
+        def ask(number: int, prompt: Prompt) -> Ask:
+            key, samples = prompt.variant.question.source.key, range(self.protocol.samples)
+            seeds = [seed_of("evaluation", self.seed, key, number, sample) for sample in samples]
+            return Ask(prompt, self.protocol.temperature, seeds)
 
-    def _read(self, question: Question, variant: Prompt, responses: Sequence[Response]) -> VariantRecord:
-        texts = [(self.codec.decode(ids), finished) for ids, finished in responses]
-        record = graded_record(self.codec.data, question, variant, texts)
-        record.response_ids = [list(response.ids) for response in responses]
-        return record
+        asks = [ask(number, prompt) for prompts in asked for number, prompt in enumerate(prompts)]
+        replies = iter(self.backend.generate(asks, self.protocol.max_new_tokens))
+        return [[self._graded(prompt, next(replies)) for prompt in prompts] for prompts in asked]
 
-    def _check(self, items: Sequence[Item], records: Sequence[Record]) -> None:
-        cases = [case for case in zip(items, records, strict=True) if case[0].question in self.checked]
-        shares = demonstration_reliance(self.policy, cases, self.memory.batch_tokens)
-        for (item, record), share in zip(cases, shares, strict=True):
+    def _graded(self, prompt: Prompt, replies: Sequence[Reply]) -> VariantRecord:
+        grades = [grade(self.data, prompt.variant, reply.text, reply.finished) for reply in replies]
+        seen = _blank(prompt)
+        seen.answers = [graded.answer for graded in grades]
+        seen.responses = [reply.text for reply in replies]
+        seen.response_ids = [list(reply.ids) for reply in replies if reply.ids is not None] or None
+        seen.cut_off = [not reply.finished for reply in replies]
+        seen.checker_failures = sum(graded.checker_failed for graded in grades)
+        return seen
+
+    def _check(self, pairs: Sequence[tuple[Case, Record]], checked: Sequence[Question]) -> None:
+        """Two readings that say how far a low Self-Inconsistency can be trusted."""
+        scorer, misled = self._scorer, []
+        for case, record in pairs:
+            first, wrong = case.prompts[0], case.prompts[0].variant.mislabelled()
+            if wrong and (prompt := self.backend.prompt(wrong, max(self.work(case)[1]))):
+                misled.append((record, first, prompt))
+            if scorer and case.question in checked[:_ROUNDED]:
+                record.numeric_floor = (
+                    _jsd(_shares(record, self._choose([case._replace(prompts=[first])])[0]))
+                    if self._label_scorer
+                    else scorer.rounding_noise(first, record.response_ids[0][:_ROUNDED_TOKENS])
+                )
+        for (record, *_), share in zip(misled, self._moved(misled) if misled else (), strict=False):
             record.demonstration_reliance = share
-            if item.question in self.checked[:_FLOORED]:
-                record.numeric_floor = numeric_floor(self.policy, item, record, self.memory.batch_tokens)
+
+    def _moved(self, misled: Sequence[tuple[Record, Prompt, Prompt]]) -> Sequence[float | None]:
+        """The share of probability that moves when the demonstrations are made wrong."""
+        records = [record for record, *_ in misled]
+        if self._label_scorer:
+            again = self._choose([Case(wrong.variant.question.source, [wrong]) for *_, wrong in misled])
+            return [float(np.abs(np.diff(own, axis=0)).sum() / 2) for own in map(_shares, records, again)]
+        if scorer := self._scorer:
+            return scorer.moved([(both, r.response_ids[: self.protocol.samples]) for r, *both in misled])
+        if self.protocol.temperature:
+            return ()
+        seen = self._sample([[wrong] for *_, wrong in misled])
+        tops = [(r.variants[0].top_answer, own.top_answer) for r, (own,) in zip(records, seen, strict=True)]
+        return [None if right is None else float(right != wrong) for right, wrong in tops]
 
 
-def response_ids(variants: Sequence[VariantRecord]) -> list[Ids]:
-    return [tuple(ids) for variant in variants for ids in variant.response_ids or ()]
+def grade(data: TaskData, variant: Variant, text: str, finished: bool) -> Grade:
+    """A response that was cut off has given no final answer."""
+    question = variant.question.source
+    if not finished:
+        return Grade(None, False, False)
+    return data.rule_for(question).grade(text, question.target, data.task.thinking)
+
+
+def _blank(prompt: Prompt) -> VariantRecord:
+    variant = prompt.variant
+    shown = [own.response for own in variant.demonstrations] if variant.frame.labels else []
+    return VariantRecord(prompt=prompt.text, order=list(variant.order), shown=shown, answers=[])
+
+
+def _record(case: Case, seen: Sequence[VariantRecord]) -> Record:
+    count = len(case.prompts)
+    return Record(
+        question=case.question.text,
+        target=case.question.target,
+        key=case.question.key,
+        cluster=case.cluster,
+        variants=list(seen[:count]),
+        repeats=[repeat.answers for repeat in seen[count:]],
+    )
+
+
+def _shares(*records: Record) -> np.ndarray:
+    """The labels' probabilities under each record's first variant."""
+    return np.array([list((record.variants[0].probabilities or {}).values()) for record in records])
+
+
+def _jsd(shares: np.ndarray) -> float:
+    return max(0.0, float(rel_entr(shares, shares.mean(0)).sum(-1).mean()))

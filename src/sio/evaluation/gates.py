@@ -1,12 +1,12 @@
-"""Gates for CI, such as `flip_rate.high<=0.05`. A metric that is unavailable fails its gate."""
+"""Gates for CI, such as `flip_rate.high<=0.05`. A gate without evidence fails."""
 
 import operator
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from sio.evaluation.intervals import Estimate
 from sio.evaluation.metrics import METRICS
+from sio.folders.evaluation import Estimate
 from sio.support.errors import UserError
 
 _OPERATORS = {"<=": operator.le, ">=": operator.ge, "<": operator.lt, ">": operator.gt}
@@ -37,10 +37,18 @@ def parse_requirements(texts: str | Iterable[str], suffixes: Sequence[str] = ())
     return requirements
 
 
-def unmet(requirements: Iterable[Requirement], estimates: Mapping[str, Estimate]) -> list[str]:
+def unmet(
+    requirements: Iterable[Requirement], estimates: Mapping[str, Estimate], questions: int
+) -> list[str]:
     failures = []
     for text, subject, end, comparison, bound in requirements:
-        value = getattr(estimates[subject], end)
-        if value is None or not _OPERATORS[comparison](value, bound):
+        value, known = getattr(estimates[subject], end), estimates[subject].n or 0
+        metric = METRICS[subject.partition(".")[0]]
+        if metric.compares_answers and known < questions / 2 and (known or not metric.needs_target):
+            failures.append(
+                f"{text}: there is too little evidence, as only {known} of {questions} questions have "
+                f"answers to compare{' with a target' * metric.needs_target}"
+            )
+        elif value is None or not _OPERATORS[comparison](value, bound):
             failures.append(f"{text}: it is {'unavailable' if value is None else format(value, '.4g')}")
     return failures

@@ -1,93 +1,86 @@
-"""95% intervals, by resampling questions."""
+"""95% intervals for a mean over questions.
 
-from collections.abc import Sequence
-from typing import Literal
+They are a Bayesian bootstrap over clusters, with one more cluster that stands for what was not seen: the
+lowest possible for the lower end, and the highest for the upper (Gaffke's bound). On yes-or-no values that
+is the Clopper-Pearson interval, and on their paired differences the exact sign test.
+"""
+
+from collections.abc import Hashable, Sequence
 
 import numpy as np
-from pydantic import BaseModel
+from numpy.typing import ArrayLike
+from scipy.special import betaincinv
 
-from sio.evaluation.metrics import METRICS, Statistic
-from sio.folders.records import Record
+from sio.folders.evaluation import Estimate
 
-_RESAMPLES, _AT_ONCE = 2000, 100
-_TAIL = 0.025
-_TOO_FEW = 5  # questions for a verdict: five all move one way by chance one time in sixteen
+TAIL = 0.025
+_BINS = 512
 
-
-class Estimate(BaseModel):
-    """All None when the metric cannot be had."""
-
-    value: float | None = None
-    low: float | None = None
-    high: float | None = None
+Clusters = Sequence[Hashable | None] | None
+"""One for each value. None is a cluster of its own."""
 
 
-class Change(BaseModel):
-    before: Estimate
-    after: Estimate
-    difference: Estimate
-    """After less before, with both taken on the same resampled questions."""
-    verdict: Literal["better", "worse", "cannot tell"] | None
+def of_mean(values: ArrayLike, clusters: Clusters = None, share: bool = True, tail: float = TAIL) -> Estimate:
+    """NaN or None marks a question without a value. Shares lie from 0 to 1, and other values from 0 up."""
+    own = np.asarray(values, float)
+    return _estimate(own, clusters, 0, 1 if share else _reach(own, few=20), tail)
 
 
-def estimate(name: str, records: Sequence[Record]) -> Estimate:
-    statistic = METRICS[name].statistic(records)
-    if statistic is None:
+def of_difference(differences: ArrayLike, clusters: Clusters = None, reach: float | None = 1) -> Estimate:
+    """`reach` bounds a difference either way, if anything does."""
+    own = np.asarray(differences, float)
+    reach = _reach(own, few=5) if reach is None else reach
+    return _estimate(own, clusters, -reach, reach, TAIL)
+
+
+def standard_error(values: ArrayLike, clusters: Clusters) -> float:
+    sums, sizes = _totals(np.asarray(values, float), clusters)
+    return float(np.linalg.norm(sums - sizes * sums.sum() / sizes.sum()) / sizes.sum())
+
+
+def _estimate(values: np.ndarray, clusters: Clusters, least: float, most: float, tail: float) -> Estimate:
+    sums, sizes = _totals(values, clusters)
+    if not len(sums):
         return Estimate()
-    value, low, high = _bootstrap(statistic, len(records))
-    if METRICS[name].binomial:
-        return _widened(value, low, high, len(records))
-    return Estimate(value=value, low=low, high=high)
+    n, total = int(sizes.sum()), float(sums.sum())
+    if (least, most, len(sums)) == (0, 1, n) and np.isin(sums, (0, 1)).all():
+        low = betaincinv(total, n - total + 1, tail) if total else 0
+        high = betaincinv(total + 1, n - total, 1 - TAIL) if total < n else 1
+    else:
+        low, high = _bootstrap(sums, sizes, least, most, tail)
+    return Estimate(value=total / n, low=min(low, total / n), high=max(high, total / n), n=n)
 
 
-def estimate_share(values: Sequence[float]) -> Estimate:
-    """For one value from 0 to 1 a question."""
-    return _widened(
-        *_bootstrap(lambda counts: counts @ np.array(values) / len(values), len(values)), len(values)
+def _bootstrap(
+    sums: np.ndarray, sizes: np.ndarray, least: float, most: float, tail: float
+) -> tuple[float, float]:
+    # Like clusters are weighted together, so the cost does not grow with their number.
+    bins = np.round(sums / (np.abs(sums).max() or 1) * _BINS)
+    _, kind, counts = np.unique(np.stack([bins, sizes]), axis=1, return_inverse=True, return_counts=True)
+    totals = np.stack([np.bincount(kind, own) / counts for own in (sums, sizes)], 1)
+    rng, draws = np.random.default_rng(0), int(np.clip(2**17 // len(counts), 4000, 20_000))
+    seen, weight = (rng.standard_gamma(counts, (draws, len(counts))) @ totals).T
+    unseen = rng.standard_exponential(draws) * (sizes @ sizes / sizes.sum())
+    low, high = ((seen + end * unseen) / (weight + unseen) for end in (least, most))
+    return float(np.quantile(low, tail)), float(np.quantile(high, 1 - TAIL))
+
+
+def _totals(values: np.ndarray, clusters: Clusters) -> tuple[np.ndarray, np.ndarray]:
+    """Each cluster's sum and size, over the questions that have a value."""
+    numbers: dict[Hashable, int] = {}
+    known = np.flatnonzero(~np.isnan(values))
+    names = (
+        index if clusters is None or clusters[index] is None else (clusters[index],)
+        for index in known.tolist()
     )
+    members = np.array([numbers.setdefault(name, len(numbers)) for name in names], int)
+    return np.bincount(members, values[known]), np.bincount(members).astype(float)
 
 
-def estimate_mean(values: Sequence[float]) -> Estimate:
-    """For one value a question."""
-    value, low, high = _bootstrap(lambda counts: counts @ np.array(values) / len(values), len(values))
-    return Estimate(value=value, low=low, high=high) if len(values) > _TOO_FEW else Estimate(value=value)
+def _reach(values: np.ndarray, few: int) -> float:
+    """A bound for values that have no useful one: the largest seen, and the more past it the fewer were.
 
-
-def estimate_all(records: Sequence[Record]) -> dict[str, Estimate]:
-    return {name: estimate(name, records) for name in METRICS}
-
-
-def change(name: str, before: Sequence[Record], after: Sequence[Record]) -> Change:
-    """The two lists hold the same questions in the same order."""
-    metric = METRICS[name]
-    old, new = metric.statistic(before), metric.statistic(after)
-    ends = {"before": estimate(name, before), "after": estimate(name, after)}
-    if old is None or new is None:
-        return Change(**ends, difference=Estimate(), verdict=None)
-    value, low, high = _bootstrap(lambda counts: new(counts) - old(counts), len(before))
-    direction = (low > 0) - (high < 0) if len(before) > _TOO_FEW else 0
-    verdicts: dict[int, Literal["better", "worse", "cannot tell"]] = {
-        1: "better",
-        -1: "worse",
-        0: "cannot tell",
-    }
-    verdict = verdicts[direction * metric.better] if metric.better else None
-    return Change(**ends, difference=Estimate(value=value, low=low, high=high), verdict=verdict)
-
-
-def _widened(value: float, low: float, high: float, questions: int) -> Estimate:
-    """No flips in 20 questions does not show a rate of zero, yet every resample would say so."""
-    unseen = 1 - _TAIL ** (1 / questions)
-    return Estimate(
-        value=value, low=min(low, value * (1 - unseen)), high=max(high, value + (1 - value) * unseen)
-    )
-
-
-def _bootstrap(statistic: Statistic, questions: int) -> tuple[float, float, float]:
-    rng = np.random.default_rng(0)
-    even = np.full(questions, 1 / questions)
-    with np.errstate(invalid="ignore"):  # a resample may hold no question with a target
-        draws = [statistic(rng.multinomial(questions, even, _AT_ONCE)) for _ in range(_RESAMPLES // _AT_ONCE)]
-    low, high = np.nanquantile(np.concatenate(draws), [_TAIL, 1 - _TAIL])
-    value = float(statistic(np.ones((1, questions)))[0])
-    return value, min(float(low), value), max(float(high), value)
+    `few` is set so that skewed divergences are covered in `benchmarks/coverage.py`.
+    """
+    sizes = np.abs(values[~np.isnan(values)])
+    return float(sizes.max(initial=0)) * (1 + few / max(1, len(sizes))) ** 2

@@ -1,36 +1,32 @@
-"""The paper's four metrics (Section 2.2) and their companions. All but one are means over questions."""
+"""The paper's four metrics (Section 2.2) and their companions."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 from itertools import combinations
-from statistics import fmean
-from typing import NamedTuple
 
 import numpy as np
-from scipy.sparse import coo_array
 
+from sio.evaluation import Metric
+from sio.evaluation.intervals import TAIL, of_mean
+from sio.folders.evaluation import Estimate
 from sio.folders.records import Record
 
-Statistic = Callable[[np.ndarray], np.ndarray]
-"""From how often each question counts, [resamples, questions], to a value for each resample."""
 
-
-def accuracy(record: Record) -> float:
+def accuracy(record: Record) -> float | None:
     """pass@m, averaged over variants."""
-    return fmean(_passes(record))
+    return _mean(record.target in variant.answers for variant in record.variants)
 
 
-def accuracy_difference(record: Record) -> float:
-    return fmean(a != b for a, b in combinations(_passes(record), 2))
+def accuracy_difference(record: Record) -> float | None:
+    return _mean((record.target in a) != (record.target in b) for a, b in _answer_sets(record))
 
 
-def jaccard_distance(record: Record) -> float:
-    sets = [set(variant.answers) - {None} for variant in record.variants]
-    return fmean(1 - len(a & b) / len(a | b) if a | b else 0.0 for a, b in combinations(sets, 2))
+def jaccard_distance(record: Record) -> float | None:
+    return _mean(1 - len(a & b) / len(a | b) for a, b in _answer_sets(record))
 
 
-def pass_at_1(record: Record) -> float:
-    return fmean(answer == record.target for variant in record.variants for answer in variant.answers)
+def pass_at_1(record: Record) -> float | None:
+    return _mean(answer == record.target for variant in record.variants for answer in variant.answers)
 
 
 def worst_variant_accuracy(record: Record) -> float:
@@ -38,77 +34,68 @@ def worst_variant_accuracy(record: Record) -> float:
 
 
 def unparsable_share(record: Record) -> float | None:
-    if record.variants[0].responses is None:
-        return None
-    return fmean(answer is None for variant in record.variants for answer in variant.answers)
+    return _mean(answer is None for v in record.variants if v.responses is not None for answer in v.answers)
 
 
 def cut_off_share(record: Record) -> float | None:
-    flags = [flag for variant in record.variants for flag in variant.cut_off or ()]
-    return fmean(flags) if flags else None
+    return _mean(flag for variant in record.variants for flag in variant.cut_off or ())
 
 
 def label_mass(record: Record) -> float | None:
-    masses = [variant.label_mass for variant in record.variants if variant.label_mass is not None]
-    return fmean(masses) if masses else None
+    return _mean(min(v.label_mass, 1) for v in record.variants if v.label_mass is not None)
 
 
-def _passes(record: Record) -> list[bool]:
-    return [record.target in variant.answers for variant in record.variants]
+class TopAnswerShare(Metric):
+    """The share of prompts that get the commonest answer. Near 1, the model has collapsed."""
+
+    def values(self, records: Sequence[Record]) -> np.ndarray:
+        tops = [[variant.top_answer for variant in record.variants] for record in records]
+        counts = Counter(answer for own in tops for answer in own)
+        commonest = max(counts, key=counts.__getitem__, default=None)
+        return np.array([_mean(answer == commonest for answer in own) for own in tops], float)
+
+    def _estimate(self, values: np.ndarray, records: Sequence[Record]) -> Estimate:
+        # The highest of many shares is high by luck, so its lower end allows for each rival.
+        rivals = len({variant.top_answer for record in records for variant in record.variants})
+        return of_mean(values, [record.cluster for record in records], tail=TAIL / max(1, rivals))
 
 
-def _mean_of(
-    value: Callable[[Record], float | None], needs_target: bool = False
-) -> Callable[[Sequence[Record]], Statistic | None]:
-    def statistic(records: Sequence[Record]) -> Statistic | None:
-        values = np.array([None if needs_target and r.target is None else value(r) for r in records], float)
-        known = ~np.isnan(values)
-        if not known.any():
-            return None
-        return lambda counts: counts[:, known] @ values[known] / counts[:, known].sum(1)
-
-    return statistic
+def _answer_sets(record: Record) -> list[tuple[set[str | None], set[str | None]]]:
+    """Each pair of variants that can be compared. Two without an answer neither agree nor differ."""
+    sets = [set(variant.answers) - {None} for variant in record.variants if variant.ended]
+    return [(a, b) for a, b in combinations(sets, 2) if a or b]
 
 
-def top_answer_share(records: Sequence[Record]) -> Statistic:
-    """The commonest top answer's share of all questions and variants. Near 1, the model has collapsed."""
-    columns: dict[str | None, int] = {}
-    cells = Counter(
-        (row, columns.setdefault(variant.top_answer, len(columns)))
-        for row, record in enumerate(records)
-        for variant in record.variants
-    )
-    tally = coo_array((list(cells.values()), tuple(zip(*cells, strict=True)))).tocsr()
-    return lambda counts: (counts @ tally).max(1) / (counts @ tally.sum(1))
+def _mean(values: Iterable[float]) -> float | None:
+    own = list(values)
+    return sum(own) / len(own) if own else None
 
 
-class Metric(NamedTuple):
-    title: str
-    better: int  # 1 if higher is better, -1 if lower, 0 if neither
-    statistic: Callable[[Sequence[Record]], Statistic | None]
-    binomial: bool = True  # a share of questions, which an exact interval can bound when all agree
-
-
-METRICS = {
-    "accuracy": Metric("Accuracy (pass@m)", 1, _mean_of(accuracy, needs_target=True)),
-    "pass_at_1": Metric("pass@1", 1, _mean_of(pass_at_1, needs_target=True)),
-    "worst_variant_accuracy": Metric("Worst-variant accuracy", 1, _mean_of(worst_variant_accuracy, True)),
-    "vote_accuracy": Metric(
-        "Accuracy of a vote over variants", 1, _mean_of(lambda r: r.vote == r.target, True)
+_LISTED = [
+    Metric("accuracy", "Accuracy (pass@m)", "higher", accuracy, needs_target=True),
+    Metric("pass_at_1", "pass@1", "higher", pass_at_1, needs_target=True),
+    Metric("worst_variant_accuracy", "Worst-variant accuracy", "higher", worst_variant_accuracy, True),
+    Metric("vote_accuracy", "Accuracy of a vote over variants", "higher", lambda r: r.vote == r.target, True),
+    Metric("flip_rate", "Flip rate", "lower", lambda r: r.flipped, compares_answers=True),
+    Metric("accuracy_difference", "Accuracy difference", "lower", accuracy_difference, True, True),
+    Metric("jaccard_distance", "Jaccard distance", "lower", jaccard_distance, compares_answers=True),
+    Metric("self_inconsistency", "Self-Inconsistency", "lower", lambda r: r.self_inconsistency, share=False),
+    Metric(
+        "own_self_inconsistency",
+        "Self-Inconsistency on its own responses",
+        "lower",
+        lambda r: r.own_self_inconsistency,
+        share=False,
     ),
-    "flip_rate": Metric("Flip rate", -1, _mean_of(lambda record: record.flipped)),
-    "accuracy_difference": Metric("Accuracy difference", -1, _mean_of(accuracy_difference, True)),
-    "jaccard_distance": Metric("Jaccard distance", -1, _mean_of(jaccard_distance)),
-    "self_inconsistency": Metric("Self-Inconsistency", -1, _mean_of(lambda r: r.self_inconsistency), False),
-    "own_self_inconsistency": Metric(
-        "... on its own responses", -1, _mean_of(lambda r: r.own_self_inconsistency), False
-    ),
-    "numeric_floor": Metric("... its numeric floor", 0, _mean_of(lambda r: r.numeric_floor), False),
-    "demonstration_reliance": Metric(
-        "Reliance on demonstrations", 0, _mean_of(lambda r: r.demonstration_reliance), False
-    ),
-    "top_answer_share": Metric("Top answer's share", 0, top_answer_share),
-    "label_mass": Metric("Probability on the labels", 1, _mean_of(label_mass), False),
-    "unparsable_share": Metric("Unparsable responses", -1, _mean_of(unparsable_share)),
-    "cut_off_share": Metric("Cut-off responses", -1, _mean_of(cut_off_share)),
-}
+    Metric("numeric_floor", "Rounding noise", None, lambda r: r.numeric_floor, share=False),
+    Metric("demonstration_reliance", "Reliance on demonstrations", None, lambda r: r.demonstration_reliance),
+    TopAnswerShare("top_answer_share", "Top answer's share", None, lambda r: None),
+    Metric("label_mass", "Probability on the labels", "higher", label_mass),
+    Metric("unparsable_share", "Unparsable responses", "lower", unparsable_share),
+    Metric("cut_off_share", "Cut-off responses", "lower", cut_off_share),
+]
+METRICS = {metric.name: metric for metric in _LISTED}
+
+
+def estimate_all(records: Sequence[Record]) -> dict[str, Estimate]:
+    return {name: metric.estimate(records) for name, metric in METRICS.items()}

@@ -12,22 +12,21 @@ from sio.support.functions import was_passed
 
 
 def choose_task(run: Run | None, task: str | Path | Task | None, flags: Task, trusted: bool) -> TaskData:
-    own = {entry.name: entry for entry in run.tasks} if run else {}
+    own = {entry.name: entry for entry in run.recipe.tasks} if run else {}
     if not trusted and (task is None or (isinstance(task, str) and task in own)):
         _refuse_code(own.values(), flags)
     if isinstance(task, str) and task in own:
         task = own[task]
     if task is not None or not own:
         return load_task(build_task(task, flags))
-    asked = build_task(None, flags)
-    matching = [entry for entry in own.values() if asked.data in (None, entry.data)]
+    matching = [entry for entry in own.values() if flags.data in (None, entry.data)]
     if len(matching) > 1:
         raise UserError(f"The run has several tasks. Pick one with --task: {', '.join(map(str, own))}.")
     if matching:
         return load_task(build_task(matching[0], flags))
     # Other data is the same task only if the run's columns and every one of its labels are there.
     first = next(iter(own.values()))
-    if asked.labels in (None, first.labels):
+    if flags.labels in (None, first.labels):
         try:
             data = load_task(build_task(first.replace(name=None), flags))
             if {question.target for question in (*data.train, *data.test)} >= set(first.labels or ()):
@@ -39,9 +38,8 @@ def choose_task(run: Run | None, task: str | Path | Task | None, flags: Task, tr
 
 def _refuse_code(tasks: Iterable[Task], flags: Task) -> None:
     """A run folder may come from anyone, so the functions that it names run only when asked for."""
-    asked = build_task(None, flags).functions
     for name in (name for task in tasks for name in build_task(task, flags).functions):
-        if name not in asked and not was_passed(name):
+        if name not in flags.functions and not was_passed(name):
             raise UserError(f"The run's task calls {name}. Pass --trust-remote-code to run that code.")
 
 
@@ -52,7 +50,7 @@ def choose_questions(
     if limit is not None and limit < 1:
         raise UserError("--limit must be at least 1.")
     drawn = sample(data.test, limit, seed)
-    trained = run.trained_on if run is not None else frozenset()
+    trained = frozenset(run.manifest.trained_on) if run is not None else frozenset()
     questions = [question for question in drawn if question.key not in trained]
     if not questions:
         cause = (

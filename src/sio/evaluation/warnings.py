@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from sio.evaluation.intervals import Estimate
+from sio.folders.evaluation import Estimate
 from sio.folders.records import Record
 
 

@@ -1,73 +1,113 @@
-"""An evaluation, and the folder that stores one."""
+"""An evaluation's folder, and a comparison's."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Literal
 
-from pydantic import ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
-from sio.evaluation.intervals import Estimate
-from sio.evaluation.orders import Orders, study_orders
-from sio.evaluation.sampling_noise import Control
+from sio.backends import ModelIdentity
+from sio.data.task import Task
+from sio.folders import REPORT, Stored, claim_folder
 from sio.folders.records import Record
 from sio.support.errors import UserError
-from sio.support.files import (
-    append_jsonl,
-    claim_folder,
-    read_jsonl,
-    read_stored,
-    read_text,
-    write_jsonl,
-    write_stored,
-)
-from sio.support.settings import differences, given
+from sio.support.files import append_jsonl, read_text, write_jsonl
+from sio.support.settings import Settings, differences
 
-SETTINGS, METRICS, RECORDS, REPORT = "evaluation.json", "metrics.json", "records.jsonl", "report.html"
+SETTINGS, METRICS, RECORDS, COMPARISON = "evaluation.json", "metrics.json", "records.jsonl", "comparison.json"
 
 
-@dataclass(frozen=True)
-class Evaluation:
-    metrics: Mapping[str, Estimate]
-    warnings: Sequence[str]
-    records: Sequence[Record]
-    settings: Mapping[str, Any]
-    controls: Mapping[str, Control]
-    """For the metrics that sampling alone makes non-zero. Empty where nothing was sampled."""
-    unmet: Sequence[str] = ()
-    """The requirements that failed."""
+class Protocol(Settings):
+    """How each question is put."""
 
-    @cached_property
-    def orders(self) -> Orders:
-        task = self.settings["task"]
-        return study_orders(self.records, fixed=bool(task["demos"])) if "order" in task["noise"] else Orders()
+    variants: int = Field(4, ge=2, le=5040)
+    samples: int = Field(8, ge=1, le=1024)
+    """Responses for each variant, in a generation task."""
+    temperature: float = Field(0.5, ge=0)
+    max_new_tokens: int = Field(512, ge=1)
 
-    @classmethod
-    def load(cls, folder: str | Path) -> Self:
-        folder = Path(folder)
-        if not (folder / METRICS).is_file():
-            state = "is unfinished: run it again" if (folder / SETTINGS).is_file() else "is not an evaluation"
-            raise UserError(f"{folder} {state}. `sio eval --out {folder}` writes its {METRICS}.")
-        stored = read_stored(folder / METRICS)
-        try:
-            records = [Record.model_validate(row) for _, row in read_jsonl(folder / RECORDS)]
-            metrics = {name: Estimate.model_validate(values) for name, values in stored["metrics"].items()}
-            controls = {
-                name: Control.model_validate(values) for name, values in stored.get("controls", {}).items()
-            }
-        except (ValidationError, KeyError):
-            raise UserError(
-                f"The evaluation in {folder} is damaged. Run it again with --overwrite."
-            ) from None
-        if len(records) != stored["questions"]:
-            raise UserError(f"{folder / RECORDS} has {len(records)} of its {stored['questions']} questions.")
-        return cls(metrics, stored["warnings"], records, read_stored(folder / SETTINGS), controls)
 
-    def __repr__(self) -> str:
-        values = {name: estimate.value for name, estimate in self.metrics.items()}
-        return f"Evaluation(questions={len(self.records)}, metrics={values}, warnings={self.warnings})"
+class Identity(Stored, ModelIdentity):
+    """evaluation.json: all that an evaluation's figures depend on."""
+
+    task: Task
+    protocol: Protocol
+    limit: int | None
+    seed: int
+    data_fingerprint: str
+    responses_from: str | None
+    left_out: list[str]
+    """The keys of the test questions that the model has seen."""
+
+
+class Estimate(BaseModel):
+    """A value and its 95% interval. All None when it cannot be had."""
+
+    value: float | None = None
+    low: float | None = None
+    high: float | None = None
+    n: int | None = Field(None, exclude_if=lambda n: n is None)
+    """How many questions it rests on."""
+
+
+class Change(BaseModel):
+    before: Estimate
+    after: Estimate
+    difference: Estimate
+    """After less before, on the questions that have both."""
+    verdict: Literal["better", "worse", "cannot tell"] | None
+
+
+class Control(BaseModel):
+    value: float
+    """The metric when the prompt never changes."""
+    excess: Estimate
+    """The measured metric less the control, question by question."""
+
+    @property
+    def exceeded(self) -> bool:
+        return self.excess.low is not None and self.excess.low > 0
+
+
+class Scored(BaseModel):
+    order: list[int]
+    """Rows of the demonstrations' file, from 0. Empty for the vote."""
+    prompts: int
+    """The cost of one question."""
+    accuracy: Estimate
+    gain: Estimate
+    """Over the user's own order, question by question."""
+
+
+class Orders(BaseModel):
+    pull: list[Estimate] = []
+    """Each position's effect: how much likelier a label is to be the answer when it stands there."""
+    # Where every question has the same demonstrations:
+    questions: int = 0
+    """How many the orders were scored on. As many others chose the best and the worst."""
+    scored: dict[str, Scored] = {}
+    spread: tuple[float, float] | None = None
+    """The lowest and highest accuracy of any order."""
+
+
+class Figures(Stored):
+    """metrics.json"""
+
+    questions: int
+    metrics: dict[str, Estimate]
+    warnings: list[str]
+    controls: dict[str, Control] = Field({}, exclude_if=lambda controls: not controls)
+    orders: Orders = Field(Orders(), exclude_if=lambda orders: orders == Orders())
+
+
+class Changes(Stored):
+    """comparison.json"""
+
+    questions: int
+    metrics: dict[str, Change]
+    warnings: list[str]
+    unmet: list[str]
 
 
 class EvaluationFolder:
@@ -76,24 +116,33 @@ class EvaluationFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
 
-    def begin(self, settings: Mapping[str, Any], overwrite: bool) -> None:
+    def read(self) -> tuple[Identity, list[Record], Figures]:
+        if not (self.path / METRICS).is_file():
+            state = (
+                "is unfinished: run it again" if (self.path / SETTINGS).is_file() else "is not an evaluation"
+            )
+            raise UserError(f"{self.path} {state}. `sio eval --out {self.path}` writes its {METRICS}.")
+        figures, records = Figures.read(self.path / METRICS), self.records()
+        if len(records) != figures.questions:
+            raise UserError(
+                f"{self.path / RECORDS} is damaged: it has {len(records)} of its {figures.questions} "
+                "questions. Run the evaluation again."
+            )
+        return Identity.read(self.path / SETTINGS), records, figures
+
+    def begin(self, identity: Identity, overwrite: bool) -> None:
         """Keeps the records of this very evaluation, and refuses to replace another's unasked."""
         if not (self.path / SETTINGS).exists():
             claim_folder(self.path)
-        elif overwrite:
+        elif (stored := Identity.read(self.path / SETTINGS)) and overwrite:
             for name in (METRICS, REPORT, RECORDS):
                 (self.path / name).unlink(missing_ok=True)
-        elif self.records():
-            stored = {
-                key: value for key, value in read_stored(self.path / SETTINGS).items() if key != "format"
-            }
-            if changed := differences(stored, settings):
-                raise UserError(
-                    f"{self.path} holds another evaluation: {changed}. "
-                    "Choose another --out, or pass --overwrite."
-                )
-        write_stored(self.path / SETTINGS, settings)
-        write_jsonl(self.path / RECORDS, map(_row, self.records()))
+        elif self.records() and (changed := _changed(stored, identity)):
+            raise UserError(
+                f"{self.path} holds another evaluation: {changed}. Choose another --out, or pass --overwrite."
+            )
+        identity.write(self.path / SETTINGS)
+        self.replace(self.records())
 
     def records(self) -> list[Record]:
         """Up to a line that a crash cut short."""
@@ -105,15 +154,13 @@ class EvaluationFolder:
         return records
 
     def append(self, records: Sequence[Record]) -> None:
-        append_jsonl(self.path / RECORDS, map(_row, records))
+        append_jsonl(self.path / RECORDS, (record.model_dump(exclude_defaults=True) for record in records))
 
-    def finish(self, evaluation: Evaluation) -> None:
-        metrics = {name: estimate.model_dump() for name, estimate in evaluation.metrics.items()}
-        summary = {"questions": len(evaluation.records), "metrics": metrics, "warnings": evaluation.warnings}
-        controls = {name: control.model_dump() for name, control in evaluation.controls.items()}
-        orders = evaluation.orders.model_dump(exclude_defaults=True)
-        write_stored(self.path / METRICS, summary | given(controls=controls or None, orders=orders or None))
+    def replace(self, records: Sequence[Record]) -> None:
+        write_jsonl(self.path / RECORDS, (record.model_dump(exclude_defaults=True) for record in records))
 
 
-def _row(record: Record) -> dict[str, Any]:
-    return record.model_dump(exclude_defaults=True)
+def _changed(stored: Identity, asked: Identity) -> str:
+    """Among the fields that the folder has: an earlier release wrote fewer."""
+    fields = stored.model_fields_set - {"left_out"}
+    return differences(*(identity.model_dump(mode="json", include=fields) for identity in (stored, asked)))

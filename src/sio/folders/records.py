@@ -2,7 +2,9 @@
 
 from collections import Counter
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
+
+from sio.prompts.question import key_of
 
 
 class VariantRecord(BaseModel):
@@ -30,11 +32,20 @@ class VariantRecord(BaseModel):
         counts = Counter(answer for answer in self.answers if answer is not None)
         return min(counts, key=lambda answer: (-counts[answer], answer), default=None)
 
+    @property
+    def ended(self) -> bool:
+        """Whether the model had its say in at least one response."""
+        return not self.cut_off or not all(self.cut_off)
+
 
 class Record(BaseModel):
     question: str
     target: str | None
     variants: list[VariantRecord]
+    key: str = Field(default_factory=lambda fields: key_of(fields.get("question", "")))
+    """The question's, which its text alone gives unless the prompt holds more of its row."""
+    cluster: str | None = None
+    """Shared by questions that are not independent, such as those of one draw of demonstrations."""
     self_inconsistency: float | None = None
     own_self_inconsistency: float | None = None
     """On the model's own responses, where `self_inconsistency` is on another evaluation's."""
@@ -59,5 +70,14 @@ class Record(BaseModel):
         return min(counts, key=rank, default=None)
 
     @property
-    def flipped(self) -> bool:
-        return len({variant.top_answer for variant in self.variants}) > 1
+    def flipped(self) -> bool | None:
+        """None if unknown: no variant has an answer, or one was cut off and the rest agree."""
+        tops = {variant.top_answer for variant in self.variants if variant.ended}
+        if len(tops) > 1:
+            return True
+        known = None not in tops and len(self.variants) > 1 and all(v.ended for v in self.variants)
+        return False if known else None
+
+    @property
+    def response_ids(self) -> list[tuple[int, ...]]:
+        return [tuple(ids) for variant in self.variants for ids in variant.response_ids or ()]

@@ -1,58 +1,178 @@
-"""A run folder, as evaluation and export read it."""
+"""A run's folder. Only its tensors import torch."""
 
 from collections.abc import Mapping
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, NotRequired
 from zlib import crc32
 
+from pydantic import BaseModel, ConfigDict, model_validator, with_config
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save
-from torch import Tensor
+from typing_extensions import TypedDict
 
 from sio.data.task import Task
+from sio.folders import FORMAT, Stored, check_format
 from sio.model.settings import Adapter
 from sio.support.errors import UserError
-from sio.support.files import FORMAT, check_format, read_stored, write_bytes
+from sio.support.files import write_bytes
 
-MANIFEST = "run.json"
-SUMMARY = "summary.json"
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from sio.model.source import Source
+
+MANIFEST, SUMMARY, STATE, LOG = "run.json", "summary.json", "state.safetensors", "metrics.jsonl"
+
+
+class StoredRecipe(BaseModel, extra="allow"):
+    """What using a run takes of its recipe. Only resuming reads the rest."""
+
+    model: str
+    tasks: tuple[Task, ...]
+    adapter: Adapter
+
+
+class Manifest(Stored):
+    """run.json"""
+
+    recipe: StoredRecipe
+    defaults: int | None = None
+    """The edition of the default recipes. A run resumes under the one that it began with."""
+    model_revision: str | None
+    data_fingerprints: list[str]
+    functions: list[str] | None = None
+    versions: dict[str, str]
+    trained_on: list[str]
+    """The training questions' keys."""
+
+
+@with_config(ConfigDict(extra="allow"))
+class Validated(TypedDict):
+    """One validation. Every other metric's value is beside these, and each task's own under `tasks`."""
+
+    event: str
+    iteration: int
+    questions: int
+    collapsed: bool
+    accuracy: float | None
+    accuracy_error: NotRequired[float]
+    """Its standard error, with the questions of one draw of demonstrations counted together."""
+    flip_rate: float | None
+    self_inconsistency: float
+    top_answer_share: float
+
+
+def describe(result: Validated) -> str:
+    accuracy, flips = (
+        "unknown" if v is None else f"{v:.3f}" for v in (result["accuracy"], result["flip_rate"])
+    )
+    return (
+        f"accuracy {accuracy}, flip rate {flips}, Self-Inconsistency {result['self_inconsistency']:.3g}, "
+        f"top answer's share {result['top_answer_share']:.2f}"
+    )
+
+
+class Summary(Stored):
+    """summary.json"""
+
+    iterations: int
+    completed: int
+    best: int
+    before: Validated
+    after: Validated
+    warnings: list[str]
+
+
+class StoredGroup(BaseModel):
+    """The fields of `training.groups`."""
+
+    prompts: list[tuple[int, ...]]
+    responses: list[tuple[int, ...]]
+    rewards: list[float]
+    temperatures: list[float]
+    scored: list[list[bool]]
+    old: list[list[float]]
+    di_weights: list[list[float]]
+    supervised: bool = False
+    gold: int | None = None
+    gold_share: float | None = None
+    """Only a choice group has one."""
+    targets: dict[str, list[list[float]]] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _one_target(cls, fields: Any) -> Any:
+        """Earlier runs hold their one target under a name of its own."""
+        target = fields.get("calibrated_reference")
+        return fields | {"targets": {"calibrated_di": target}} if target else fields
+
+
+class Underway(BaseModel):
+    """An iteration whose rollout is done."""
+
+    groups: list[list[list[StoredGroup]]]
+    """By process, then by batch. After the first step they hold the old policy's log-probs."""
+    statistics: dict[str, float]
+    steps_taken: int = 0
+
+
+class State(BaseModel):
+    """All that a run carries forward, weights and optimiser apart."""
+
+    iteration: int = 0
+    """How many are finished."""
+    steps: int = 0
+    log: list[dict[str, Any]] = []
+    replay: dict[str, list[tuple[int, ...]]] = {}
+    validation_texts: dict[str, list[tuple[int, ...]]] = {}
+    underway: Underway | None = None
+
+    @property
+    def validations(self) -> list[Any]:
+        return [line for line in self.log if line["event"] == "validation"]
 
 
 class Run:
-    def __init__(self, folder: Path) -> None:
-        if not self.exists(folder):
-            raise UserError(f"{folder} is not a run folder: it has no {MANIFEST}.")
-        self.folder = folder
-        self.manifest = read_stored(folder / MANIFEST)
-        recipe = self.manifest["recipe"]
-        self.base_model: str = recipe["model"]
-        self.revision: str | None = self.manifest["model_revision"]
-        self.adapter = Adapter.parse(recipe["adapter"])
-        self.tasks = [Task.parse(task) for task in recipe["tasks"]]
-        self.trained_on = frozenset[str](self.manifest["trained_on"])
+    def __init__(self, folder: str | Path) -> None:
+        self.folder = Path(folder)
 
-    @staticmethod
-    def exists(folder: Path) -> bool:
-        return (folder / MANIFEST).is_file()
+    def exists(self) -> bool:
+        return (self.folder / MANIFEST).is_file()
 
-    def summary(self) -> dict[str, Any]:
-        if not (self.folder / SUMMARY).is_file():
+    @cached_property
+    def manifest(self) -> Manifest:
+        if not self.exists():
+            raise UserError(f"{self.folder} is not a run folder: it has no {MANIFEST}.")
+        return Manifest.read(self.folder / MANIFEST)
+
+    @property
+    def recipe(self) -> StoredRecipe:
+        return self.manifest.recipe
+
+    def summary(self) -> Summary:
+        if self.manifest and not (self.folder / SUMMARY).is_file():
             raise UserError(f"{self.folder} has no checkpoint yet. Run its train command again to go on.")
-        return read_stored(self.folder / SUMMARY)
+        return Summary.read(self.folder / SUMMARY)
 
-    def best_checkpoint(self) -> Path:
-        return checkpoint_path(self.folder, self.summary()["best"])
+    def checkpoint(self, iteration: int) -> Path:
+        return self.folder / "checkpoints" / f"{iteration:06d}.safetensors"
+
+    def source(self, trust_remote_code: bool = False) -> "Source":
+        """The base model with the best checkpoint."""
+        from sio.model.source import Checkpoint, Source
+
+        path = self.checkpoint(self.summary().best)
+        best = Checkpoint(self.folder, path, self.recipe.adapter, lambda: read_tensors(path))
+        return Source(self.recipe.model, trust_remote_code, self.manifest.model_revision, best)
 
 
-def checkpoint_path(folder: Path, iteration: int) -> Path:
-    return folder / "checkpoints" / f"{iteration:06d}.safetensors"
+def write_tensors(path: Path, tensors: Mapping[str, "Tensor"]) -> None:
+    from safetensors.torch import save
 
-
-def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
     write_bytes(path, save(dict(tensors), {"format": str(FORMAT), "crc32": _checksum(tensors)}))
 
 
-def read_tensors(path: Path, advice: str = "") -> dict[str, Tensor]:
+def read_tensors(path: Path, advice: str = "") -> dict[str, "Tensor"]:
     try:
         with safe_open(path, "pt") as file:
             tensors, facts = (
@@ -67,7 +187,7 @@ def read_tensors(path: Path, advice: str = "") -> dict[str, Tensor]:
     return tensors
 
 
-def _checksum(tensors: Mapping[str, Tensor]) -> str:
+def _checksum(tensors: Mapping[str, "Tensor"]) -> str:
     value = 0
     for name in sorted(tensors):
         value = crc32(tensors[name].cpu().numpy().tobytes(), crc32(name.encode(), value))

@@ -12,7 +12,7 @@ from sio.data.dataset import TaskData
 from sio.model.packed.forest import Ids
 from sio.model.source import Source
 from sio.prompts.question import Message, Question
-from sio.prompts.variant import INPUT_CUE, SEPARATOR, Variant, fold_system
+from sio.prompts.variant import INPUT_CUE, SEPARATOR, Prompt, Variant, fold_system
 from sio.support.errors import UserError
 from sio.support.seeds import digest
 
@@ -21,24 +21,20 @@ _TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _DATE = date(2024, 7, 26)
 
 
-class Prompt(NamedTuple):
-    """A variant, as one model gets it."""
-
-    variant: Variant
-    text: str
-    ids: Ids = ()
-
-
-class Item(NamedTuple):
+class Problem(NamedTuple):
     """A question, ready to put to a model."""
 
     codec: "Codec"
     question: Question
-    variants: list[Prompt]
+    prompts: list[Prompt]
     draw: str
-    """The same for items that have the same demonstrations in the same orders."""
+    """The same for problems that have the same demonstrations in the same orders."""
     labels: list[Ids]
     """In a choice task, the responses to choose from."""
+
+    @property
+    def ids(self) -> list[Ids]:
+        return [prompt.ids for prompt in self.prompts]
 
     def gold(self) -> Ids:
         """The response that the data gives, with its terminator."""
@@ -60,12 +56,9 @@ class Codec:
         self.stop_ids.update(self._end)
         self.labels = self._distinct(data.task.labels or (), "Two labels")
 
-    def item(self, question: Question, count: int, max_new_tokens: int, *draw: object) -> Item:
-        """`count` renderings that differ as the model sees them, each leaving room to respond.
-
-        `draw` seeds the demonstrations and their orders: questions that share it share their prefixes.
-        """
-        labels = self._distinct(question.options, f"Two options of {question.place}") or self.labels
+    def problem(self, question: Question, count: int, max_new_tokens: int, *draw: object) -> Problem:
+        """`count` renderings that differ as the model sees them, each leaving room to respond."""
+        labels = self.labels_for(question)
         room = max(map(len, labels)) if self.data.task.kind == "choice" else max_new_tokens
 
         def tokens(variant: Variant) -> Ids:
@@ -74,8 +67,11 @@ class Codec:
             return ids
 
         found = self.data.variants(question, count, draw, tokens)
-        variants = [Prompt(variant, self.render(variant), ids) for ids, variant in found.items()]
-        return Item(self, question, variants, digest(*draw), labels)
+        prompts = [Prompt(variant, self.render(variant), ids) for ids, variant in found.items()]
+        return Problem(self, question, prompts, digest(*draw), labels)
+
+    def labels_for(self, question: Question) -> list[Ids]:
+        return self._distinct(question.options, f"Two options of {question.place}") or self.labels
 
     def check_fits(self, question: Question, prompt: int, response: int) -> None:
         if self.context is not None and prompt + response > self.context:

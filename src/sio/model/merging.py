@@ -1,15 +1,20 @@
-"""The posterior as plain weights, worked out a tensor at a time. The policy itself is never changed."""
+"""The posterior as plain weights: a tensor at a time, as a whole model, or as a PEFT adapter."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from warnings import catch_warnings
 
 import torch
+from peft import PeftModel, get_peft_model
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
+from transformers import PreTrainedModel
 
+from sio.model.adapters import lora_config
 from sio.model.packed.operators import has_onednn, product
 from sio.model.policy import Policy
+from sio.model.settings import Adapter
 
 _MOST_PACKED_BYTES = 2**32
 
@@ -63,3 +68,37 @@ def packed_for_decoding(policy: Policy) -> Iterator[None]:
                         stack.callback(delattr, module, "forward")
                     module.forward = partial(product, packed, linear.bias)
         yield
+
+
+@torch.no_grad()
+def merged(policy: Policy) -> PreTrainedModel:
+    """Folds everything trained into the policy's own model, which uses the policy up."""
+    for name in policy.offsets:
+        parametrize.remove_parametrizations(policy.model.get_submodule(name), "weight")
+    model = policy.peft.merge_and_unload()
+    if (value := policy.head.value) is not None:
+        # A tensor of its own: tied, the update would change the input embeddings too.
+        head = policy.head.unembedding
+        head.weight = nn.Parameter(head.weight + value.scale * value.up @ value.down)
+        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+    return model
+
+
+@torch.no_grad()
+def as_peft(policy: Policy, adapter: Adapter, base: PreTrainedModel) -> PeftModel:
+    """The value head is a LoRA on the unembedding, and the norms are modules saved whole."""
+    config = lora_config(base, adapter)
+    head = next(name for name, module in base.named_modules() if module is base.get_output_embeddings())
+    config.task_type, config.modules_to_save = "CAUSAL_LM", list(policy.offsets) or None
+    if policy.head.value is not None:
+        config.target_modules.add(head)
+    with catch_warnings(action="ignore"):  # PEFT advises tying the head's adapter, which would be wrong here
+        peft = get_peft_model(base, config)
+    for key, tensor in policy.trainable().items():
+        name, _, part = key.rpartition(".")
+        module = base.get_submodule(head if name == "value_head" else name)
+        if part == "offset":
+            module.modules_to_save["default"].weight.add_(tensor)
+        else:
+            (module.lora_A if part == "down" else module.lora_B)["default"].weight.copy_(tensor)
+    return peft

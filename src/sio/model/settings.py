@@ -1,12 +1,13 @@
-"""The settings that shape a model in memory."""
+"""The settings of a model in this process."""
 
-from typing import Literal
+from typing import Any, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from sio.support.settings import Settings
 
 Dtype = Literal["auto", "float32", "bfloat16"]
+Engine = Literal["local", "vllm", "auto"]
 
 
 class Adapter(Settings):
@@ -30,3 +31,18 @@ class Memory(Settings):
     """Room for the reference's hidden states between epochs. Past it they are recomputed."""
     sampling_rows: int = Field(64, ge=1)
     """Responses sampled at once."""
+
+
+class Sampling(Settings):
+    """Each engine draws from the same distribution, so a run may resume with another."""
+
+    engine: Engine = "local"
+    """`auto` is vLLM on a GPU where it is installed."""
+    vllm: dict[str, Any] = Field(default_factory=dict)
+    """Arguments for `vllm.LLM`."""
+
+    @model_validator(mode="after")
+    def _used(self) -> Self:
+        if self.vllm and self.engine == "local":
+            raise ValueError("Arguments for vLLM need --sampler vllm")
+        return self

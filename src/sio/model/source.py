@@ -1,10 +1,10 @@
-"""Where a model comes from: a hub id, a model folder or a run folder."""
+"""Where a model comes from: a hub id or a model folder, with or without a trained checkpoint."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from transformers import (
@@ -17,21 +17,30 @@ from transformers import (
 )
 from transformers.utils.hub import cached_file, extract_commit_hash
 
-from sio.folders.run import Run, read_tensors
 from sio.model.policy import Policy
+from sio.model.settings import Adapter
 from sio.support.errors import UserError
 from sio.support.seeds import digest
+
+
+class Checkpoint(NamedTuple):
+    run: Path
+    file: Path
+    adapter: Adapter
+    read: Callable[[], Mapping[str, torch.Tensor]]
 
 
 class Source:
     """Opening one reads the config and the tokenizer, and no weights."""
 
     def __init__(
-        self, name: str | Path, trust_remote_code: bool = False, revision: str | None = None
+        self,
+        name: str | Path,
+        trust_remote_code: bool = False,
+        revision: str | None = None,
+        checkpoint: Checkpoint | None = None,
     ) -> None:
-        self.run = Run(Path(name)) if Run.exists(Path(name)) else None
-        if self.run is not None:
-            name, revision = self.run.base_model, self.run.revision
+        self.checkpoint = checkpoint
         if not Path(name).is_dir() and not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", str(name)):
             raise UserError(
                 f"Cannot load the model '{name}': there is no folder of that name, and it is no hub id."
@@ -51,8 +60,8 @@ class Source:
     def fingerprint(self) -> str:
         """Changes when the weights behind the name do."""
         files = sorted(Path(self.base).glob("*.safetensors"))
-        if self.run is not None:
-            files.append(self.run.best_checkpoint())
+        if self.checkpoint is not None:
+            files.append(self.checkpoint.file)
         return digest(
             self.revision, [(file.name, file.stat().st_mtime_ns) for file in files if file.exists()]
         )
@@ -84,11 +93,11 @@ class Source:
             )
 
     def policy(self, device: torch.device, dtype: torch.dtype) -> Policy:
-        """The model as it stands: for a run folder, with its best checkpoint."""
-        if self.run is None:
+        """The model as it stands: with its checkpoint, if it has one."""
+        if self.checkpoint is None:
             return Policy(self.base_model(device, dtype))
-        weights = read_tensors(self.run.best_checkpoint())
-        policy = Policy(self.base_model(device, dtype), self.run.adapter)
+        weights = self.checkpoint.read()
+        policy = Policy(self.base_model(device, dtype), self.checkpoint.adapter)
         policy.load(weights)
         return policy
 

@@ -93,6 +93,14 @@ class Variant:
         return _join(self.frame.instruction, *shown, f"{INPUT_CUE} {self.question.text}\n{OUTPUT_CUE}")
 
 
+class Prompt(NamedTuple):
+    """A variant, as one model gets it."""
+
+    variant: Variant
+    text: str
+    ids: tuple[int, ...] = ()
+
+
 Randomness = Callable[[Question], random.Random]
 """One variant's stream for each question that it shows. The kinds draw from it in turn."""
 

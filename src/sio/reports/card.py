@@ -6,10 +6,11 @@ from pathlib import Path
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from sio.data.task import Task
+from sio.folders import Stored
 from sio.folders.run import Run
 from sio.prompts.question import Question
 from sio.prompts.variant import Variant
-from sio.support.files import write_stored, write_text
+from sio.support.files import write_text
 
 _SHOWN = {
     "accuracy": "Accuracy",
@@ -19,9 +20,13 @@ _SHOWN = {
 }
 
 
+class _PromptFormats(Stored):
+    tasks: list[dict[str, object]]
+
+
 def probe_text(run: Run) -> str:
     """Text in the task's own format, for checking an export where training changed the model most."""
-    task = run.tasks[0]
+    task = run.recipe.tasks[0]
     shown = [
         Question(f"This is example {n}.", solution=label)
         for n, label in enumerate((task.labels or ("4", "25"))[:8], 1)
@@ -31,17 +36,17 @@ def probe_text(run: Run) -> str:
 
 def write_card(folder: Path, run: Run, adapter: bool, gap: float, has_chat_template: bool) -> None:
     """Neither file holds the user's data, or a path of their machine."""
-    formats = [_prompt_format(task, task.chat and has_chat_template) for task in run.tasks]
-    write_stored(folder / "prompt_format.json", {"tasks": formats})
-    local = Path(run.base_model).is_absolute()
+    formats = [_prompt_format(task, task.chat and has_chat_template) for task in run.recipe.tasks]
+    _PromptFormats(tasks=formats).write(folder / "prompt_format.json")
+    local = Path(run.recipe.model).is_absolute()
     environment = Environment(
         loader=PackageLoader("sio.reports", "."), undefined=StrictUndefined, trim_blocks=True
     )
     card = environment.get_template("card.md.jinja").render(
-        base=Path(run.base_model).name if local else run.base_model,
+        base=Path(run.recipe.model).name if local else run.recipe.model,
         local=local,
         adapter=adapter,
-        value_head=run.adapter.value_head,
+        value_head=run.recipe.adapter.value_head,
         summary=run.summary(),
         shown=_SHOWN,
         gap=gap,

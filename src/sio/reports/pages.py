@@ -6,9 +6,9 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from sio.evaluation.results import Comparison
-from sio.folders.evaluation import Evaluation
+from sio.evaluation.results import Comparison, Evaluation
 from sio.folders.records import Record
+from sio.folders.run import Run, describe
 from sio.reports.plots import curves_plot, shares_plot
 from sio.reports.tables import changes_table, comparison_verdict, evaluation_tables, evaluation_verdict
 from sio.support.files import write_text
@@ -29,12 +29,12 @@ _CURVES = {
 
 
 def write_evaluation_report(path: Path, evaluation: Evaluation) -> None:
-    task, first = evaluation.settings["task"], evaluation.records[0]
-    noise = ", ".join(kind.rpartition(":")[2] for kind in task["noise"])
+    task, first = evaluation.identity.task, evaluation.records[0]
+    noise = ", ".join(kind.rpartition(":")[2] for kind in task.noise)
     _write(
         path,
-        title=f"{evaluation.settings['model']} on {task['name']}",
-        subtitle=f"{len(first.variants)} variants ({noise}) of {task['shots']} demonstrations",
+        title=f"{evaluation.identity.model} on {task.name}",
+        subtitle=f"{len(first.variants)} variants ({noise}) of {task.shots} demonstrations",
         verdict=evaluation_verdict(evaluation),
         warnings=evaluation.warnings,
         plot=shares_plot({"": evaluation.metrics}),
@@ -60,9 +60,7 @@ def write_comparison_report(path: Path, comparison: Comparison) -> None:
     )
 
 
-def write_run_report(
-    path: Path, model: str, verdict: str, warnings: Sequence[str], log: Sequence[Mapping[str, Any]]
-) -> None:
+def write_run_report(path: Path, run: Run, log: Sequence[Mapping[str, Any]]) -> None:
     """The paper's Figures 3 and 4, from a run's metrics log."""
     panels = {
         title: [
@@ -75,7 +73,18 @@ def write_run_report(
     plot = curves_plot(
         {title: points for title, points in panels.items() if any(value for _, value in points)}
     )
-    _write(path, title="Training run", subtitle=model, verdict=verdict, warnings=warnings, plot=plot)
+    summary = run.summary()
+    verdict = (
+        f"On validation questions. Before: {describe(summary.before)}. After: {describe(summary.after)}."
+    )
+    _write(
+        path,
+        title="Training run",
+        subtitle=run.recipe.model,
+        verdict=verdict,
+        warnings=summary.warnings,
+        plot=plot,
+    )
 
 
 def _flipped(cases: list[dict[str, Record]]) -> list[dict[str, Record]]:

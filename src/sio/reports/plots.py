@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 
-from sio.evaluation.intervals import Estimate
 from sio.evaluation.metrics import METRICS
+from sio.folders.evaluation import Estimate
 
 _COLOURS = ("#2563eb", "#94a3b8")
 _SHARES = ("flip_rate", "accuracy", "worst_variant_accuracy", "top_answer_share")

@@ -2,24 +2,33 @@
 
 from collections.abc import Mapping, Sequence
 
-from sio.evaluation.intervals import Change, Estimate, change
 from sio.evaluation.metrics import METRICS, accuracy_difference, jaccard_distance
-from sio.evaluation.results import Comparison
+from sio.evaluation.results import Comparison, Evaluation
 from sio.evaluation.warnings import collapsed
-from sio.folders.evaluation import Evaluation
+from sio.folders.evaluation import Change, Estimate
 from sio.folders.records import Record
 
 Table = list[list[str]]
 """The first row is the header."""
+_ALWAYS = ("accuracy", "flip_rate")
 
 
 def evaluation_verdict(evaluation: Evaluation) -> str:
-    flips, correct = evaluation.metrics["flip_rate"], evaluation.metrics["pass_at_1"].value
-    sentence = (
-        f"The answer changes between variants on {flips.value:.0%} of {len(evaluation.records)} questions "
-        f"(95% interval {flips.low:.0%} to {flips.high:.0%})"
+    flips, correct, count = (
+        evaluation.metrics["flip_rate"],
+        evaluation.metrics["pass_at_1"],
+        len(evaluation.records),
     )
-    sentence += "." if correct is None else f", and {correct:.0%} of answers are right."
+    sentence = f"No question of {count} has answers to compare, so the flip rate is unknown"
+    if flips.value is not None:
+        sentence = (
+            f"The answer changes between variants on {flips.value:.0%} of {flips.n or count} questions "
+            f"(95% interval {flips.low:.0%} to {flips.high:.0%})"
+        )
+    if correct.value is not None:
+        sentence += f", and {correct.value:.0%} of answers are right"
+        sentence += f" on the {correct.n} with a target" if (correct.n or count) < count else ""
+    sentence += "."
     if control := evaluation.controls.get("flip_rate"):
         reading = "the rest is due to the variants" if control.exceeded else "the two cannot be told apart"
         sentence += f" Sampling alone would change it on {control.value:.0%}: {reading}."
@@ -40,11 +49,19 @@ def comparison_verdict(comparison: Comparison) -> str:
 
 
 def metrics_table(evaluation: Evaluation) -> Table:
-    table = [["Metric", "Value", "95% interval", "Sampling alone"]]
+    table = [["Metric", "Value", "95% interval", "Questions", "Sampling alone"]]
     for name, estimate in evaluation.metrics.items():
-        if estimate.value is not None or name == "accuracy":
+        if estimate.value is not None or name in _ALWAYS:
             control = _number(evaluation.controls[name].value) if name in evaluation.controls else ""
-            table.append([METRICS[name].title, _number(estimate.value), _interval(estimate), control])
+            table.append(
+                [
+                    METRICS[name].title,
+                    _number(estimate.value),
+                    _interval(estimate),
+                    str(estimate.n or 0),
+                    control,
+                ]
+            )
     return table if evaluation.controls else [row[:-1] for row in table]
 
 
@@ -67,9 +84,11 @@ def evaluation_tables(evaluation: Evaluation) -> dict[str, Table]:
             ),
             ["Spread", "", f"{_number(lowest)} to {_number(highest)}", "", "", ""],
         ]
-    if orders.pull:
-        tables["How much more often than the average the answer is each position's label"] = [
-            ["Position", "Pull", "95% interval"],
+    if any(effect.value for effect in orders.pull):
+        tables[
+            "How much likelier a demonstration's label is to be the answer when it stands at each position"
+        ] = [
+            ["Position", "Position effect", "95% interval"],
             *([str(n), f"{pull.value:+.3f}", _interval(pull)] for n, pull in enumerate(orders.pull, 1)),
         ]
     return tables
@@ -85,12 +104,13 @@ def changes_table(metrics: Mapping[str, Change]) -> Table:
             if item.difference.value and item.before.value
             else "",
             _interval(item.difference),
+            str(item.difference.n or 0),
             item.verdict or "",
         ]
         for name, item in metrics.items()
-        if item.difference.value is not None or name == "accuracy"
+        if item.difference.value is not None or name in _ALWAYS
     ]
-    return [["Metric", "Before", "After", "Change", "Difference (95%)", "Verdict"], *rows]
+    return [["Metric", "Before", "After", "Change", "Difference (95%)", "Questions", "Verdict"], *rows]
 
 
 def _number(value: float | None) -> str:
@@ -121,7 +141,7 @@ def results_table(heading: str, sections: Mapping[str, Pairs]) -> Table:
     table = [[heading, *changes_table({})[0]]]
     for name, pairs in sections.items():
         before, after = zip(*pairs, strict=True)
-        rows = changes_table({metric: change(metric, before, after) for metric in _SHOWN})[1:]
+        rows = changes_table({metric: METRICS[metric].change(before, after) for metric in _SHOWN})[1:]
         table += [[name if index == 0 else "", *row] for index, row in enumerate(rows)]
     return table
 
@@ -135,12 +155,16 @@ def cases_table(pairs: Pairs) -> Table:
         for index in range(len(pair[0].variants)):
             answers = (sorted(set(filter(None, record.variants[index].answers))) for record in pair)
             table.append([f"Variant {index + 1} answers", *(f"{{{', '.join(own)}}}" for own in answers)])
-        table.append(["Jaccard distance", *(f"{jaccard_distance(record):.2f}" for record in pair)])
-        table.append(["Accuracy difference", *(f"{accuracy_difference(record):.2f}" for record in pair)])
+        table.append(["Jaccard distance", *(_short(jaccard_distance(record)) for record in pair)])
+        table.append(["Accuracy difference", *(_short(accuracy_difference(record)) for record in pair)])
     return table
 
 
 def _disagreement(record: Record) -> float:
-    """Variants with no answer at all have distance 0, but falling silent is no case to show off."""
-    answered = any(answer is not None for variant in record.variants for answer in variant.answers)
-    return jaccard_distance(record) if answered else 1.0
+    """Falling silent is no case to show off."""
+    distance = jaccard_distance(record)
+    return 1.0 if distance is None else distance
+
+
+def _short(value: float | None) -> str:
+    return "n/a" if value is None else f"{value:.2f}"

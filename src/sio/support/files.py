@@ -7,12 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from sio.support.errors import UserError
-
-FORMAT = 1
-"""The version of everything sio stores. Raising it needs a migration in `read_stored`."""
 
 
 def read_text(path: Path) -> str:
@@ -36,22 +31,6 @@ def read_jsonl(path: Path) -> list[tuple[int, Any]]:
     return values
 
 
-def read_stored(path: Path) -> dict[str, Any]:
-    """A file written by `write_stored`."""
-    try:
-        stored: dict[str, Any] = json.loads(read_text(path))
-        version = int(stored["format"])
-    except (json.JSONDecodeError, KeyError, TypeError):
-        raise UserError(f"{path} is damaged, or was not written by sio.") from None
-    check_format(path, version)
-    return stored
-
-
-def check_format(path: Path, version: int) -> None:
-    if version > FORMAT:
-        raise UserError(f"{path} has format {version}, and this sio reads up to {FORMAT}. Upgrade sio.")
-
-
 def write_bytes(path: Path, content: bytes) -> None:
     partial = path.with_name(f".{path.name}.partial")
     with writing(path):
@@ -68,10 +47,6 @@ def write_bytes(path: Path, content: bytes) -> None:
 
 def write_text(path: Path, text: str) -> None:
     write_bytes(path, text.encode())
-
-
-def write_stored(path: Path, values: Mapping[str, Any]) -> None:
-    write_text(path, json.dumps({"format": FORMAT, **values}, indent=2, ensure_ascii=False) + "\n")
 
 
 def write_jsonl(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
@@ -94,27 +69,3 @@ def writing(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise UserError(f"Cannot write {path}: {error.strerror}. Files saved earlier are intact.") from None
-
-
-def claim_folder(folder: Path, advice: str = "Choose another --out.") -> None:
-    """Makes an output folder, and refuses one that already holds files."""
-    with writing(folder):
-        folder.mkdir(parents=True, exist_ok=True)
-    if any(not entry.name.startswith(".") for entry in folder.iterdir()):
-        raise UserError(f"{folder} is not empty. {advice}")
-
-
-@contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Keeps a second process out of a folder. The system lifts the lock if this one is killed."""
-    lock = FileLock(folder / ".lock", blocking=False)
-    with writing(folder):
-        folder.mkdir(parents=True, exist_ok=True)
-        try:
-            lock.acquire()
-        except Timeout:
-            raise UserError(f"Another sio process is writing to {folder}.") from None
-    try:
-        yield
-    finally:
-        lock.release()

@@ -2,21 +2,25 @@
 
 import atexit
 import os
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from datetime import timedelta
 from itertools import chain
-from typing import TypeVar
-
-import torch
-import torch.distributed as dist
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from sio.support.errors import UserError
+
+if TYPE_CHECKING:
+    import torch
 
 T = TypeVar("T")
 
 
-def join(device: torch.device) -> torch.device:
+def join(device: "torch.device") -> "torch.device":
     """Joins the launcher's group, if there is one, and returns this process's device."""
+    import torch
+    import torch.distributed as dist
+
     if int(os.environ.get("WORLD_SIZE", "1")) == 1:
         return device
     if device.type == "cuda":
@@ -32,23 +36,29 @@ def join(device: torch.device) -> torch.device:
 
 def _leave() -> None:
     """Gloo's threads may abort the process if they are still there when the interpreter shuts down."""
-    if dist.is_initialized():
+    if dist := _joined():
         dist.destroy_process_group()
 
 
+def _joined() -> Any:
+    """`torch.distributed`, once a group is joined. A command that needs no model never imports it."""
+    dist = sys.modules.get("torch.distributed")
+    return dist if dist is not None and dist.is_initialized() else None
+
+
 def count() -> int:
-    return dist.get_world_size() if dist.is_initialized() else 1
+    return _joined().get_world_size() if _joined() else 1
 
 
 def is_main() -> bool:
-    return not dist.is_initialized() or dist.get_rank() == 0
+    return not _joined() or _joined().get_rank() == 0
 
 
 def shard(items: Sequence[T]) -> Sequence[T]:
     """This process's run of the items. `gather` puts the runs back in order."""
     if count() == 1:
         return items
-    rank, size = dist.get_rank(), count()
+    rank, size = _joined().get_rank(), count()
     return items[len(items) * rank // size : len(items) * (rank + 1) // size]
 
 
@@ -56,7 +66,7 @@ def gather(items: Iterable[T]) -> list[T]:
     if count() == 1:
         return list(items)
     gathered: list[list[T]] = [[] for _ in range(count())]
-    dist.all_gather_object(gathered, list(items))
+    _joined().all_gather_object(gathered, list(items))
     return list(chain.from_iterable(gathered))
 
 
@@ -72,12 +82,14 @@ def on_main(action: Callable[[], object]) -> None:
         raise failure
 
 
-def sum_gradients(parameters: Sequence[torch.Tensor]) -> None:
+def sum_gradients(parameters: Sequence["torch.Tensor"]) -> None:
     """One collective, whether or not this process had any group."""
+    import torch
+
     grads = [torch.zeros_like(p) if p.grad is None else p.grad for p in parameters]
     if count() > 1:
         flat = torch.cat([grad.flatten() for grad in grads])
-        dist.all_reduce(flat)
+        _joined().all_reduce(flat)
         grads = list(flat.split([p.numel() for p in parameters]))
     for parameter, grad in zip(parameters, grads, strict=True):
         parameter.grad = grad.view_as(parameter)

@@ -1,28 +1,25 @@
 """L_SIO (Section 3.4) and its gradient, without ever holding a tokens x vocabulary tensor.
 
 1. A pass without gradient gives each response's log-prob. GSPO's clip needs the whole of it.
-2. The policy terms, a function of those few numbers, give each log-prob its slope.
-3. Chunk by chunk, the head runs again: DI, SI, L2 and slope x log-prob go backward to the hidden states.
+2. The terms on responses, a function of those few numbers, give each log-prob its slope.
+3. Chunk by chunk, the head runs again: the terms on tokens, and slope x log-prob, go back through it.
 4. The hidden states' gradient goes through the body, once.
 """
 
 from collections import Counter
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
 
 from sio.losses.divergences import reward_aligned_weights
-from sio.losses.gradients import add_log_prob_gradient, di_and_gradient, jsd_and_gradient
-from sio.losses.penalties import value_l2
+from sio.losses.gradients import add_log_prob_gradient
 from sio.losses.precision import precise
 from sio.model.head import Head
 from sio.model.packed.scoring import MicroBatch, flatten, sum_by_response
-from sio.support import functions
-from sio.support.errors import UserError
 from sio.training.groups import TrainingGroup
-from sio.training.recipe import Objective
+from sio.training.terms import DistributionalInconsistency, Objective
+from sio.training.terms.term import Readings, Tokens, Views
 
 
 class MicroBatchObjective:
@@ -42,7 +39,7 @@ class MicroBatchObjective:
         """Takes the present policy as the old one."""
         for (group, span), log_probs in zip(self.parts, self.log_probs, strict=True):
             group.old[:, span] = log_probs
-        if self.objective.weights == "reward_aligned":
+        if self.objective[DistributionalInconsistency].weights == "reward_aligned":
             everywhere = self.hidden.new_ones(self.hidden.shape[:2], dtype=torch.bool)
             for (group, span), log_probs in zip(self.parts, self._score(everywhere, None), strict=True):
                 means = log_probs / group.lengths[span]
@@ -50,7 +47,7 @@ class MicroBatchObjective:
 
     def backward(self, reference: Tensor | None, scale: float) -> Counter[str]:
         """Adds `scale` times this micro-batch's gradient, and returns its part of each term, as scaled."""
-        totals, slopes = self._policy_terms(scale)
+        totals, slopes = self._on_responses(scale)
         tokens = Tokens(
             self.ids,
             self._spread([scale * (group.shares() / group.lengths)[span] for group, span in self.parts]),
@@ -68,12 +65,12 @@ class MicroBatchObjective:
         self.batch.hidden.backward(gradient)
         return totals
 
-    def _policy_terms(self, scale: float) -> tuple[Counter[str], list[Tensor]]:
+    def _on_responses(self, scale: float) -> tuple[Counter[str], list[Tensor]]:
         totals: Counter[str] = Counter()
         slopes: list[Tensor] = []
         for (group, span), scores in zip(self.parts, self.log_probs, strict=True):
             log_probs = scores.clone().requires_grad_()
-            terms = group.policy_terms(span, log_probs, self.objective)
+            terms = _merged(term.on_responses(group, span, log_probs) for term in self.objective.terms)
             loss = scale * self.objective.total(terms)
             slopes += torch.autograd.grad(loss, log_probs)
             totals.update({name: scale * term.item() for name, term in terms.items()})
@@ -98,31 +95,18 @@ class MicroBatchObjective:
         return torch.cat(list(by_part), -1).repeat_interleave(self.lengths, -1).to(precise(self.hidden[:0]))
 
 
-class Tokens(NamedTuple):
-    """What each response token brings to the objective. Tokens lie along the last dimension."""
-
-    ids: Tensor
-    shares: Tensor  # of the step's loss
-    temperatures: Tensor
-    slopes: Tensor  # [N, T]: d(policy terms) / d(log-prob)
-    di_weights: Tensor  # [N, T]
-
-    def at(self, span: slice) -> "Tokens":
-        return Tokens(*(values[..., span] for values in self))
-
-
 def backward_through_head(
     head: Head, hidden: Tensor, reference: Tensor | None, tokens: Tokens, objective: Objective
 ) -> dict[str, float]:
     """Leaves the gradient on `hidden`, [N, T, H], and on the value head. Returns each term's sum."""
-    terms: Counter[str] = Counter()
+    totals: Counter[str] = Counter()
     products = [precise(head.unembedding(hidden))]
     if (value := head.value) is not None:
         activations = value.activations(hidden)
         products.append(activations @ value.up.T)
-        l2 = tokens.shares @ value_l2(activations, value.up.T @ value.up).mean(0)
-        (objective.l2 * l2).backward(retain_graph=True)
-        terms.update({"l2": l2.detach()})
+        readings = _merged(term.on_value_head(activations, value.up, tokens) for term in objective.terms)
+        objective.total(readings).backward(retain_graph=True)
+        totals.update({name: reading.detach() for name, reading in readings.items()})
     base = None if reference is None else head.prior(reference)
     # A slice of each product is overwritten by its own gradient, so no second copy exists.
     buffers = [product.detach() for product in products]
@@ -130,40 +114,30 @@ def backward_through_head(
         leaves = [buffer[:, span].contiguous().requires_grad_() for buffer in buffers]
         prior = head.transform(leaves[0])
         posterior = prior if value is None else head.transform(leaves[0] + leaves[1])
-        frozen = None if base is None else base[:, span]
-        terms.update(_backward_to_logits(prior, posterior, frozen, tokens.at(span), objective))
+        views = Views(prior, posterior, None if base is None else base[:, span], {})
+        totals.update(_backward_to_logits(views, tokens.at(span), objective))
         for buffer, leaf in zip(buffers, leaves, strict=True):
             assert leaf.grad is not None
             buffer[:, span] = leaf.grad
     torch.autograd.backward(products, buffers)
-    return {name: float(term) for name, term in terms.items()}
+    return {name: float(total) for name, total in totals.items()}
 
 
-def _backward_to_logits(
-    prior: Tensor, posterior: Tensor, reference: Tensor | None, tokens: Tokens, objective: Objective
-) -> dict[str, Tensor]:
-    kl, gradient = jsd_and_gradient(posterior.detach())
-    terms = {"si": tokens.shares @ kl.mean(0).clamp_min(0)}
-    gradient *= (objective.si / len(kl) * tokens.shares)[:, None]
-    add_log_prob_gradient(gradient, posterior.detach(), tokens.ids, tokens.temperatures, tokens.slopes)
-    outputs, gradients = [posterior], [gradient]
-    if reference is not None:
-        kl, gradient = di_and_gradient(prior.detach(), reference, tokens.di_weights)
-        terms["di"] = tokens.shares @ (tokens.di_weights * kl).sum(0).clamp_min(0)
-        outputs.append(prior)
-        gradients.append(gradient.mul_((objective.di * tokens.shares * tokens.di_weights)[..., None]))
-        if objective.token_loss is not None:
-            extra = tokens.shares @ _users_loss(objective.token_loss, prior, posterior, reference, tokens.ids)
-            terms["extra"] = extra.detach()
-            outputs.append(extra)
-            gradients.append(extra.new_tensor(objective.extra))
+def _backward_to_logits(views: Views, tokens: Tokens, objective: Objective) -> Readings:
+    readings = _merged(term.on_tokens(views, tokens) for term in objective.terms)
+    if "posterior" not in views.gradients:
+        views.add_gradient("posterior", torch.zeros_like(views.posterior))
+    logits = views.posterior.detach()
+    add_log_prob_gradient(
+        views.gradients["posterior"], logits, tokens.ids, tokens.temperatures, tokens.slopes
+    )
+    outputs, gradients = [getattr(views, view) for view in views.gradients], list(views.gradients.values())
+    if attached := {name: reading for name, reading in readings.items() if reading.requires_grad}:
+        outputs.append(objective.total(attached))
+        gradients.append(torch.ones_like(outputs[-1]))
     torch.autograd.backward(outputs, gradients)
-    return terms
+    return {name: reading.detach() for name, reading in readings.items()}
 
 
-def _users_loss(name: str, prior: Tensor, posterior: Tensor, reference: Tensor, ids: Tensor) -> Tensor:
-    views = {"prior": prior, "posterior": posterior, "reference": reference}
-    loss = functions.load(name)(**{view: logits.log_softmax(-1) for view, logits in views.items()}, ids=ids)
-    if not isinstance(loss, Tensor) or loss.shape != ids.shape or not loss.requires_grad:
-        raise UserError(f"{name} must return a tensor with one value for each token, and with a gradient.")
-    return loss.to(posterior.dtype)
+def _merged(readings: Iterable[Readings]) -> Readings:
+    return {name: reading for own in readings for name, reading in own.items()}

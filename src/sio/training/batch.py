@@ -11,7 +11,7 @@ from sio.model.policy import Policy
 from sio.model.settings import Memory
 from sio.training.backward import MicroBatchObjective
 from sio.training.groups import TrainingGroup
-from sio.training.recipe import Objective
+from sio.training.terms import Objective
 
 
 class Batch:
@@ -62,7 +62,7 @@ class Batch:
 
     def _references(self) -> Iterator[Tensor]:
         """The reference's hidden states for each micro-batch; none if no term reads them."""
-        if not self.objective.needs_reference:
+        if not self.objective.needs("reference"):
             return
         if self._reference is not None:
             yield from (hidden.to(self.policy.device) for hidden in self._reference)

@@ -12,21 +12,20 @@ from typing import Any
 
 import torch
 
-from sio.backends import Sampler
-from sio.model.policy import Policy
+from sio.backends.local import LocalModel
+from sio.folders.run import Underway, describe
 from sio.support import processes
 from sio.support.errors import UserError
 from sio.support.interrupts import Interrupts
 from sio.support.progress import bar, log
 from sio.support.seeds import rng_of
 from sio.training.batch import Batch
-from sio.training.folder import RunFolder
+from sio.training.checkpoints import RunWriter, gather_groups, own_groups
 from sio.training.groups import TrainingGroup
 from sio.training.rollout import Replay, Roller
 from sio.training.schedule import Schedule, learning_rate
-from sio.training.state import Underway, gather_groups
 from sio.training.trackers import Track
-from sio.training.validation import Validator, describe
+from sio.training.validation import Validator
 
 SECONDS_BETWEEN_SAVES = 300
 """Within an iteration. The end of one is always saved."""
@@ -35,18 +34,17 @@ SECONDS_BETWEEN_SAVES = 300
 class Trainer:
     def __init__(
         self,
-        policy: Policy,
-        sampler: Sampler,
+        model: LocalModel,
         schedule: Schedule,
         validator: Validator,
-        folder: RunFolder,
+        folder: RunWriter,
         track: Track,
     ) -> None:
-        self.policy, self.sampler, self.folder, self.track = policy, sampler, folder, track
+        self.policy, self.sampler, self.folder, self.track = model.policy, model.sampler, folder, track
         self.recipe, self.schedule, self.validator = schedule.recipe, schedule, validator
-        self.parameters = list(policy.trainable().values())
+        self.parameters = list(self.policy.trainable().values())
         self.optimizer = torch.optim.AdamW(self.parameters, weight_decay=self.recipe.optimizer.weight_decay)
-        self.state = folder.load_state(policy, self.optimizer)
+        self.state = folder.load_state(self.policy, self.optimizer)
         self.steps = len(schedule.batches(0)) * self.recipe.optimizer.epochs
         """In each iteration."""
         self.state.steps = max(self.state.steps, self.state.iteration * self.steps)  # not always stored
@@ -72,7 +70,7 @@ class Trainer:
             while state.iteration < iterations:
                 started = time.monotonic()
                 underway = state.underway or self._roll_out()
-                groups = underway.own_groups()
+                groups = own_groups(underway.groups)
                 for batch in self._epochs(groups, underway.steps_taken):
                     self._save(if_due=True)
                     line = self._backward(batch)
@@ -124,7 +122,8 @@ class Trainer:
             log.warning("Skipped a step: all its responses were cut off. Raise rollout.max_new_tokens.")
             return None
         own = batch.backward(scale=1 / groups)
-        if not self.recipe.objective.sft:
+        if not self.recipe.objective.needs("gold"):
+            own.update(off_label=0, calibrated_di=0)  # in the log of every such run
             own.update({"reward": sum((g.shares() @ g.rewards).item() for g in batch.groups) / groups})
         if self.recipe.rollout.variants == 1:
             own.pop("si", None)  # zero by definition, which would read as perfect consistency
@@ -149,13 +148,13 @@ class Trainer:
         due = state.iteration % self.recipe.validation.every == 0 or state.iteration == iterations
         if not due or any(result["iteration"] == state.iteration for result in state.validations):
             return
-        result = self.validator(self.policy, self.sampler, state.iteration, state.validation_texts)
+        result = self.validator(state.iteration, state.validation_texts)
         log.info("Validation after %d iterations: %s", state.iteration, describe(result))
         if state.iteration:
-            results = [*state.validations, {"event": "validation", **result}]
+            results = [*state.validations, result]
             processes.on_main(lambda: self.folder.save_checkpoint(self.policy, results, iterations))
         with self.interrupts.held():
-            self._log("validation", **result)
+            self._log(**result)
         self._save()
 
     def _save(self, if_due: bool = False) -> None:

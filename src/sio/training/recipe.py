@@ -1,18 +1,17 @@
 """Every setting of a run. The values here are the recipe `sio`'s, for a choice task with labels."""
 
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from sio.backends.local import Sampling
 from sio.data.task import Task, anchored, task_fields
-from sio.evaluation.protocol import Protocol
-from sio.model.settings import Adapter, Dtype, Memory
+from sio.folders.evaluation import Protocol
+from sio.model.settings import Adapter, Dtype, Memory, Sampling
 from sio.support.errors import UserError
 from sio.support.functions import Function, beside
 from sio.support.settings import Settings, find_toml, merge, read_toml
+from sio.training.terms import CalibratedDi, FineTuning, Gspo, Objective, OwnLoss, SelfInconsistency
 
 _SHIPPED = Path(__file__).parent / "recipes"
 
@@ -48,49 +47,6 @@ class Rollout(Settings):
         if not 0 < self.temperatures[0] <= self.temperatures[1]:
             raise ValueError("temperatures must be [low, high], above zero")
         return self
-
-
-class Objective(Settings):
-    """gspo GSPO(posterior) + di DI(prior, reference) + si SI(posterior) + l2 ||z_v||^2."""
-
-    gspo: float = Field(1.0, ge=0)
-    di: float = Field(0.1, ge=0)
-    si: float = Field(3.0, ge=0)
-    l2: float = Field(5e-6, ge=0)
-    sft: float = Field(0.0, ge=0)
-    """The weight on the gold response's cross-entropy, in place of GSPO. Nothing is then sampled."""
-    worst_order: bool = False
-    """Take `sft` under the variant where it is highest, and not the mean over variants."""
-    off_label: float = Field(0.1, ge=0)
-    """In a choice task, the weight on -log P(any label)."""
-    calibrated_di: float = Field(0.0, ge=0)
-    """In a choice task, the weight on DI over the labels, against the reference less its lean to a label."""
-    forward_kl: bool = False
-    """`calibrated_di` is KL(mixture || policy), and not the reverse."""
-    sharpen: float = Field(1.0, gt=0)
-    """The power that `calibrated_di`'s mixture is raised to."""
-    moving_reference: bool = False
-    """`calibrated_di`'s reference is the policy at each rollout, and not the base model."""
-    token_loss: Function | None = None
-    """One more loss, with a value for each response token."""
-    extra: float = Field(1.0, ge=0)
-    """Its weight."""
-    weights: Literal["uniform", "reward_aligned"] = "uniform"
-    """The variants' weights in DI."""
-    clip_low: float = Field(0.2, gt=0, lt=1)
-    clip_high: float = Field(0.2, gt=0)
-
-    @property
-    def needs_reference(self) -> bool:
-        return bool(self.di or self.token_loss)
-
-    def total(self, terms: Mapping[str, Any]) -> Any:
-        """The weighted sum of those terms that are present."""
-        return sum(
-            getattr(self, name) * terms[name]
-            for name in ("gspo", "sft", "di", "si", "l2", "off_label", "calibrated_di", "extra")
-            if name in terms
-        )
 
 
 class Optimizer(Settings):
@@ -138,21 +94,20 @@ class Recipe(Settings):
     @property
     def functions(self) -> list[str]:
         """The user's own, those of the tasks apart."""
-        return [*self.rollout.rewards, *filter(None, [self.objective.token_loss])]
+        return [*self.rollout.rewards, *filter(None, [self.objective[OwnLoss].token_loss])]
 
     @model_validator(mode="after")
     def _coherent(self) -> Self:
         objective = self.objective
-        others = (objective.sft, objective.calibrated_di, objective.token_loss)
-        if not any((objective.gspo, objective.di, objective.si, *others)):
+        if not any(term.on and not term.auxiliary for term in objective.terms):
             raise ValueError("With gspo, di and si all zero, there is nothing to train")
-        if objective.sft and (objective.gspo or objective.calibrated_di):
+        if objective[FineTuning].on and (objective[Gspo].on or objective[CalibratedDi].on):
             raise ValueError("objective.sft takes the place of gspo and calibrated_di: set those to 0")
-        if objective.sft and not self.use_labels:
+        if objective.needs("gold") and not self.use_labels:
             raise ValueError("objective.sft trains on the targets, so it cannot go with --no-labels")
-        if objective.si and self.rollout.variants < 2:
+        if objective[SelfInconsistency].on and self.rollout.variants < 2:
             raise ValueError("objective.si compares variants, so rollout.variants must be 2 or more")
-        if objective.calibrated_di and min(self.rollout.questions, self.rollout.questions_per_draw) < 2:
+        if objective[CalibratedDi].on and min(self.rollout.questions, self.rollout.questions_per_draw) < 2:
             raise ValueError("calibrated_di needs rollout.questions and questions_per_draw of 2 or more")
         return self
 

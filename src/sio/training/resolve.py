@@ -1,7 +1,7 @@
 """From a recipe, flags and data to the full settings of a run."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,42 +11,36 @@ from sio.data.task import Task, build_task
 from sio.prompts.question import Question, sample
 from sio.support.errors import UserError
 from sio.support.progress import log
-from sio.support.settings import given, merge, nested, read_toml
-from sio.training.recipe import Objective, Recipe, read_recipe, shipped
+from sio.support.settings import merge, nested, read_toml
+from sio.training.recipe import Recipe, read_recipe, shipped
+from sio.training.terms import CalibratedDi, FineTuning, Gspo, Objective
 
 _DEFAULTS = Path(__file__).parent / "defaults"
 _REWARDS = {"rewards", "accuracy_reward", "format_reward", "gold_share"}
 _ONLY_THE_PAPERS = {"gspo", "di", "weights", "clip_low", "clip_high", *_REWARDS}
-_OPTIONS_OF = {"sft": ("worst_order",), "calibrated_di": ("moving_reference", "forward_kl", "sharpen")}
 
 
 def resolve(
     name: str | Path | None,
-    flags: Mapping[str, Any],
     task: str | Path | Task | None,
-    task_flags: Mapping[str, Any],
-    settings: Mapping[str, Any],
+    task_flags: Task,
+    *overriding: Mapping[str, object],
 ) -> tuple[Recipe, list[TaskData]]:
-    """Each layer overrides the last: the defaults for this kind of task, the recipe, flags, `--set`."""
-    overrides = merge(nested(given(**flags)), nested(settings))
+    """Layer over layer: the defaults for the kind of task, the recipe, then `overriding`, by dotted key."""
+    overrides = merge(*map(nested, overriding))
     chosen = merge({} if name is None else read_recipe(name), overrides)
     chosen.pop("reproduce", None)
     if "model" not in chosen:
         raise UserError("Say which model to train: --model NAME.")
     listed = [Task.parse(entry) for entry in chosen.get("tasks", [])]
-    if task is None and len(listed) > 1 and task_flags.get("data") is not None:
+    if task is None and len(listed) > 1 and task_flags.data is not None:
         raise UserError("The recipe has several tasks, so --data is ambiguous. Pick one with --task.")
     bases = listed if task is None and listed else [task]
-    chosen["tasks"] = [build_task(base, Task.of(**task_flags)) for base in bases]
+    chosen["tasks"] = [build_task(base, task_flags) for base in bases]
     checked = Recipe.parse(chosen)  # refuses a mistyped key before any data is read
 
     loaded = load_tasks(checked.tasks)
-    kinds = {data.task.kind for data in loaded}
-    applies = {
-        "choice-no-labels": "choice" in kinds and not checked.use_labels,
-        "generation": "generation" in kinds,
-    }
-    defaults = [read_toml(_DEFAULTS / f"{layer}.toml") for layer, wanted in applies.items() if wanted]
+    defaults = default_layers({data.task.kind for data in loaded}, checked.use_labels)
     if name is None:
         name = _default_recipe(overrides, loaded, checked.use_labels)
         log.info("Recipe: %s.", name)
@@ -55,10 +49,10 @@ def resolve(
 
     if not recipe.use_labels:
         recipe = recipe.replace(objective={"gspo": 0.0})
-    if recipe.rollout.rewards and not recipe.objective.gspo:
+    if recipe.rollout.rewards and not recipe.objective[Gspo].on:
         raise UserError("rollout.rewards would have no effect: GSPO is off under --no-labels or gspo = 0.")
     _refuse_idle_options(checked.objective, recipe.objective)
-    if not (recipe.objective.gspo or recipe.objective.sft):
+    if not (recipe.objective[Gspo].on or recipe.objective.needs("gold")):
         # Without a reward nothing anchors z_v, and it would reach SI = 0 by always giving one answer.
         recipe = recipe.replace(adapter={"value_head": False})
     loaded = [_select(data, recipe) for data in loaded]
@@ -66,6 +60,11 @@ def resolve(
         one_pass = math.ceil(max(len(data.train) for data in loaded) / recipe.rollout.questions)
         recipe = recipe.replace(rollout={"iterations": min(recipe.rollout.iterations, one_pass)})
     return recipe, loaded
+
+
+def default_layers(kinds: Collection[str | None], use_labels: bool) -> list[dict[str, Any]]:
+    applies = {"choice-no-labels": "choice" in kinds and not use_labels, "generation": "generation" in kinds}
+    return [read_toml(_DEFAULTS / f"{layer}.toml") for layer, wanted in applies.items() if wanted]
 
 
 def _default_recipe(overrides: Mapping[str, Any], loaded: Sequence[TaskData], use_labels: bool) -> str:
@@ -79,10 +78,12 @@ def _default_recipe(overrides: Mapping[str, Any], loaded: Sequence[TaskData], us
 
 
 def _refuse_idle_options(asked: Objective, resolved: Objective) -> None:
-    for term, options in _OPTIONS_OF.items():
-        for option in options:
-            if getattr(asked, option) != getattr(Objective(), option) and not getattr(resolved, term):
-                raise UserError(f"objective.{option} would have no effect: objective.{term} is 0.")
+    for kind in (FineTuning, CalibratedDi):
+        for option in asked[kind].model_dump(exclude_defaults=True, exclude={"weight"}):
+            if not resolved[kind].on:
+                raise UserError(
+                    f"objective.{option} would have no effect: objective.{asked[kind].name} is 0."
+                )
 
 
 def _select(data: TaskData, recipe: Recipe) -> TaskData:

@@ -9,16 +9,15 @@ import numpy as np
 from transformers import TrainerState
 
 from sio.answers.rules import Grade
-from sio.backends import Request, Response, Sampler
-from sio.evaluation.protocol import grade_text
-from sio.model.codec import Codec, Item
+from sio.backends.sampling import Request, Response, Sampler
+from sio.evaluation.examiner import grade
+from sio.model.codec import Codec, Problem
 from sio.model.packed.forest import Ids
 from sio.model.policy import Policy
 from sio.prompts.question import Question
 from sio.support import functions, processes
 from sio.support.errors import UserError
 from sio.support.seeds import seed_of
-from sio.training.calibration import calibrated_references
 from sio.training.groups import ChoiceGroup, GoldGroup, SampledGroup, TrainingGroup
 from sio.training.recipe import Recipe
 
@@ -55,25 +54,28 @@ class Roller:
         self.counts: Counter[str] = Counter()
         self._correct: list[tuple[int, str, Ids]] = []
 
-    def roll_out(self, batches: Sequence[Sequence[Item]]) -> list[list[TrainingGroup]]:
+    def roll_out(self, batches: Sequence[Sequence[Problem]]) -> list[list[TrainingGroup]]:
         """This process's groups for each batch, less those left with no response. No group is ever split."""
         own = [
-            (number, position, item)
+            (number, number * len(batches[0]) + position, problem)
             for number, batch in enumerate(batches)
-            for position, item in processes.shard(list(enumerate(batch)))
+            for position, problem in processes.shard(list(enumerate(batch)))
         ]
-        if self.recipe.objective.sft:
-            return [
-                [_gold_group(item) for at, _, item in own if at == number] for number in range(len(batches))
-            ]
-        items = [item for *_, item in own]
-        drawn = self._sample(items)
-        choices = iter(self._choice_groups([item for index, item in enumerate(items) if index not in drawn]))
+        objective, problems = self.recipe.objective, [problem for *_, problem in own]
+        drawn = {} if objective.needs("gold") else self._sample(problems)
+        budget = self.recipe.memory.batch_tokens
+        targets = {
+            term.name: term.prepare(self.policy, problems, budget) for term in objective.terms if term.on
+        }
         groups: list[list[TrainingGroup]] = [[] for _ in batches]
-        for index, (number, position, item) in enumerate(own):
-            if index not in drawn:
-                groups[number].append(next(choices))
-            elif group := self._sampled_group(item, drawn[index], number * len(batches[0]) + position):
+        for index, (number, place, problem) in enumerate(own):
+            group = (
+                self._sampled_group(problem, drawn[index], place) if index in drawn else self._known(problem)
+            )
+            if group is not None:
+                group.targets = {
+                    name: t for name, prepared in targets.items() if (t := prepared[index]) is not None
+                }
                 groups[number].append(group)
         for _, key, response in sorted(processes.gather(self._correct), key=lambda found: found[0]):
             self.replay.add(key, response)
@@ -87,56 +89,53 @@ class Roller:
         names = ("accuracy_reward", "format_reward", "discarded", "checker_failed")
         return {name: counts[name] / counts["sampled"] for name in names}
 
-    def _sample(self, items: Sequence[Item]) -> dict[int, list[list[Response]]]:
-        """For each item of a generation task, by its index: the responses under each variant."""
+    def _sample(self, problems: Sequence[Problem]) -> dict[int, list[list[Response]]]:
+        """For each problem of a generation task, by its index: the responses under each variant."""
         by_codec: dict[Codec, list[int]] = {}
-        for index, item in enumerate(items):
-            if item.codec.data.task.kind == "generation":
-                by_codec.setdefault(item.codec, []).append(index)
+        for index, problem in enumerate(problems):
+            if problem.codec.data.task.kind == "generation":
+                by_codec.setdefault(problem.codec, []).append(index)
         drawn: dict[int, list[list[Response]]] = {}
         for codec, indices in by_codec.items():
-            requests = [request for index in indices for request in self._requests(items[index])]
+            requests = [request for index in indices for request in self._requests(problems[index])]
             responses = iter(self.sampler.sample(requests, codec, self.settings.max_new_tokens))
-            drawn |= {index: [next(responses) for _ in items[index].variants] for index in indices}
+            drawn |= {index: [next(responses) for _ in problems[index].prompts] for index in indices}
         return drawn
 
-    def _requests(self, item: Item) -> list[Request]:
-        key, samples = item.question.key, range(self.settings.samples)
+    def _requests(self, problem: Problem) -> list[Request]:
+        key, samples = problem.question.key, range(self.settings.samples)
         return [
             Request(
-                variant.ids, self.temperatures, [seed_of("rollout", self.seed, key, j, i) for i in samples]
+                prompt.ids, self.temperatures, [seed_of("rollout", self.seed, key, j, i) for i in samples]
             )
-            for j, variant in enumerate(item.variants)
+            for j, prompt in enumerate(problem.prompts)
         ]
 
-    def _choice_groups(self, items: Sequence[Item]) -> list[ChoiceGroup]:
-        groups = [self._choice_group(item) for item in items]
-        if self.recipe.objective.calibrated_di:
-            references = calibrated_references(
-                self.policy, items, self.recipe.memory.batch_tokens, self.recipe.objective.moving_reference
-            )
-            for group, reference in zip(groups, references, strict=True):
-                group.calibrated_reference = reference
-        return groups
-
-    def _choice_group(self, item: Item) -> ChoiceGroup:
-        labels, target = item.codec.data.rule_for(item.question).labels, item.question.target
-        extra = users_rewards(self.settings.rewards, item, item.labels, [0] * len(labels), self.progress)
+    def _known(self, problem: Problem) -> TrainingGroup:
+        """The group of a problem whose responses need no sampling."""
+        if self.recipe.objective.needs("gold"):
+            return GoldGroup(problem.ids, problem.gold())
+        labels, target = problem.codec.data.rule_for(problem.question).labels, problem.question.target
+        extra = users_rewards(
+            self.settings.rewards, problem, problem.labels, [0] * len(labels), self.progress
+        )
         rewards = [
             self.settings.accuracy_reward * (label == target) + more
             for label, more in zip(labels, extra, strict=True)
         ]
         gold = None if target is None else labels.index(target)
-        return ChoiceGroup(
-            [v.ids for v in item.variants], item.labels, gold, self.settings.gold_share, rewards
-        )
+        return ChoiceGroup(problem.ids, problem.labels, gold, self.settings.gold_share, rewards)
 
-    def _sampled_group(self, item: Item, drawn: list[list[Response]], place: int) -> SampledGroup | None:
-        codec, question, variants = item.codec, item.question, item.variants
+    def _sampled_group(
+        self, problem: Problem, drawn: list[list[Response]], place: int
+    ) -> SampledGroup | None:
+        codec, question, prompts = problem.codec, problem.question, problem.prompts
         members: list[tuple[Ids, float, int, float]] = []
         for under, responses in enumerate(drawn):
             for response, temperature in zip(responses, self.temperatures, strict=True):
-                graded = grade_text(codec.data, question, codec.decode(response.ids), response.finished)
+                graded = grade(
+                    codec.data, prompts[under].variant, codec.decode(response.ids), response.finished
+                )
                 self.counts.update(
                     sampled=1,
                     discarded=not response.finished,
@@ -149,39 +148,35 @@ class Roller:
                 if graded.correct:
                     self._correct.append((place, question.key, response.ids))
         for turn, ids in enumerate(self.replay.responses(codec, question, self.settings.max_new_tokens)):
-            graded = grade_text(codec.data, question, codec.decode(ids), finished=True)
+            graded = grade(codec.data, prompts[0].variant, codec.decode(ids), finished=True)
             if graded.correct:  # a gold solution is not, where the task asks for a thought before it
                 # The first variant rotates with the question, so a lone gold does not always go to one.
-                members.append((ids, self._reward(graded), (place + turn) % len(variants), 1.0))
+                members.append((ids, self._reward(graded), (place + turn) % len(prompts), 1.0))
         if not members:
             return None
         kept, earned, drawn_under, temperatures = zip(*members, strict=True)
-        extra = users_rewards(self.settings.rewards, item, kept, drawn_under, self.progress)
+        extra = users_rewards(self.settings.rewards, problem, kept, drawn_under, self.progress)
         rewards = [own + more for own, more in zip(earned, extra, strict=True)]
-        return SampledGroup([variant.ids for variant in variants], kept, rewards, drawn_under, temperatures)
+        return SampledGroup(problem.ids, kept, rewards, drawn_under, temperatures)
 
     def _reward(self, graded: Grade) -> float:
         return self.settings.accuracy_reward * graded.correct + self.settings.format_reward * graded.formatted
 
 
-def _gold_group(item: Item) -> GoldGroup:
-    return GoldGroup([variant.ids for variant in item.variants], item.gold())
-
-
 def users_rewards(
     names: Sequence[str],
-    item: Item,
+    problem: Problem,
     responses: Sequence[Ids],
     drawn_under: Sequence[int],
     state: TrainerState,
 ) -> list[float]:
     """For each response of one question, the sum of the functions' values. None counts as nothing."""
-    totals, codec, question = [0.0] * len(responses), item.codec, item.question
+    totals, codec, question = [0.0] * len(responses), problem.codec, problem.question
     for name in names:
-        variants, texts = [item.variants[index] for index in drawn_under], map(codec.decode, responses)
+        prompts, texts = [problem.prompts[index] for index in drawn_under], map(codec.decode, responses)
         columns = {"target": question.target, **question.row}
         arguments: dict[str, Any] = {column: [cell] * len(responses) for column, cell in columns.items()} | {
-            "prompts": [variant.variant.messages() if codec.chat else variant.text for variant in variants],
+            "prompts": [prompt.variant.messages() if codec.chat else prompt.text for prompt in prompts],
             "completions": [[{"role": "assistant", "content": t}] if codec.chat else t for t in texts],
             "completion_ids": list(map(list, responses)),
             "trainer_state": state,

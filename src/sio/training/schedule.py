@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from sio.model.codec import Codec, Item
+from sio.model.codec import Codec, Problem
 from sio.prompts.question import Question, sample
 from sio.training.recipe import Optimizer, Recipe
 
@@ -13,16 +13,16 @@ class Schedule:
         self.recipe, self.codecs = recipe, codecs
         self._passes: dict[Codec, tuple[int, list[Question]]] = {}
 
-    def batches(self, iteration: int) -> list[list[Item]]:
+    def batches(self, iteration: int) -> list[list[Problem]]:
         """The iteration's questions, step by step. Tasks take turns, a draw of demonstrations at a time."""
         rollout, size = self.recipe.rollout, self.recipe.optimizer.groups
-        items = []
+        problems = []
         for first in range(0, rollout.questions, rollout.questions_per_draw):
             for codec in self.codecs:
                 draw = ("train", self.recipe.seed, iteration, first, codec.data.task.name)
                 for question in self._questions(codec, iteration)[first : first + rollout.questions_per_draw]:
-                    items.append(codec.item(question, rollout.variants, rollout.max_new_tokens, *draw))
-        return [items[start : start + size] for start in range(0, len(items), size)]
+                    problems.append(codec.problem(question, rollout.variants, rollout.max_new_tokens, *draw))
+        return [problems[start : start + size] for start in range(0, len(problems), size)]
 
     def _questions(self, codec: Codec, iteration: int) -> list[Question]:
         """The next questions of an endless series of shuffled passes over the training split."""

@@ -2,76 +2,61 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
-from sio.backends import Sampler
-from sio.evaluation.examiner import Examiner, response_ids
-from sio.evaluation.intervals import estimate_all
+from sio.backends.local import LocalBackend, LocalModel
+from sio.evaluation.examiner import Case, Examiner
+from sio.evaluation.intervals import standard_error
+from sio.evaluation.metrics import METRICS
 from sio.evaluation.warnings import collapsed
 from sio.folders.records import Record
-from sio.model.codec import Codec, Item
+from sio.folders.run import Validated
+from sio.model.codec import Codec
 from sio.model.packed.forest import Ids
-from sio.model.policy import Policy
 from sio.training.recipe import Recipe
-
-Result = dict[str, Any]
-"""One validation: `iteration`, `questions`, `collapsed`, each metric's value, and the same under `tasks`."""
 
 
 class Validator:
-    def __init__(self, recipe: Recipe, codecs: Sequence[Codec]) -> None:
-        self.recipe = recipe
-        self.items = {codec: self._items(codec) for codec in codecs}
+    def __init__(self, recipe: Recipe, model: LocalModel, codecs: Sequence[Codec]) -> None:
+        self.exams: list[tuple[Examiner, list[Case]]] = []
+        for codec in codecs:
+            examiner = Examiner(LocalBackend(model, codec), codec.data, recipe.validation, recipe.seed)
+            task, cases = codec.data.task, []
+            for index, question in enumerate(codec.data.validation):
+                draw = index // recipe.rollout.questions_per_draw
+                cluster = f"{task.name} {draw}" if task.shots and not task.demos else None
+                cases.append(examiner.case(question, "validation", recipe.seed, draw, cluster=cluster))
+            self.exams.append((examiner, cases))
 
-    def __call__(
-        self, policy: Policy, sampler: Sampler, iteration: int, texts: dict[str, list[Ids]]
-    ) -> Result:
+    def __call__(self, iteration: int, texts: dict[str, list[Ids]]) -> Validated:
         """The first call leaves the base model's responses in `texts`. Later calls take Self-Inconsistency on
         those, so that it moves with the model and not with the luck of the draw."""
         by_task: dict[str | None, list[Record]] = {}
-        for codec, items in self.items.items():
-            examiner = Examiner(
-                policy, sampler, codec, self.recipe.validation, self.recipe.memory, self.recipe.seed
-            )
-            batches = examiner.measure(items, "Validating", texts if iteration else None)
-            records = by_task[codec.data.task.name] = [record for batch in batches for record in batch]
+        for examiner, cases in self.exams:
+            batches = examiner.measure(cases, "Validating", texts if iteration else None)
+            records = by_task[examiner.data.task.name] = [record for batch in batches for record in batch]
             if not iteration:
-                texts |= {
-                    i.question.key: response_ids(r.variants) for i, r in zip(items, records, strict=True)
-                }
+                texts |= {c.question.key: r.response_ids for c, r in zip(cases, records, strict=True)}
         tasks = {name: _summarise(records) for name, records in by_task.items()}
         overall = _summarise([record for records in by_task.values() for record in records])
         overall["collapsed"] = any(task["collapsed"] for task in tasks.values())
-        return {"iteration": iteration, **overall, **({"tasks": tasks} if len(tasks) > 1 else {})}
-
-    def _items(self, codec: Codec) -> list[Item]:
-        protocol, per_draw = self.recipe.validation, self.recipe.rollout.questions_per_draw
-        return [
-            codec.item(
-                q,
-                protocol.variants,
-                protocol.max_new_tokens,
-                "validation",
-                self.recipe.seed,
-                index // per_draw,
-            )
-            for index, q in enumerate(codec.data.validation)
-        ]
+        overall |= {"tasks": tasks} if len(tasks) > 1 else {}
+        return cast(Validated, {"event": "validation", "iteration": iteration, **overall})
 
 
-def best(results: Sequence[Result]) -> Result:
+def best(results: Sequence[Validated]) -> Validated:
     """The most self-consistent trained checkpoint, among those that have not collapsed and whose accuracy is
     within a standard error of the highest. Without labels, the last that has not collapsed."""
     trained = [result for result in results if result["iteration"]]
     candidates = [result for result in trained if not result["collapsed"]] or trained
     if candidates[0]["accuracy"] is None:
-        return candidates[-1]  # with no accuracy to check it, a lower score may only be a stronger lean
-    top = max(candidates, key=lambda result: result["accuracy"])
-    candidates = [result for result in candidates if result["accuracy"] >= top["accuracy"] - _error(top)]
+        return candidates[-1]  # with no accuracy to check it, a lower score may only be a stronger label bias
+    top = max(candidates, key=lambda result: result["accuracy"] or 0)
+    candidates = [result for result in candidates if (result["accuracy"] or 0) >= _lower_end(top)]
     return min(candidates, key=lambda result: result["self_inconsistency"])
 
 
-def regressions(base: Result, chosen: Result) -> list[str]:
+def regressions(base: Validated, chosen: Validated) -> list[str]:
     """How the kept checkpoint is worse than the base model."""
     warnings = []
     if chosen["collapsed"]:
@@ -80,7 +65,7 @@ def regressions(base: Result, chosen: Result) -> list[str]:
             f"prompts (the base model: {base['top_answer_share']:.0%}). "
             "Lower optimizer.learning_rate or objective.si, or in a generation task raise objective.di."
         )
-    if base["accuracy"] is not None and chosen["accuracy"] < base["accuracy"] - _error(base):
+    if chosen["accuracy"] is not None and chosen["accuracy"] < _lower_end(base):
         warnings.append(f"Validation accuracy fell from {base['accuracy']:.3f} to {chosen['accuracy']:.3f}.")
     if chosen["self_inconsistency"] >= base["self_inconsistency"]:
         warnings.append(
@@ -90,19 +75,18 @@ def regressions(base: Result, chosen: Result) -> list[str]:
     return warnings
 
 
-def describe(result: Result) -> str:
-    accuracy = "unknown" if result["accuracy"] is None else f"{result['accuracy']:.3f}"
-    return (
-        f"accuracy {accuracy}, flip rate {result['flip_rate']:.3f}, "
-        f"Self-Inconsistency {result['self_inconsistency']:.3g}, "
-        f"top answer's share {result['top_answer_share']:.2f}"
-    )
-
-
-def _summarise(records: Sequence[Record]) -> Result:
-    values = {name: estimate.value for name, estimate in estimate_all(records).items()}
+def _summarise(records: Sequence[Record]) -> dict[str, Any]:
+    values = {name: metric.mean(records) for name, metric in METRICS.items()}
+    if values["accuracy"] is not None:
+        values["accuracy_error"] = standard_error(
+            METRICS["accuracy"].values(records), [r.cluster for r in records]
+        )
     return {"questions": len(records), "collapsed": collapsed(records), **values}
 
 
-def _error(result: Result) -> float:
-    return math.sqrt(result["accuracy"] * (1 - result["accuracy"]) / result["questions"])
+def _lower_end(result: Validated) -> float:
+    """Its accuracy less a standard error: of questions, or of their draws if that is larger."""
+    accuracy = result["accuracy"] or 0
+    return accuracy - max(
+        math.sqrt(accuracy * (1 - accuracy) / result["questions"]), result.get("accuracy_error", 0)
+    )

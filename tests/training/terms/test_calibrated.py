@@ -5,35 +5,31 @@ from sio import Task
 from sio.data.dataset import load_task
 from sio.model.codec import Codec
 from sio.model.source import Source
-from sio.training.calibration import calibrate, calibrated_references
+from sio.training.terms.calibrated import CalibratedDi, calibrate
 
 import tiny
 from oracle import Oracle
 
 
-def test_a_lean_that_hides_every_answer_is_taken_out():
+def test_a_label_bias_that_hides_every_answer_is_taken_out():
     signal = torch.tensor([[0.0, 1], [1, 0], [0, 1], [1, 0]])
     leans = torch.tensor([[9.0, 0], [3, 0]])
     peers = (signal[:, None] + leans).log_softmax(-1)
     assert peers.argmax(-1).unique().tolist() == [0]
     for own, expected in zip(peers, signal.log_softmax(-1), strict=True):
-        torch.testing.assert_close(calibrate(own, peers, torch.ones(2)), expected.expand(2, 2))
-    assert calibrate(peers[0], peers[:1], torch.tensor([1.0, 3])).exp()[0].tolist() == pytest.approx(
-        [0.25, 0.75]
-    )
+        torch.testing.assert_close(calibrate(own, peers, [1, 1]), expected.expand(2, 2))
+    assert calibrate(peers[0], peers[:1], [1, 3]).exp()[0].tolist() == pytest.approx([0.25, 0.75])
 
 
 @pytest.mark.parametrize("moving", [False, True])
 def test_references_come_from_the_base_model_or_the_policy_one_draw_at_a_time(base, reviews, moving):
     codec, trained = Codec(Source(base), load_task(Task(data=reviews, shots=2))), tiny.policy("llama")
-    items = [codec.item(question, 2, 1, index // 2) for index, question in enumerate(codec.data.train[:4])]
+    items = [codec.problem(question, 2, 1, index // 2) for index, question in enumerate(codec.data.train[:4])]
     oracle = Oracle("llama", trained if moving else tiny.Policy(tiny.model("llama")))
-    scores = torch.stack(
-        [oracle.label_log_probs([v.ids for v in item.variants], codec.labels) for item in items]
-    )
+    scores = torch.stack([oracle.label_log_probs(item.ids, codec.labels) for item in items])
     counts = torch.tensor(
         [1.0 + sum(q.target == label for q in codec.data.demonstration) for label in ("bad", "good")]
     )
-    for index, got in enumerate(calibrated_references(trained, items, 10_000, moving)):
+    for index, got in enumerate(CalibratedDi(moving_reference=moving).prepare(trained, items, 10_000)):
         expected = scores[index] - scores[index // 2 * 2 :][:2].mean(0) + counts.log()
         torch.testing.assert_close(got, expected.log_softmax(-1), atol=1e-4, rtol=0)

@@ -1,0 +1,122 @@
+"""Saving a run as it goes, and picking it up again."""
+
+import json
+from collections.abc import Sequence
+
+import torch
+
+from sio.folders import REPORT, claim_folder
+from sio.folders.run import (
+    LOG,
+    MANIFEST,
+    STATE,
+    SUMMARY,
+    Manifest,
+    Run,
+    State,
+    StoredGroup,
+    Summary,
+    Validated,
+    read_tensors,
+    write_tensors,
+)
+from sio.model.policy import Policy
+from sio.support import processes
+from sio.support.errors import UserError
+from sio.support.files import append_jsonl, write_jsonl
+from sio.support.settings import differences
+from sio.training.groups import TrainingGroup, restore_group
+from sio.training.recipe import Recipe
+from sio.training.validation import best, regressions
+
+
+class RunWriter(Run):
+    def check(self, manifest: Manifest) -> None:
+        """Refuses a folder that holds anything but this very run."""
+        if not self.exists():
+            claim_folder(self.folder)
+        elif changed := differences(_identity(self.manifest), _identity(manifest)):
+            raise UserError(f"{self.folder} holds another run: {changed}. Choose another --out.")
+
+    def begin(self, manifest: Manifest) -> None:
+        if not self.exists():
+            manifest.write(self.folder / MANIFEST)
+
+    def finished(self) -> bool:
+        """The report is written last."""
+        return (self.folder / REPORT).exists()
+
+    def log(self, line: dict[str, object]) -> None:
+        append_jsonl(self.folder / LOG, [line])
+
+    def rewind_log(self, state: State) -> None:
+        """Drops the lines written since the last save, as their steps will run again."""
+        write_jsonl(self.folder / LOG, state.log)
+
+    def save_checkpoint(self, policy: Policy, validations: Sequence[Validated], iterations: int) -> None:
+        base, chosen, completed = validations[0], best(validations), validations[-1]["iteration"]
+        write_tensors(self.checkpoint(completed), _weights(policy))
+        Summary(
+            iterations=iterations,
+            completed=completed,
+            best=chosen["iteration"],
+            before=base,
+            after=chosen,
+            warnings=regressions(base, chosen),
+        ).write(self.folder / SUMMARY)
+
+    def save_state(self, policy: Policy, optimizer: torch.optim.Optimizer, state: State) -> None:
+        """One file, replaced atomically, so its parts always belong together."""
+        tensors = {f"weights/{name}": tensor for name, tensor in _weights(policy).items()}
+        for name, parameter in policy.trainable().items():
+            tensors |= {
+                f"{moment}/{name}": value for moment, value in optimizer.state.get(parameter, {}).items()
+            }
+        tensors["state"] = torch.frombuffer(
+            bytearray(json.dumps(state.model_dump()).encode()), dtype=torch.uint8
+        )
+        write_tensors(self.folder / STATE, tensors)
+
+    def load_state(self, policy: Policy, optimizer: torch.optim.Optimizer) -> State:
+        if not (self.folder / STATE).exists():
+            return State()
+        advice = (
+            " The files in checkpoints/ still evaluate and export. Restore it, or train into another --out."
+        )
+        tensors = read_tensors(self.folder / STATE, advice)
+        state = State(**json.loads(tensors.pop("state").numpy().tobytes()))
+        by_name: dict[str, dict[str, torch.Tensor]] = {}
+        for key, tensor in tensors.items():
+            kind, _, name = key.partition("/")
+            by_name.setdefault(name, {})[kind] = tensor
+        policy.load({name: kinds.pop("weights") for name, kinds in by_name.items()})
+        moments = {index: by_name[name] for index, name in enumerate(policy.trainable()) if by_name[name]}
+        optimizer.load_state_dict(optimizer.state_dict() | {"state": moments})
+        return state
+
+
+def _weights(policy: Policy) -> dict[str, torch.Tensor]:
+    return {name: tensor.detach() for name, tensor in policy.trainable().items()}
+
+
+def _identity(manifest: Manifest) -> dict[str, object]:
+    # Parsed, so that settings added since the run began take their defaults.
+    recipe = Recipe.parse(manifest.recipe.model_dump()).model_dump(
+        mode="json", exclude={"memory", "sampler", "log_with"}
+    )
+    return recipe | manifest.model_dump(include={"data_fingerprints", "model_revision", "functions"})
+
+
+def gather_groups(batches: Sequence[Sequence[TrainingGroup]]) -> list[list[list[StoredGroup]]]:
+    return processes.gather([[[group.stored() for group in batch] for batch in batches]])
+
+
+def own_groups(stored: Sequence[Sequence[Sequence[StoredGroup]]]) -> list[list[TrainingGroup]]:
+    """This process's batches, as they were shared out; or anew, if the number of processes has changed."""
+    if len(stored) == processes.count():
+        (batches,) = processes.shard(stored)
+    else:
+        batches = [
+            processes.shard([group for own in batch for group in own]) for batch in zip(*stored, strict=True)
+        ]
+    return [list(map(restore_group, batch)) for batch in batches]
