@@ -2,12 +2,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-import sio
 from sio.answers import checker
-from sio.answers.rules import JsonRule, LabelRule, MathRule, Rule
-from sio.support.files import read_jsonl
-
-from conftest import write_rows
+from sio.answers.rules import RULES, THOUGHTS, JsonRule, LabelRule, MathRule, Rule
 
 MATH = MathRule()
 
@@ -37,6 +33,52 @@ def graded(response, gold):
         (r"\boxed{\sqrt{12}}", r"2\sqrt{3}"),
         (r"\boxed{x = 7}", "7"),
         (r"\boxed{\text{Evelyn}}", "Evelyn"),
+        ("The answer is 12 because every basket holds exactly three apples and there are four!", "12"),
+        ("The answer is 64, which is the sum.", "64"),
+        ("The answer is 64 (8 * 8 = 64).", "64"),
+        ("The answer is 64 - the sum of 60 and 4.", "64"),
+        ("The answer is 5. This answer is correct.", "5"),
+        ("The answer is 12, as each holds 3 or 4.", "12"),
+        ("The answer is 42!", "42"),
+        ("The answer is 12 for 3 baskets.", "12"),
+        (r"**Answer**: $\frac{3}{4}$ of the pie", "3/4"),
+        ("The answer is $5!$.", "120"),
+        ("The answer is **41**.", "41"),
+        ("The answer is __41__ apples.", "41"),
+        ("**The answer is 41**, since 40 + 1 = 41.", "41"),
+        ("The answer is `2*3`.", "6"),
+        ("**41**", "41"),
+        ("**Final Answer**: 41", "41"),
+        ("**Final Answer:**\n41", "41"),
+        ("### Final Answer\r\n\r\n$$\n\\frac{1}{2}\n$$", "0.5"),
+        ("**Answer:** Janet makes **$1,800** every day.", "1800"),
+        ("The answer to the question is \\(41\\) apples.", "41"),
+        ("<answer>41</answer>", "41"),
+        ("Final Answer: The final answer is $18$. I hope it is correct.", "18"),
+        ("So they need 8 plates. #### 8", "8"),
+        (r"\boxed{40\textnormal{ miles}}", "40"),
+        (r"\boxed{5\,\mathrm{m}}", "5"),
+        (r"\boxed{5cm}", "5"),
+        (r"\boxed{3rd}", "3"),
+        (r"\boxed{2\pi\text{ cm}}", r"2\pi"),
+        (r"\boxed{25^\circ\text{C}}", "25"),
+        (r"\boxed{5}", r"5 \text{ cm}"),
+        (r"\boxed{5 centimetres}", r"5 \text{ cm}"),
+        (r"\boxed{8 \text{ square inches}}", r"8 \mbox{ in}^2"),
+        (r"\boxed{60 mph}", "60 miles per hour"),
+        (r"\boxed{18 dollars a day}", "18 dollars"),
+        (r"\boxed{5 in total}", "5 cm"),
+        (r"\boxed{4:30 \text{ p.m.}}", "04:30 PM"),
+        (r"\boxed{1:15}", r"\frac{1}{15}"),
+        (r"\boxed{2:6}", "1:3"),
+        (r"\boxed{6, 9}", r"6 \text{ and } 9"),
+        (r"\boxed{100 \text{ and } 1}", r"\{1,100\}"),
+        (r"\boxed{-12, -2}", r"-2 \text{ or } -12"),
+        (r"\boxed{3 xy}", "3yx"),
+        (r"\boxed{2^{-80}}", r"\frac{1}{2^{80}}"),
+        (r"\boxed{(0.1, 2)}", r"(\frac{1}{10}, 2)"),
+        (r"\boxed{\sqrt{3+2\sqrt2}}", r"1+\sqrt2"),
+        (r"\boxed{\begin{pmatrix}0.5\\1\end{pmatrix}}", r"\begin{pmatrix}1/2\\1\end{pmatrix}"),
     ],
 )
 def test_right_answers_share_the_golds_key(response, gold):
@@ -58,6 +100,38 @@ def test_right_answers_share_the_golds_key(response, gold):
         (r"\boxed{1,2}", "12"),
         (r"\boxed{1/0}", "1"),
         (r"<think>maybe \boxed{7}, but", "7"),
+        (r"\boxed{\frac{1}{2^{79}}}", r"\frac{1}{2^{80}}"),
+        (r"\boxed{\frac{1}{302!}}", r"\frac{1}{300!}"),
+        (r"\boxed{1.5 \times 10^{-30}}", r"2.5 \times 10^{-30}"),
+        (r"\boxed{(1, 2^{-79})}", "(1, 2^{-80})"),
+        (r"\boxed{\frac{x}{2^{79}}}", r"\frac{x}{2^{80}}"),
+        (r"\boxed{1 + 2^{-79}}", "1 + 2^{-80}"),
+        (r"\boxed{0.0}", r"\frac{\pi}{10^{30}}"),
+        (r"\boxed{1:15}", "2:30"),
+        (r"\boxed{12:06}", "2"),
+        (r"\boxed{4:30 am}", "4:30 pm"),
+        (r"\boxed{5 \text{ km}}", r"5 \text{ cm}"),
+        (r"\boxed{5 \text{ cm}}", r"5 \text{ cm}^2"),
+        (r"\boxed{5 \text{ m/s}}", r"5 \text{ m}"),
+        ("The answer is 5 hours.", "5 minutes"),
+        (r"\boxed{3 xy}", "3"),
+        (r"\boxed{3 abc}", "3"),
+        (r"\boxed{3t}", "3"),
+        (r"\boxed{3\mathrm{i}}", "3"),
+        (r"\boxed{4 ab}", "4 cd"),
+        (r"\boxed{2 and a half}", "2"),
+        (r"\boxed{5 squared}", "5"),
+        (r"\boxed{x<1 \text{ or } x>3}", r"x<1 \text{ and } x>3"),
+        ("The answer is 3 or 4, I am not sure.", "3"),
+        ("The answer is 3, or maybe 4.", "3"),
+        ("The answer is 3 (or 4).", "3"),
+        ("The answer is 3. It could also be 4.", "3"),
+        ("The answer is **3** or **4**.", "3"),
+        ("The answer is 3, 4, and 5.", "3"),
+        ("The answer is not 3.", "3"),
+        ("Answer: April 5", "Answer: March 5"),
+        ("The answer is less than 3.", "3"),
+        ("The answer is between 3 and 4.", "3"),
     ],
 )
 def test_wrong_answers(response, gold):
@@ -95,12 +169,73 @@ def test_the_other_rules():
     assert JsonRule().extract("{oops") is None
 
 
-def test_grade_writes_each_row_back(tmp_path):
-    rows = [
-        {"model": {"said": said}, "gold": "#### 7"} for said in ("A: 7", "A: 8", "no idea", r"\boxed{7.0}")
-    ]
-    result = sio.grade(
-        write_rows(tmp_path / "a.jsonl", rows), response="model.said", target="gold", out=tmp_path / "b"
+def test_a_unit_tells_answers_apart_only_when_it_is_the_mistake():
+    answers = [graded(rf"\boxed{{{said}}}", "5 cm").answer for said in ("6", "6 cm", "5 km")]
+    assert answers == ["6", "6", r"5\text{ km}"]
+    assert MATH.gold(r"21\text{ dogs}")[0] == "21"
+
+
+@pytest.mark.parametrize(
+    ("cell", "solution"),
+    [
+        (
+            "Worked answer: 1 + 2 = 3. The answer is 3.",
+            "Worked answer: 1 + 2 = 3.\nThe answer is \\boxed{3}.",
+        ),
+        ("One more.\nThus, the answer is **3**, as shown.", "One more.\nThe answer is \\boxed{3}."),
+        ("1 + 2 = 3. The answer is 3.", "The answer is \\boxed{3}."),  # as stored runs have it
+    ],
+)
+def test_worked_answers(cell, solution):
+    assert MATH.gold(cell) == ("3", solution)
+
+
+@pytest.mark.parametrize(("opener", "ender"), THOUGHTS)
+def test_only_what_follows_a_thought_is_graded(opener, ender):
+    assert Rule().grade(f"{opener}Rome?{ender}Paris", "paris").correct
+    assert Rule().grade(f"Rome?{ender}Paris", "paris", thinking=True).correct
+    assert Rule().grade(f"{opener}Paris", "paris").answer is None
+
+
+def test_channels_and_a_templates_own_ender():
+    thought = "<|channel|>analysis<|message|>Rome?<|end|><|start|>assistant"
+    rule = Rule()
+    assert rule.grade(f"{thought}<|channel|>final<|message|>Paris<|return|>", "paris").correct
+    rule.thought_ends = ("<channel>final<message>",)
+    assert rule.grade("Rome?<channel>final<message>Paris", "paris", thinking=True).correct
+    assert not Rule().grade("Rome?<channel>final<message>Paris", "paris", thinking=True).correct
+
+
+def test_an_accepted_answer_counts_as_the_target():
+    assert Rule().grade("NYC", "new york", accepted=["nyc"])[:2] == ("new york", True)
+    assert Rule().grade("Rome", "new york", accepted=["nyc"])[:2] == ("rome", False)
+    assert MATH.grade(r"\boxed{1+x}", "7", accepted=["x+1"])[:2] == ("7", True)
+
+
+def test_spans():
+    span = RULES["span"]()
+    assert span.grade("The  Eiffel Tower!", span.gold("eiffel tower")[0]) == (
+        "eiffel tower",
+        True,
+        True,
+        False,
+        1,
     )
-    assert (result.share_correct, result.unparsable) == (0.5, 1)
-    assert read_jsonl(tmp_path / "b")[1][1] == rows[1] | {"extracted": "8", "correct": False}
+    assert span.grade("a red red tower", "gate", accepted=["red tower of london"]).overlap == 4 / 7
+    assert [span.grade(text, "gate").overlap for text in ("", "<think>gate")] == [0, 0]
+    assert span.grade("gate", None).overlap is None and Rule().grade("gate", "gate").overlap is None
+    for bare in ("The", "A", "?"):
+        matches = [text for text in ("The", "A", "?", "") if span.grade(text, span.gold(bare)[0]).correct]
+        assert matches == [bare]
+
+
+def test_a_letter_may_bring_its_punctuation_and_its_option():
+    rule = LabelRule(["A", "B"])
+    assert {rule.extract(text) for text in ("B.", "B)", "(B)", "B. A cat", "**B.** cat", "(b) cat")} == {"B"}
+    assert {rule.extract(text) for text in ("A cat", "(A) or (B)", "A.B.", "C. cat")} == {None}
+    assert [LabelRule(["TT", "Tt", "tt"]).extract(text) for text in ("TT", "Tt.")] == ["TT", "Tt"]
+
+
+def test_a_fence_inside_a_json_string():
+    value = '{"reply": "Run:\\n```sh\\nls\\n```"}'
+    assert JsonRule().extract(value) == JsonRule().extract(f"Here:\n```json\n{value}\n```") == value

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import threading
 from functools import lru_cache
+from typing import Any
 
 SECONDS = 5.0
 
@@ -55,18 +56,33 @@ def _stop() -> None:
 
 
 def _serve() -> None:
+    import dataclasses
     import logging
     import signal
 
     import math_verify
+    import sympy  # type: ignore[import-untyped]
 
     logging.disable()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to report
 
+    # Left to itself it reads `3t` as 3 tons, and takes any two tiny numbers for equal.
+    keep_symbols = dataclasses.replace(math_verify.LatexExtractionConfig().normalization_config, units=False)
+    reading = [math_verify.LatexExtractionConfig(normalization_config=keep_symbols)]
+    close = math_verify.grader.sympy_numeric_eq
+
+    def equal(a: Any, b: Any, *precision: int) -> bool:
+        if not close(a, b, *precision):
+            return False
+        if a == b or a.is_Matrix:  # whose entries have come through here
+            return True
+        a, b = (x.xreplace({f: sympy.Rational(str(f)) for f in x.atoms(sympy.Float)}) for x in (a, b))
+        return (a - b).doit().equals(0) is not False
+
+    math_verify.grader.sympy_numeric_eq = equal
+
     def parse(latex: str) -> list[object]:
-        return math_verify.parse(
-            rf"$\boxed{{{latex}}}$", [math_verify.LatexExtractionConfig()], parsing_timeout=None
-        )
+        return math_verify.parse(rf"$\boxed{{{latex}}}$", reading, parsing_timeout=None)
 
     def check(answer: str, target: str) -> bool | None:
         try:

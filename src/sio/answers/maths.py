@@ -1,31 +1,45 @@
-"""Finding a response's final answer, and deciding whether two answers are one."""
+"""Finding the final answer in a worked solution.
+
+Patterns that see the whole text never rescan it. The others see a piece of bounded length.
+"""
 
 import re
-from fractions import Fraction
 
-from sio.answers.checker import verify
+from sio.answers.expressions import is_number
+from sio.answers.units import CHANGES_A_NUMBER
 
+_LONGEST_ANSWER = 500
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*")
-_MARKED = re.compile(r"(?:^####|^A:|\banswer(?: is:?|:))[ \t]*(.+)$", re.IGNORECASE | re.MULTILINE)
-_CALCULATOR_NOTE = re.compile(r"<<[^<>]*>>")
-_DECIMAL = r"(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d*)?|\.\d+"
-_DECORATION = re.compile(
-    r"\\(?:left|right|displaystyle)(?![a-zA-Z])|(?<!\\)\\[!,;: ]|\\?[$%]|\^\{?\\circ\}?|[°€£~]"
+_MARKER = re.compile(
+    r"(?<!#)####(?!#)|^A:|<answer>|\bfinal answer[*_ ]{0,4}\r?$"
+    r"|(?<![a-z])answer[*_]{0,3}(?: to th\w{1,2} \w{1,12})?"
+    r"(?: ?[:=]| (?:is|(?:sh|w)ould be|must be)\b(?:[*_]{0,3}:)?"
+    r"(?! (?:correct|right|reasonable|consistent|valid)\b))",
+    re.IGNORECASE | re.MULTILINE,
 )
-_TEXT = re.compile(r"\\(?:text|textbf|textrm|mathrm|mathbf|mbox)\s*\{([^{}]*)\}")
-_WORDS_AFTER = re.compile(r"(.*?[\d}])\s+((?:[a-zA-Z]{2,}\.?\s*)+)(?:\^\{?[23]\}?)?")
-# After a number these change its value or hedge it, so they are not a unit to drop.
-_NOT_A_UNIT = re.compile(
-    r"\b(hundred|thousand|[bm]illion|trillion|dozen|half|third|quarter|pi|squared|cubed|or|not|[ap]m)s?\b",
+_STATEMENT = re.compile(r"\$\$[^$]+\$\$|\\\[(?s:.+?)\\\]|.*")  # a displayed formula, or a line
+_PRODUCT_OR_EMPHASIS = re.compile(r"((?<=[\w)}])( ?)\*\*?\2(?=[\w(\\-]))|[*`]+|(?<![\w}])_+|_++(?![\w{(\\])")
+_CLAUSE = re.compile(
+    r"</answer>|(?<=[\d$])\.\s|\.\s+(?![a-z])|(?<=[a-z]{2})!|(?<=!)\s+[A-Z]"
+    r"|(?:[,;:]\s|\s[-(]|\s?[\u2013\u2014])\s*+(?!and\W+\d)(?:I|i\.e|[A-Za-z][a-z]+)[\s,.']"
+    r"|\s\((?=[^()]*=)|\s(?:because|since|which|as|so|when|after|given|but|for)\s"
+)
+_SECOND_GUESS = re.compile(
+    r"(?:^\W*(?:or|maybe|perhaps|possibly|unless|actually|no|wait)\b"
+    r"|\b(?:(?:could|might|may) (?:also |well )?be|or (?:maybe|perhaps|possibly))\b)[^.\d]{0,24}\d",
     re.IGNORECASE,
 )
-_LONGEST_ANSWER = 500
+_SENTENCE_WITH_A_NUMBER = re.compile(
+    r"(about|approximately|exactly|[a-zA-Z][a-zA-Z' ,\u2019]* [a-z]{2,})"  # but not `March 5`
+    r" (?:\\\(|\\?\$)*+(-?\d[\d,./]*+)(?:\\?[%$)])*((?: [a-zA-Z' ]+)?)\.?"
+)
+_CALCULATOR_NOTE = re.compile(r"<<[^<>]*>>")
 
 
 def last_box(text: str) -> str | None:
     """What the last \\boxed holds; None if it is empty or never closes."""
-    openings = list(_BOX.finditer(text))
-    rest = text[openings[-1].end() :] if openings else ""
+    opening = _last(_BOX, text)
+    rest = text[opening.end() :] if opening else ""
     if not rest.startswith("{"):
         bare = re.match(r"\w+(?=\$)", rest)  # $\boxed 2$
         return bare[0] if bare else None
@@ -38,40 +52,16 @@ def last_box(text: str) -> str | None:
 
 
 def final_answer(response: str) -> str | None:
-    """The last box; without one, the rest of the last line marked `####`, `A:`, `Answer:` or `answer is`;
+    """The last box; without one, what follows the last marker, such as `####` or `answer is`;
     without that, the response itself if it is one number. Numbers in running text earn nothing."""
     if _BOX.search(response):
         answer = last_box(response)
-    elif marked := _MARKED.findall(response):
-        answer = marked[-1].strip(" *")
+    elif marker := _last(_MARKER, response):
+        answer = _stated(response[marker.end() :]).rstrip("!")  # a factorial would be in a formula
     else:
-        answer = (
-            response if len(response) < _LONGEST_ANSWER and _number(_tidy(response)) is not None else None
-        )
+        answer = response.strip(" *_`\n")
+        answer = answer if len(answer) <= _LONGEST_ANSWER and is_number(answer) else None
     return answer if answer and len(answer) <= _LONGEST_ANSWER else None
-
-
-def canonical(answer: str) -> str | None:
-    """A number becomes an integer or a lowest fraction. Anything else becomes tidied LaTeX."""
-    text = _tidy(answer)
-    number = _number(text)
-    return (text or None) if number is None else str(number)
-
-
-def equivalent(answer: str, target: str) -> bool | None:
-    """For canonical answers. None when the checker fails or runs out of time."""
-    if answer == target or (
-        answer.isdigit() and re.fullmatch(r"\d+ or \d+", target) and answer in target.split()
-    ):
-        return True
-    # math-verify would round two numbers, and drop the word from `5 million`.
-    if (
-        all(_number(text) is not None for text in (answer, target))
-        or _has_words(answer)
-        or _has_words(target)
-    ):
-        return False
-    return verify(answer, target)
 
 
 def looks_like_math(cell: str) -> bool:
@@ -79,51 +69,36 @@ def looks_like_math(cell: str) -> bool:
 
 
 def boxed_solution(cell: str) -> str:
-    """A gold solution, or a bare answer, in the rewarded format."""
+    """A gold solution, or a bare answer, in the rewarded format. Stored runs hold a digest of it."""
     cell = re.sub(r"\n\s*\n", "\n", _CALCULATOR_NOTE.sub("", cell)).strip()
     if _BOX.search(cell):
         return cell
-    steps, _, last = cell.rpartition("\n")
-    marked = _MARKED.search(last)
-    if steps and not marked:
+    steps, _, answer = cell.rpartition("\n")
+    if marker := _last(_MARKER, answer):
+        before, answer = answer[: marker.start()], _stated(answer[marker.end() :])
+        sentences = before[: before.rfind(". ") + 1]
+        if marker[0] == "####":
+            steps += f"\n{before}"
+        elif any(map(str.isalpha, sentences)):  # keeping bare sums too would change MAWPS's digest
+            steps += f"\n{sentences}"
+    elif steps:
         return cell
-    answer = marked[1] if marked else last
-    steps += "\n" + last[: marked.start()] if marked and marked[0].startswith("#") else ""
     return f"{steps.strip()}\nThe answer is \\boxed{{{answer.strip().rstrip('.')}}}.".lstrip()
 
 
-def _tidy(answer: str) -> str:
-    text = _DECORATION.sub("", answer).replace("{,}", ",").replace("\N{MINUS SIGN}", "-")
-    text = _TEXT.sub(r" \1 ", text).strip().removesuffix(".").strip()
-    text = re.sub(r"^\\[(\[](.*)\\[)\]]$", r"\1", text).strip()
-    text = re.sub(r"\\[dt]frac", r"\\frac", text)
-    text = re.sub(r"\\frac\s*(\d|\{\d+\})\s*(\d|\{\d+\})", _brace_fraction, text)
-    text = re.sub(r"\\sqrt\s*(\w)", r"\\sqrt{\1}", text)
-    if (unit := _WORDS_AFTER.fullmatch(text)) and not _NOT_A_UNIT.search(unit[2]):
-        text = unit[1]
-    if re.fullmatch(r"[a-zA-Z ]{3,}", text):
-        return " ".join(text.lower().split())
-    # A space counts only between two letters or digits: `1 2` is not 12, and `\pi r` is not `\pir`.
-    return re.sub(r"(?<!\w) | (?!\w)", "", " ".join(text.split()))
+def _stated(text: str) -> str:
+    """The answer that a text opens with, without emphasis or what is said about it. Empty for a hedge."""
+    line = _STATEMENT.findall(text.lstrip(" \t\r\n*_")[: 2 * _LONGEST_ANSWER])[0]
+    line = _PRODUCT_OR_EMPHASIS.sub(lambda match: match[1] or "", line).strip()
+    if clause := _CLAUSE.search(line):
+        line, rest = line[: clause.start()], line[clause.start() :]
+        if _SECOND_GUESS.search(rest):
+            return ""
+    sentence = _SENTENCE_WITH_A_NUMBER.fullmatch(line)
+    if sentence and not CHANGES_A_NUMBER.search(line):
+        return sentence[2] + sentence[3]
+    return line.strip()
 
 
-def _brace_fraction(match: re.Match[str]) -> str:
-    return rf"\frac{{{match[1].strip('{}')}}}{{{match[2].strip('{}')}}}"
-
-
-def _number(text: str) -> Fraction | None:
-    text = re.sub(r"\\frac\{(-?\d+)\}\{(\d+)\}", r" \1/\2", text).replace("- ", "-").strip()
-    try:
-        if match := re.fullmatch(rf"([+-]?)({_DECIMAL})(?:/(\d+))?", text):
-            value = Fraction(match[2].replace(",", "")) / int(match[3] or 1)
-        elif match := re.fullmatch(r"([+-]?)(\d+) (\d+/\d+)", text):
-            value = int(match[2]) + Fraction(match[3])
-        else:
-            return None
-    except ZeroDivisionError:
-        return None
-    return -value if match[1] == "-" else value
-
-
-def _has_words(text: str) -> bool:
-    return bool(re.search(r"(?<![\\a-zA-Z])[a-zA-Z]{3,}|\bor\b", re.sub(r"\\(begin|end)\{\w+\}", "", text)))
+def _last(pattern: re.Pattern[str], text: str) -> re.Match[str] | None:
+    return max(pattern.finditer(text), key=re.Match.start, default=None)

@@ -1,0 +1,63 @@
+"""No response or target may stall a run. At this size, quadratic work takes many times the limit."""
+
+import random
+import time
+
+import pytest
+
+from sio.answers.maths import looks_like_math
+from sio.answers.rules import RULES, THOUGHTS
+
+PIECES = [
+    *" \t\n\r*_`\"'$\\{}[]()<>#.,:;!?/-=^%|10aAB²°\u0301\u0316\uff9e",
+    *(
+        "ab ",
+        "apples ",
+        "cm",
+        " or ",
+        " and ",
+        "1,000",
+        "1:15",
+        "<<",
+        ">>",
+        "####",
+        "A:",
+        "```",
+        "\u0301\u0316",
+    ),
+    *(r"\boxed", r"\boxed{", r"\text{", r"\frac", r"\sqrt", r"\pi", r"\[", r"^\circ", "$$", " (both"),
+    *("The answer is ", "Final Answer", "Verdict: ", "Response ", "B is better", "if ", "[[", "(A)", "A. "),
+    *("<tool_call>", "[TOOL_CALLS]", "<function=", "to=functions.", '{"name": ', '{"name": "f"}', '{"a":'),
+    *(tag for pair in THOUGHTS for tag in pair),
+]
+READERS = [looks_like_math]
+for rule in (kind(["A", "B", "tie"]) for kind in RULES.values()):
+    READERS += [rule.gold, lambda text, rule=rule: rule.grade(text, None)]
+
+
+def repetitive(rng, size):
+    head, body, tail = ("".join(rng.choices(PIECES, k=rng.randint(least, 3))) for least in (0, 1, 0))
+    return head + body * (size // len(body)) + tail
+
+
+def slowest(text):
+    def seconds(read):
+        start = time.process_time()
+        read(text)
+        return time.process_time() - start
+
+    return max(map(seconds, READERS))
+
+
+@pytest.mark.parametrize(("size", "count"), [(60, 300), (450, 200), (60_000, 30)])
+def test_random_repeats(size, count):
+    rng = random.Random(size)
+    for text in (repetitive(rng, size) for _ in range(count)):
+        assert slowest(text) < 2, text[:60]
+
+
+@pytest.mark.parametrize("head", ["", "The answer is 1", "Verdict: A", "```"])
+@pytest.mark.parametrize("body", [" ", "1", " apples", "\u0301\u0316"])
+def test_long_runs(head, body):
+    for size in (400, 100_000):
+        assert slowest(head + body * (size // len(body)) + "!?") < 2
