@@ -1,16 +1,22 @@
 """`sio grade`: a task's answer rule, applied to responses that came from anywhere."""
 
+import ast
+import json
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from sio.answers.rules import make_rule
+from sio.answers.rules import JsonRule, Rule, ToolRule, make_rule
 from sio.data.formats import read_table
 from sio.data.tables import Row, Table, cell_text
 from sio.support.errors import UserError
-from sio.support.files import write_jsonl
+from sio.support.files import read_jsonl, write_jsonl
 from sio.support.functions import is_function, name_of
+
+_RULES = ("math", "text", "span", "json", "tool")
+_TEXT_ONLY = (".csv", ".tsv", ".xlsx")
 
 
 @dataclass(frozen=True)
@@ -19,7 +25,9 @@ class Grading:
     unparsable: int
     checker_failures: int
     rows: Sequence[dict[str, Any]] = field(repr=False)
-    """The file's rows, each with `extracted` and `correct`."""
+    """A row for each response: the file's cells, with `extracted` and `correct`."""
+    overlap: float | None = None
+    """The mean token F1, under the span rule."""
 
 
 def grade(
@@ -31,43 +39,102 @@ def grade(
     out: str | Path | None = None,
 ) -> Grading:
     """Grades the column `response` against `target`. A dotted name reaches into nested objects."""
-    if answer not in ("math", "text", "json") and not is_function(answer):
-        raise UserError(f"--answer is math, text, json or file.py:function, not '{answer}'.")
+    if answer not in _RULES and not is_function(answer):
+        raise UserError(f"--answer is {', '.join(_RULES)} or file.py:function, not '{answer}'.")
     answer = name_of(answer) if is_function(answer) else str(answer)
-    if out is not None and Path(out).resolve() == Path(file).resolve():
-        raise UserError("--out is the file being graded. Choose another.")
-    table, rule = read_table(Path(file)), make_rule(answer)
-    grades = []
-    for row, said, cell in zip(table.rows, _column(table, response), _column(table, target), strict=True):
-        if (gold := rule.gold(cell) if cell else None) is None:
-            raise UserError(f"{row.place}: the '{answer}' rule finds no answer in the target {cell[-60:]!r}.")
-        grades.append(rule.grade(said, gold[0]))
-    rows = [
-        row.cells | {"extracted": g.answer, "correct": g.correct}
-        for row, g in zip(table.rows, grades, strict=True)
-    ]
+    file = Path(file)
+    table, rule = read_table(file), make_rule(answer)
+    response_keys, target_keys = _keys(table, response), _keys(table, target)
     if out is not None:
-        write_jsonl(Path(out), rows)
+        _check_out(Path(out).resolve(), file, {response_keys[0], target_keys[0]})
+    grades, rows = [], []
+    for row in table.rows:
+        said, wanted = _cell(row, response_keys), _cell(row, target_keys)
+        if file.suffix.lower() in _TEXT_ONLY:
+            said, wanted = _written_list(said), _written_list(wanted)
+        gold, *accepted = _golds(row, wanted, rule, answer)
+        several = _holds_responses(said, gold, rule)
+        for index, one in enumerate((said or [None]) if several else [said]):
+            graded = rule.grade(cell_text(one), gold, accepted=accepted)
+            cells = _with(row.cells, response_keys, one) | {"response_index": index} if several else row.cells
+            overlap = {} if graded.overlap is None else {"overlap": graded.overlap}
+            rows.append(cells | {"extracted": graded.answer, "correct": graded.correct} | overlap)
+            grades.append(graded)
+    if out is not None:
+        write_jsonl(Path(out).resolve(), rows)
     return Grading(
         sum(graded.correct for graded in grades) / len(grades),
         sum(graded.answer is None for graded in grades),
         sum(graded.checker_failed for graded in grades),
         rows,
+        sum(graded.overlap or 0 for graded in grades) / len(grades) if answer == "span" else None,
     )
 
 
-def _column(table: Table, name: str) -> list[str]:
-    if table.find(name) or "." not in name:
-        return table.texts(table.column(name))
-    first, *inner = name.split(".")
-    column = table.column(first)
+def _check_out(out: Path, file: Path, columns: set[str]) -> None:
+    """Only an earlier grading of these columns may be replaced."""
+    if not out.exists():
+        return
+    if out.samefile(file):
+        raise UserError("--out is the file being graded. Choose another.")
+    with suppress(UserError):
+        rows = [row for _, row in read_jsonl(out)] if out.is_file() else []
+        graded = rows and all(isinstance(row, dict) and {"extracted", "correct"} <= set(row) for row in rows)
+        if graded and columns <= set().union(*rows):
+            return
+    raise UserError(f"{out} exists, and is not sio's grading of these columns. Choose another --out.")
 
-    def nested(row: Row) -> str:
-        value = row.cells.get(column)
-        for key in inner:
-            if not isinstance(value, dict) or key not in value:
-                raise UserError(f"{row.place} has no '{name}'.")
-            value = value[key]
-        return cell_text(value)
 
-    return [nested(row) for row in table.rows]
+def _golds(row: Row, cell: Any, rule: Rule, name: str) -> list[str]:
+    """The target, then any other accepted answers."""
+    listed = isinstance(cell, list) and name in ("text", "span", "math")
+    if listed and name == "math" and len(cell) > 1:
+        if any(isinstance(item, str) for item in cell):
+            raise UserError(f"{row.place}: a list of accepted answers needs --answer text or span.")
+        listed = False  # [1, 2] is an interval
+    texts = map(cell_text, cell if listed else [cell])
+    if golds := [gold[0] for text in texts if text and (gold := rule.gold(text))]:
+        return golds
+    raise UserError(
+        f"{row.place}: the '{name}' rule finds no answer in the target {cell_text(cell)[-60:]!r}."
+    )
+
+
+def _holds_responses(cell: Any, gold: str, rule: Rule) -> bool:
+    """A list is several responses, unless it is itself an answer: a list of calls, or the JSON asked for."""
+    if not isinstance(cell, list):
+        return False
+    if isinstance(rule, JsonRule) and gold.startswith("["):
+        return rule.extract(cell_text(cell)) != gold and any(
+            isinstance(item, str) and (rule.extract(item) or "").startswith("[") for item in cell
+        )
+    return not (isinstance(rule, ToolRule) and all(isinstance(item, dict) for item in cell))
+
+
+def _written_list(text: Any) -> Any:
+    """A spreadsheet holds a list of texts as JSON, or as pandas writes it."""
+    if isinstance(text, str) and text.startswith(("['", '["')):
+        for parse in (json.loads, ast.literal_eval):
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                if isinstance(items := parse(text), list):
+                    return items
+    return text
+
+
+def _keys(table: Table, name: str) -> list[str]:
+    first, *inner = [name] if table.find(name) else name.split(".")
+    return [table.column(first), *inner]
+
+
+def _cell(row: Row, keys: list[str]) -> Any:
+    value = row.cells.get(keys[0])
+    for key in keys[1:]:
+        if not isinstance(value, dict) or key not in value:
+            raise UserError(f"{row.place} has no '{'.'.join(keys)}'.")
+        value = value[key]
+    return value
+
+
+def _with(cells: dict[str, Any], keys: list[str], value: Any) -> dict[str, Any]:
+    first, *inner = keys
+    return cells | {first: _with(cells[first], inner, value) if inner else value}
