@@ -83,8 +83,11 @@ def test_labels_name_the_values(load, values):
 
 
 def test_a_value_outside_the_labels_names_its_row(load):
-    with pytest.raises(UserError, match=r"rows\.jsonl, line 201: 'meh' is not among the labels"):
-        load([*review_rows(), {"text": "x", "label": "meh"}], labels="good,bad")
+    odd = [{"text": f"x {n}", "label": "meh"} for n in range(20)]
+    data = load([*review_rows(), odd[0]], labels="good,bad")
+    assert len(everything(data)) == 200 and "line 201: 'meh' is not among the labels" in data.warnings[0]
+    with pytest.raises(UserError, match=r"rows\.jsonl, line 201: 'meh' is not among the labels.*20 of 220"):
+        load([*review_rows(), *odd], labels="good,bad")
 
 
 def test_withheld_test_labels_are_no_targets(load, tmp_path):
@@ -129,7 +132,7 @@ def test_a_file_with_no_header_is_refused(tmp_path):
         load_task(Task(data=tmp_path / "a.csv"))
 
 
-def test_chat_rows_bring_their_system_text_if_they_agree_on_it(load):
+def test_chat_rows_bring_their_system_text(load):
     def rows(system):
         turns = [
             zip(("system", "user", "assistant"), (system(n), f"q {n}", "ab"[n % 2]), strict=True)
@@ -138,13 +141,13 @@ def test_chat_rows_bring_their_system_text_if_they_agree_on_it(load):
         return [{"messages": [{"role": role, "content": text} for role, text in own]} for own in turns]
 
     assert load(rows(lambda n: "Be brief.")).task.system == "Be brief."
-    with pytest.raises(UserError, match="different system texts"):
-        load(rows(str))
+    data = load(rows(str))
+    assert data.task.system is None and all(q.text == f"q {q.system}" for q in everything(data))
 
 
 def test_half_a_character_names_its_row(load):
-    with pytest.raises(UserError, match="line 1 holds half a character"):
-        load([{"text": "cut \ud83d", "label": "good"}, *review_rows()])
+    data = load([{"text": "cut \ud83d", "label": "good"}, *review_rows()])
+    assert len(everything(data)) == 200 and "line 1 holds half a character" in data.warnings[0]
 
 
 def test_too_few_rows(load):

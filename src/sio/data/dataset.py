@@ -6,10 +6,9 @@ from functools import cached_property
 from pathlib import Path
 
 from sio.answers.rules import LabelRule, Rule, make_rule
-from sio.data import options
 from sio.data.formats import READERS, read_alternating_lines, read_table
 from sio.data.inference import infer
-from sio.data.reading import QuestionReader, shared_system_text
+from sio.data.reading import QuestionReader
 from sio.data.sources import read_source
 from sio.data.task import Task
 from sio.prompts.drawing import Seen, distinct_variants, draw_demonstrations
@@ -41,7 +40,14 @@ class TaskData:
         return list(strata.values())
 
     def rule_for(self, question: Question) -> Rule:
-        return LabelRule(question.options) if question.options else self.rule
+        """Its labels are the question's possible answers."""
+        if not question.positions:
+            return LabelRule(question.options) if question.options else self.rule
+        shared = [label for label in self.task.labels or () if label not in (self.task.positions or ())]
+        labels = (*question.positions, *shared)
+        rule = make_rule(self.task.answer or "label", labels)
+        rule.labels = labels  # a user's function is made without them
+        return rule
 
     def variants(
         self, question: Question, count: int, draw: object, as_seen: Callable[[Variant], Seen]
@@ -53,7 +59,7 @@ class TaskData:
 
     def fingerprint(self) -> str:
         splits = (self.demonstration, self.train, self.validation, self.test)
-        rows = [sorted((q.text, q.solution or "") for q in split) for split in splits]
+        rows = [sorted(map(_identity, split)) for split in splits]
         return digest(rows, *functions.fingerprint(self.task.functions))
 
     def announce(self) -> None:
@@ -74,8 +80,10 @@ class TaskData:
 
 
 def load_task(task: Task) -> TaskData:
-    if task.data is None and (task.test_data is None or task.demos is None):
+    if task.data is None and task.test_data is None:
         raise UserError("Say what to run on: --data FILE, or --task NAME.")
+    if task.data is None and task.demos is None and task.shots:
+        raise UserError("Say where the demonstrations come from: --data FILE or --demos FILE. Or --shots 0.")
     readers = {**READERS, ".txt": read_alternating_lines} if task.answer == "math" else READERS
     main, test = read_source(task.data, readers) if task.data else ([], [])
     if task.test_data is not None:
@@ -95,14 +103,20 @@ def load_task(task: Task) -> TaskData:
     }
     if unanswered := [question for question in splits["demonstration"] if question.target is None]:
         raise UserError(f"{unanswered[0].place} has no target, and every demonstration needs one.")
+    tested = {question.cluster for question in splits["test"]} - {None}
+    needless = {"test": test, "demonstration": fixed or (task.reorder and not task.shots)}
     for question in reader.questions(main):
         split = split_of(question)
-        has_own_file = {"test": test, "demonstration": fixed}.get(split)
-        cannot_demonstrate = split == "demonstration" and question.target is None
-        splits["train" if has_own_file or cannot_demonstrate else split].append(question)
+        if question.cluster in tested:
+            reader.left_out["of a cluster that is tested on"].append(question.place)
+        elif needless.get(split) or (split == "demonstration" and question.target is None):
+            splits["train"].append(question)
+        else:
+            splits[split].append(question)
+    warnings = reader.warnings()
 
     pool = len(splits["demonstration"])
-    if task.shots and not fixed and not any(reader.seen.values()):
+    if task.shots and not fixed and not any(q.target for split in splits.values() for q in split):
         raise UserError(
             f"No row of {tables[0].name} has a target (its columns: {', '.join(tables[0].columns)}), so none "
             "can be a demonstration. Name the column with --target, or give --demos FILE."
@@ -112,14 +126,13 @@ def load_task(task: Task) -> TaskData:
             f"Too few rows for {task.shots} shots: a fifth of the rows with a target are set aside as "
             f"demonstrations, and that is {pool} here. Lower --shots, add rows, or give --demos FILE."
         )
-    instruction = options.INSTRUCTION if task.choices else rule.instruction()
     task = task.replace(
         name=task.name or _name(task.data or task.test_data or ""),
         shots=pool if fixed else task.shots,
-        instruction=instruction if task.instruction is None else task.instruction,
-        system=shared_system_text(tables[0]) if task.system is None else task.system,
     )
-    return TaskData(task, rule, warnings=reader.warnings(), **splits)
+    if task.instruction is None:
+        task = task.replace(instruction="" if reader.has_tools else task.default_instruction)
+    return TaskData(task, rule, warnings=warnings, **splits)
 
 
 def load_tasks(tasks: Sequence[Task]) -> list[TaskData]:
@@ -138,6 +151,13 @@ def load_tasks(tasks: Sequence[Task]) -> list[TaskData]:
         )
         for data in loaded
     ]
+
+
+def _identity(question: Question) -> tuple[str, ...]:
+    """Stored runs hold a digest of it, so what most questions lack adds nothing to theirs."""
+    more = (question.tools, question.system, question.history, question.accepted, question.right_item)
+    rest = [repr(more)] if question.items or any(more) else []
+    return question.text, question.solution or "", *rest
 
 
 def _name(source: str) -> str:

@@ -1,88 +1,84 @@
-"""Multiple choice with options of its own in each row, as in ARC.
+"""Targets that pick from a row's own list: its options, as in ARC, or its positions, as for a judge.
 
-The answer is the option's text and not its letter, so it is the same response in whatever order they come.
+With options the answer is a text and not a letter, so it is the same response in whatever order they come.
 """
 
-import json
+import re
+from collections import Counter
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from string import ascii_lowercase
-from typing import NamedTuple
 
 from sio.answers.labels import as_integer, label_key
-from sio.data.tables import Row, Table, cell_text, fold
+from sio.data.items import Items
+from sio.data.odd import are_few
+from sio.data.tables import Table
 from sio.support.errors import UserError
 
-INSTRUCTION = "Answer with one of the options."
+_DRESSED = re.compile(r"(?:model|response|answer|option|output|choice|assistant)?[ _(\[]*(\w+)[)\].]*", re.I)
+_TIE = re.compile(r"(tie|tied|draw|equal|same|both|neither|none)\b.*", re.IGNORECASE)
 
 
-class Options(NamedTuple):
-    texts: list[str]
-    keys: list[str]
-    """What the data calls each: ARC's own labels, or the columns' names."""
+def option_texts(items: Items) -> list[str]:
+    texts = [" ".join(text.split()) for text in items.texts]
+    while texts and not texts[-1]:
+        texts.pop()
+    return texts
 
 
-def read_options(table: Table, columns: Sequence[str]) -> list[Options]:
-    names = [table.column(name) for name in columns]
-    return [_options(row, names) for row in table.rows]
-
-
-def chosen_options(table: Table, options: Sequence[Options], cells: Sequence[str]) -> list[str]:
-    """Each target as its option's text. One reading must fit the whole column, and no other disagree."""
-    readings: dict[str, Callable[[Options, str], int | None]] = {
+def picked(
+    table: Table, lists: Sequence[Items | None], cells: Sequence[str], positions: Sequence[str] = ()
+) -> list[int | None]:
+    """The item that each target names, if any. One reading must fit the column, and no other disagree."""
+    readings: dict[str, Callable[[Items, str], int | None]] = {
+        "labels": lambda own, cell: _position(positions, cell),
         "keys": lambda own, cell: _find(own.keys, cell),
-        "the options' text": lambda own, cell: _find(own.texts, cell),
-        "letters": lambda own, cell: _find(ascii_lowercase, cell),
+        "the options' text": lambda own, cell: _find(option_texts(own), cell),
+        "letters": lambda own, cell: _position(ascii_lowercase, cell),
         "positions from 0": lambda own, cell: as_integer(cell),
         "positions from 1": lambda own, cell: (as_integer(cell) or 0) - 1,
+        "names": lambda own, cell: _named(own, cell, positions) if positions else None,
     }
-    fitting: dict[str, list[str]] = {}
-    furthest = 0
-    for name, read in readings.items():
-        texts: list[str] = []
-        for own, cell in zip(options, cells, strict=True):
-            index = read(own, cell)
-            if cell and index not in range(len(own.texts)):
-                furthest = max(furthest, len(texts))
-                break
-            texts.append(own.texts[index or 0] if cell else "")
-        else:
-            fitting[name] = texts
-    if not fitting:
-        raise UserError(
-            f"{table.rows[furthest].place}: {cells[furthest][:60]!r} is none of the row's options."
-        )
-    if "keys" not in fitting and len(set(map(tuple, fitting.values()))) > 1:
-        raise UserError(
-            f"The targets of {table.name} could be {' or '.join(fitting)}. Write them as letters."
-        )
-    return next(iter(fitting.values()))
+    rows = {n: (own, cell) for n, (own, cell) in enumerate(zip(lists, cells, strict=True)) if own and cell}
+    found = {
+        name: {n: i for n, (own, cell) in rows.items() if (i := read(own, cell)) in range(len(own.values))}
+        for name, read in readings.items()
+    }
+    most = max(map(len, found.values()))
+    best = {name: own for name, own in found.items() if len(own) == most}
+    meant = {tuple((n, rows[n][0].texts[i or 0]) for n, i in own.items()) for own in best.values()}
+    if len(meant) > 1 and not best.keys() & {"labels", "keys"} and are_few(len(rows) - most, len(rows)):
+        ways = " or ".join(name for name in best if name != "names")
+        raise UserError(f"The targets of {table.name} could be {ways}. Write them as letters.")
+    return list(map(next(iter(best.values())).get, range(len(cells))))
 
 
-def _options(row: Row, columns: Sequence[str]) -> Options:
-    value = row.cells.get(columns[0]) if len(columns) == 1 else {c: row.cells.get(c) for c in columns}
-    if isinstance(value, str):
-        with suppress(json.JSONDecodeError):  # a list in a spreadsheet's cell
-            value = json.loads(value)
-    keys: Sequence[object] = []
-    if isinstance(value, dict):
-        fields = {fold(name): inner for name, inner in value.items()}
-        if isinstance(fields.get("text"), list):
-            keys, value = fields.get("label") or [], fields["text"]
-        else:
-            keys, value = list(value), list(value.values())
-    texts = [" ".join(cell_text(text).split()) for text in value] if isinstance(value, list) else []
-    while texts and not texts[-1]:  # a row with fewer options than there are columns
-        texts.pop()
-    if len(set(map(label_key, texts))) < 2 or "" in texts:
-        raise UserError(
-            f"{row.place}: {', '.join(columns)} must hold two or more options, none blank: a JSON list, "
-            'an object such as {"text": [...], "label": [...]}, or a column for each.'
-        )
-    return Options(texts, list(map(cell_text, keys)))
+def shared_labels(lists: Sequence[Items | None], cells: Sequence[str], positions: Sequence[str]) -> list[str]:
+    """The targets, such as `tie`, that name no item. A lone word, a letter or a number is a slip instead."""
+    pairs = zip(lists, cells, strict=True)
+    others = [cell for own, cell in pairs if own and cell and _named(own, cell, positions) is None]
+    others = [c for c in others if as_integer(c) is None and _position(ascii_lowercase, c) is None]
+    counts = Counter(map(label_key, others))
+    # Targets that never name an item are in some spelling that is not understood.
+    understood = len(others) < sum(map(bool, cells))
+    shared = [c for c in others if _TIE.fullmatch(c) or (understood and counts[label_key(c)] > 1)]
+    return sorted({label_key(cell): cell for cell in sorted(shared)}.values())
+
+
+def _named(items: Items, cell: str, positions: Sequence[str]) -> int | None:
+    found = (_position(positions, cell), _find(items.keys, cell), _find(option_texts(items), cell))
+    return next((index for index in found if index is not None), None)
+
+
+def _position(labels: Sequence[str], cell: str) -> int | None:
+    """`A`, `(a)` or `model_a`."""
+    if (index := _find(labels, cell)) is not None:
+        return index
+    return _find(labels, match[1]) if len(cell) < 40 and (match := _DRESSED.fullmatch(cell)) else None
 
 
 def _find(names: Sequence[str], cell: str) -> int | None:
     if cell in list(names):
         return names.index(cell)
-    return next((index for index, name in enumerate(names) if label_key(name) == label_key(cell)), None)
+    key = label_key(cell)
+    alike = [name for name in names if label_key(name) == key]
+    return names.index(alike[0]) if len(set(alike)) == 1 else None

@@ -1,8 +1,13 @@
 """Rows of text. No cell is ever guessed to be a number or missing."""
 
+import ast
 import json
+import re
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from sio.support.errors import UserError
@@ -23,7 +28,7 @@ class Table:
     label_names: Mapping[str, Sequence[str]]
     """The names that a hub data set gives to a column's integers."""
 
-    @property
+    @cached_property
     def columns(self) -> list[str]:
         return list(dict.fromkeys(column for row in self.rows for column in row.cells))
 
@@ -49,6 +54,19 @@ def cell_text(value: Any) -> str:
     if isinstance(value, dict | list | bool):
         return json.dumps(value, ensure_ascii=False, default=str)
     return str(value).replace("\r\n", "\n").strip()
+
+
+def unpacked(value: Any) -> Any:
+    """The list or object that a spreadsheet's cell spells out, as JSON or as pandas writes it."""
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        with suppress(ValueError, RecursionError):
+            return json.loads(value)
+        # Python would join the texts of NumPy's ['a' 'b'] into one.
+        if not re.search(r"""['"]\s+['"]""", value):
+            unreadable = suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
+            with unreadable, warnings.catch_warnings(action="ignore"):
+                return json.loads(json.dumps(ast.literal_eval(value.strip())))
+    return value
 
 
 def make_table(

@@ -1,12 +1,13 @@
 """A task: where its data is, how a row becomes a prompt, and how an answer is read."""
 
+import io
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, Self, TypedDict
 
-from pydantic import Field, field_validator
+from pydantic import Field, ValidationInfo, field_validator
 
-from sio.answers.rules import RULES, LabelRule
+from sio.answers.rules import RULES, make_rule
 from sio.prompts.drawing import KINDS
 from sio.prompts.variant import Frame
 from sio.support.functions import beside, is_function, name_of
@@ -14,7 +15,9 @@ from sio.support.settings import Settings, find_toml, read_toml
 
 _BUILT_IN = Path(__file__).parent / "builtin"
 _SOURCES = ("data", "test_data", "demos")
-_NOISES = tuple(name for kind in KINDS for name in kind.names)
+_NOISES = (*(name for kind in KINDS for name in kind.names), "items")
+_WITH_ITEMS = {"shots": 0, "noise": ("items",)}
+_WITHOUT_EXAMPLES = {"json": "Answer with JSON.", "text": "Give only the answer."}
 
 
 class Task(Settings):
@@ -26,17 +29,29 @@ class Task(Settings):
     test_data: str | None = None
     demos: str | None = None
     """A file of demonstrations for every question. Its own order is the first variant."""
+    encoding: str | None = None
+    """Of text files, if it is not UTF-8."""
+    sheet: str | None = None
+    """Of workbooks that have several."""
     input: tuple[str, ...] | None = None
     """The column that holds the question, or several."""
     template: str | None = None
     """Jinja over a row's columns, in place of `input`."""
     choices: tuple[str, ...] | None = None
     """The column that lists each row's own options, or a column for each option."""
+    reorder: tuple[str, ...] | None = Field(None, min_length=1)
+    """The column that lists the items to reorder, or several columns whose values trade places."""
+    positions: tuple[str, ...] | None = None
+    """What an answer calls the first item, the second, and so on."""
+    right_item: str | None = None
+    """The column with the index, from 0, of the item that holds the answer."""
+    cluster: str | None = None
+    """Rows with one value in this column share a split, and count as one in intervals."""
     target: str | None = None
     labels: tuple[str, ...] | None = None
     kind: Literal["choice", "generation"] | None = None
     answer: str | None = None
-    """label, math, text, json, or a function from a response to its answer."""
+    """label, verdict, math, text, span, json, tool, or a function from a response to its answer."""
     system: str | None = None
     instruction: str | None = None
     layout: Literal["turns", "block"] = "turns"
@@ -45,8 +60,34 @@ class Task(Settings):
     """Use the model's chat template, if it has one."""
     thinking: bool = False
     shots: int = Field(8, ge=0, le=1024)
+    """By default 8, or 0 with `reorder`."""
     noise: tuple[str, ...] = Field(("order",), min_length=1)
-    """Any of order, options, case, space, and functions from a text and a `random.Random` to a text."""
+    """Any of order, items, options, case, space, and functions from a text and a `random.Random` to a text.
+    By default order, or items with `reorder`."""
+
+    def model_post_init(self, context: Any) -> None:
+        # These stay unset, so that as flags they override nothing.
+        if self.reorder:
+            vars(self).update({k: v for k, v in _WITH_ITEMS.items() if k not in self.model_fields_set})
+
+    def replace(self, **changes: Any) -> Self:
+        return self.parse(self.model_dump(exclude_unset=True) | changes)
+
+    @property
+    def default_instruction(self) -> str:
+        if self.choices:
+            return "Answer with one of the options."
+        answer = self.answer if self.answer in RULES else "text"
+        instruction = make_rule(answer, self.labels or ()).instruction()
+        if not self.reorder or answer == "tool":
+            return instruction
+        if answer == "label":
+            instruction = f"Answer with one of: {', '.join(self.labels or ())}."
+        elif not self.shots:
+            instruction = _WITHOUT_EXAMPLES.get(answer, instruction)
+        if self.positions:
+            return f"Choose the best of the answers given. {instruction}"
+        return instruction if self.template else f"Use the numbered items. {instruction}"
 
     @property
     def frame(self) -> Frame:
@@ -67,7 +108,7 @@ class Task(Settings):
         kinds = cls._split_commas(value)
         return [_known(kind, _NOISES) for kind in (kinds if isinstance(kinds, list | tuple) else [kinds])]
 
-    @field_validator("input", "choices", "labels", mode="before")
+    @field_validator("input", "choices", "reorder", "positions", "labels", mode="before")
     @classmethod
     def _split_commas(cls, value: Any) -> Any:
         return [part.strip() for part in value.split(",")] if isinstance(value, str) else value
@@ -81,12 +122,24 @@ class Task(Settings):
             return str(path.resolve() if path.exists() else value)
         return value
 
-    @field_validator("labels")
+    @field_validator("positions", "labels")
     @classmethod
-    def _distinct(cls, labels: tuple[str, ...] | None) -> tuple[str, ...] | None:
-        if labels is not None and (len({x.casefold() for x in labels}) < max(2, len(labels)) or "" in labels):
+    def _distinct(cls, labels: tuple[str, ...] | None, info: ValidationInfo) -> tuple[str, ...] | None:
+        least = 1 if info.data.get("positions") else 2  # `tie`, beside the positions
+        if labels is not None and (
+            len(set(map(str.casefold, labels))) < max(least, len(labels)) or "" in labels
+        ):
             raise ValueError("give two or more labels, all different and none empty")
         return labels
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, name: str | None) -> str | None:
+        try:
+            io.TextIOWrapper(io.BytesIO(), name or None)
+        except LookupError:
+            raise ValueError(f"{name!r} is no text encoding, as utf-16 and cp1252 are") from None
+        return name
 
 
 _Names = str | Sequence[str] | None
@@ -99,9 +152,15 @@ class TaskKeywords(TypedDict, total=False):
     data: str | Path | None
     test_data: str | Path | None
     demos: str | Path | None
+    encoding: str | None
+    sheet: str | None
     input: _Names
     template: str | None
     choices: _Names
+    reorder: _Names
+    positions: _Names
+    right_item: str | None
+    cluster: str | None
     target: str | None
     labels: _Names
     kind: str | None
@@ -138,16 +197,15 @@ def build_task(task: str | Path | Task | None, flags: Task) -> Task:
     """A task, or none, with the fields that were set in `flags` laid over it."""
     fields = {}
     if task is not None:
-        fields = task.model_dump() if isinstance(task, Task) else task_fields(task)
+        fields = task.model_dump(exclude_unset=True) if isinstance(task, Task) else task_fields(task)
     asked = flags.model_fields_set
     if "data" in asked:
         fields.pop("test_data", None)
-    if (
-        "labels" in asked
-        and isinstance(task, Task)
-        and task.instruction == LabelRule(task.labels or ()).instruction()
-    ):
-        fields.pop("instruction")  # it lists the old labels
+    lists_labels = isinstance(task, Task) and task.labels and task.instruction == task.default_instruction
+    if lists_labels and asked & {"labels", "positions"}:
+        fields.pop("instruction")
+    if "positions" in asked and (old := fields.get("positions")) and isinstance(task, Task):
+        fields["labels"] = [*(flags.positions or ()), *(x for x in task.labels or () if x not in old)] or None
     if "input" in asked:
         fields.pop("template", None)
     if flags.kind == "choice":

@@ -1,7 +1,8 @@
 """A question, and the split that its text puts it in."""
 
+import json
 import unicodedata
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, TypedDict
@@ -29,10 +30,34 @@ class Question:
     """The answers to choose from, where each question has its own. `text` ends with their list."""
     row: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
     """The cells it was read from, for users' rewards."""
+    items: tuple[str, ...] = ()
+    """The list to reorder, in the order given: an object as JSON, a tool as its name."""
+    arrange: Callable[[Sequence[int]], str] | None = field(default=None, compare=False, repr=False)
+    """`text`, with `items[order[0]]` first and so on."""
+    positions: tuple[str, ...] = ()
+    """The label of each position, where an answer names one. `target` is for the order given."""
+    tools: tuple[Mapping[str, Any], ...] = field(default=(), compare=False, repr=False)
+    """The items' definitions, if they are tools. They are no part of `text`."""
+    right_item: int | None = None
+    """Which of the items is, or holds, the answer."""
+    accepted: tuple[str, ...] = ()
+    """Further canonical answers that are right."""
+    cluster: str | None = None
+    """Shared by questions that are not independent. They fall in one split."""
+    system: str | None = None
+    history: tuple[Message, ...] = field(default=(), hash=False)
+    """The turns before `text`."""
+    inputs: tuple[Any, ...] = field(default=(), compare=False, repr=False)
+    """The cells that reach the prompt, by which a row is known under another wording."""
 
     @cached_property
     def key(self) -> str:
-        return key_of(self.text)
+        """The same for the same question, in whatever order its items come."""
+        order = sorted(range(len(self.items)), key=lambda index: key_of(self.items[index]))
+        key = key_of(self.arrange(order) if self.arrange else self.text)
+        tools = sorted(json.dumps(tool, sort_keys=True, default=str) for tool in self.tools)
+        context = [*tools, *filter(None, [self.system]), *(turn["content"] for turn in self.history)]
+        return digest(key, *map(key_of, context)) if context else key
 
 
 def listing(options: Sequence[str]) -> str:
@@ -45,8 +70,8 @@ def key_of(text: str) -> str:
 
 
 def split_of(question: Question) -> str:
-    """From the text alone, so it holds when the file grows and whatever the settings are."""
-    point = int(question.key, 16) % 100
+    """From the text or the cluster alone, so it holds when the file grows and whatever the settings are."""
+    point = int(question.cluster or question.key, 16) % 100
     for name, share in _SHARES.items():
         if point < share:
             return name

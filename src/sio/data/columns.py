@@ -1,0 +1,160 @@
+"""Which column plays which part. Where the data allows two readings, it asks."""
+
+import re
+from collections.abc import Sequence
+from itertools import combinations
+from typing import Any
+
+from sio.answers.labels import as_integer
+from sio.data.items import Items, are_tools, lists_in
+from sio.data.options import picked
+from sio.data.tables import Table, cell_text
+from sio.data.targets import answer_rule
+from sio.data.task import Task
+from sio.data.templates import names_in
+from sio.support.errors import UserError
+
+_INPUTS = {
+    "input",
+    "text",
+    "question",
+    "sentence",
+    "problem",
+    "prompt",
+    "query",
+    "message",
+    "review",
+    "content",
+}
+_TARGETS = {"target", "label", "answer", "answerkey", "output", "category", "class", "intent", "completion"}
+_TARGETS |= {"response"}
+_OTHER_TARGETS = {"answers", "targets", "winner", "verdict", "preference", "call", "tool_call", "tool_calls"}
+_BOOKKEEPING = re.compile(r"(.*[_ ])?(id|idx|index)|system_turn|unnamed: \d+", re.IGNORECASE)
+_RIGHT_ITEM = re.compile(r"gold|(gold|right|correct|answer)[_ ](index|idx|item|position|passage)", re.I)
+
+
+def counterpart(table: Table, name: str) -> str | None:
+    """The column called `name`, or the one that plays its part in a file that calls it something else."""
+    targets = _TARGETS | {"solution", "answers"}
+    role = next((names for names in (_INPUTS, targets) if name.casefold() in names), set())
+    alike = [column for column in table.columns if column.casefold() in role]
+    alike = [column for column in alike if column.casefold() != "answers"] or alike
+    return table.find(name) or (alike[0] if len(alike) == 1 else None)
+
+
+def is_named_as_target(column: str) -> bool:
+    return column.casefold() in _TARGETS | _OTHER_TARGETS
+
+
+def infer_columns(task: Task, tables: Sequence[Table]) -> dict[str, Any]:
+    table = tables[0]
+    inputs, choices, reorder = (
+        [table.column(name) for name in names or ()] for names in (task.input, task.choices, task.reorder)
+    )
+    if len(set(reorder)) < len(reorder):
+        raise UserError("--reorder names a column twice.")
+    target = table.column(task.target) if task.target else None
+    shown = [*inputs, *choices, *reorder, *(names_in(task.template) if task.template else ())]
+    right_item = _right_item(task, tables, [*shown, target]) if reorder else None
+    lists = lists_in(table, reorder) if reorder else []
+    taken = (*inputs, *choices, *reorder, target, right_item)
+    free = [c for c in table.columns if c not in taken and not _BOOKKEEPING.fullmatch(c)]
+    free = [c for c in free if is_named_as_target(c) or not _repeats(table.texts(c), lists)]
+    if not inputs and task.template is None:
+        if not choices and not task.labels and not task.positions and task.answer is None:
+            choices = [column for column in free if _lists_options(table, column)][:1]
+            free = [column for column in free if column not in choices]
+        inputs = _inputs(table, free, bool(reorder))
+    target = target or _target(task, table, [column for column in free if column not in inputs], lists)
+    _refuse_double_parts(inputs, choices, reorder, [target], [right_item])
+    found = {"input": inputs, "choices": choices, "reorder": reorder, "target": target}
+    return {key: value or None for key, value in found.items()} | {"right_item": right_item}
+
+
+def _refuse_double_parts(*columns: Sequence[str | None]) -> None:
+    parts = ("the input", "the options", "reordered", "the target", "the right item")
+    for (first, ours), (second, theirs) in combinations(zip(parts, columns, strict=True), 2):
+        if both := [column for column in ours if column and column in theirs]:
+            raise UserError(f"The column '{both[0]}' cannot be both {first} and {second}.")
+
+
+def _right_item(task: Task, tables: Sequence[Table], taken: Sequence[str | None]) -> str | None:
+    if task.right_item:
+        having = next((table for table in tables if table.find(task.right_item)), tables[0])
+        if (column := having.column(task.right_item)) in names_in(task.template or ""):
+            raise UserError(f"The template shows '{column}', which gives the answer away.")
+        return column
+
+    def holds_indices(table: Table, name: str) -> bool:
+        pairs = zip(lists_in(table, task.reorder or ()), table.texts(table.column(name)), strict=True)
+        return all(as_integer(cell) in range(len(own.values)) for own, cell in pairs if own and own.values)
+
+    named = (c for table in tables for c in table.columns if _RIGHT_ITEM.fullmatch(c) and c not in taken)
+    return next((c for c in named if all(holds_indices(t, c) for t in tables if t.find(c))), None)
+
+
+def _repeats(texts: Sequence[str], lists: Sequence[Items | None]) -> bool:
+    """Whether a column only spells the items out again, and so would hold them still."""
+
+    def words(value: Any) -> str:
+        return max(
+            map(cell_text, value.values() if isinstance(value, dict) else [value]), key=len, default=""
+        )
+
+    def repeats(text: str, items: list[str]) -> bool:
+        return all(item in text for item in items) and 2 * sum(map(len, items)) > len(text)
+
+    rows = [(text, own) for text, own in zip(texts[:100], lists, strict=False) if own and own.values]
+    return 2 * sum(repeats(text, list(map(words, own.values))) for text, own in rows) > len(rows)
+
+
+def _lists_options(table: Table, column: str) -> bool:
+    return column.casefold() in ("choices", "options") and table.texts(column)[0].startswith(("[", "{"))
+
+
+def _inputs(table: Table, free: list[str], has_items: bool) -> list[str]:
+    if (instruction := table.find("instruction")) in free:  # Alpaca's shape
+        return [column for column in (instruction, table.find("input")) if column in free and column]
+    named = [column for column in free if column.casefold() in _INPUTS]
+    prose = [c for c in free if not is_named_as_target(c) and _varies_like_prose(table.texts(c))]
+    candidates = named or prose or ([] if has_items else free)
+    if len(candidates) > 1 or not (candidates or has_items):
+        raise _ambiguous(table, "--input")
+    return candidates
+
+
+def _target(task: Task, table: Table, free: list[str], lists: Sequence[Items | None]) -> str | None:
+    solution = table.find("solution") if task.answer in (None, "math") and not task.labels else None
+    if solution and not task.positions and answer_rule(list(filter(None, table.texts(solution)))) == "math":
+        return solution  # it holds the answer, and makes the better demonstration
+    answers = table.find("answers")
+    if answers in free and (task.answer == "span" or (task.reorder and not task.positions)):
+        return answers
+    named = [column for column in free if column.casefold() in _TARGETS]
+    if not named and task.template is not None:
+        free = [column for column in free if column not in task.template]
+    named = named or [column for column in free if is_named_as_target(column)]
+    candidates = named or free
+    if task.positions and len(named) != 1:
+        picks = {c: picked(table, lists, table.texts(c), task.positions) for c in candidates}
+        candidates = [c for c in candidates if 2 * picks[c].count(None) < len(lists)] or named
+    elif task.reorder and not named and not task.shots and (len(free) > 1 or are_tools(lists)):
+        return None
+    if len(candidates) > 1 and task.labels:
+        counts = {column: len(set(filter(None, table.texts(column)))) for column in candidates}
+        candidates = [column for column in candidates if counts[column] == len(task.labels)] or candidates
+    if len(candidates) > 1:
+        raise _ambiguous(table, "--target")
+    if not candidates:
+        return None
+    (target,) = candidates
+    spelled_out = table.find(f"{target}_text") or table.find(f"{target}_name")
+    return spelled_out if spelled_out and not (task.labels or task.positions) else target
+
+
+def _varies_like_prose(texts: list[str]) -> bool:
+    return len(set(texts)) > len(texts) / 2 and sum(" " in text for text in texts) > len(texts) / 2
+
+
+def _ambiguous(table: Table, flag: str) -> UserError:
+    return UserError(f"Say which column of {table.name} to use with {flag}: {', '.join(table.columns)}.")
