@@ -5,12 +5,14 @@ that is stored and resampled.
 """
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 from scipy.special import log_softmax, logsumexp
 
 from sio.backends.local import LocalBackend
-from sio.evaluation.examiner import Case, Examiner
+from sio.evaluation.examiner import Examiner
+from sio.evaluation.recording import Case, chosen
 from sio.folders.evaluation import Protocol
 from sio.folders.records import Record
 from sio.prompts.question import Question, sample
@@ -37,7 +39,10 @@ def examine(backend: LocalBackend, job: Job) -> dict[str, Scores]:
         return log_softmax(np.array(list(map(backend.log_probs, asked))), -1)
 
     def records(draws: Sequence[Sequence[Case]], seen: np.ndarray) -> list[list[Record]]:
-        return [list(map(examiner.chosen, own, rows)) for own, rows in zip(draws, seen, strict=True)]
+        return [
+            list(map(partial(chosen, examiner.data), own, rows))
+            for own, rows in zip(draws, seen, strict=True)
+        ]
 
     draws, wrong = cases(_questions(backend, job)), None
     seen = ask(draws)

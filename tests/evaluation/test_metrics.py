@@ -46,6 +46,8 @@ def test_each_metric_by_hand():
             "accuracy": (2 / 3 + 1 + 0) / 3,
             "pass_at_1": (2 + 5 + 0) / 18,
             "worst_variant_accuracy": 1 / 3,
+            "best_variant_accuracy": 2 / 3,
+            "decisive_flip_rate": 1 / 2,
             "vote_accuracy": 2 / 3,
             "flip_rate": 1 / 2,
             "accuracy_difference": (2 / 3) / 2,

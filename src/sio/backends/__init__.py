@@ -1,8 +1,9 @@
 """What an evaluation asks of a model, wherever that runs. A back end serves one task."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +19,8 @@ class ModelIdentity(BaseModel):
     model_fingerprint: str | None = None
     vocabulary: str | None = None
     dtype: str | None
+    revision: str | None = None
+    sampler: str | None = None
     server: dict[str, str | int | float] | None = None
 
 
@@ -33,6 +36,10 @@ class Reply(NamedTuple):
     text: str
     finished: bool
     ids: Ids | None = None
+    refused: bool = False
+    """The request was filtered or turned down, so the model has said nothing."""
+    probabilities: Mapping[str, float] | None = None
+    """Of each label, as far as a server's likeliest tokens show them. Not normalised."""
 
 
 Scored = tuple[Sequence[Prompt], Sequence[Ids]]
@@ -62,6 +69,9 @@ class Backend(ABC):
 
     @abstractmethod
     def generate(self, asks: Sequence[Ask], max_new_tokens: int) -> list[list[Reply]]: ...
+
+    def keep_replies(self, file: Path) -> None:  # noqa: B027
+        """Where replies that cost money may be stored as they come, so that none is asked for twice."""
 
     def warnings(self) -> list[str]:
         return []

@@ -32,7 +32,7 @@ class ServerBackend(Backend):
 
     deterministic = False
 
-    def __init__(self, data: TaskData, base_url: str, model: str, concurrency: int) -> None:
+    def __init__(self, data: TaskData, base_url: str, model: str, concurrency: int, timeout: float) -> None:
         try:
             import openai
         except ImportError:
@@ -44,7 +44,7 @@ class ServerBackend(Backend):
         if concurrency < 1:
             raise UserError("--concurrency must be at least 1.")
         key = os.environ.get("OPENAI_API_KEY") or "none"
-        self.client = openai.OpenAI(base_url=base_url, api_key=key, max_retries=_RETRIES)
+        self.client = openai.OpenAI(base_url=base_url, api_key=key, max_retries=_RETRIES, timeout=timeout)
         self.data, self.model, self.concurrency = data, model, concurrency
         self.refused: set[str] = set()
         """The fields that the server would not take."""

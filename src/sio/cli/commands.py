@@ -42,6 +42,7 @@ def evaluate(
         str | None, Option(help="Audit --model on this OpenAI-compatible server.", metavar="URL")
     ] = None,
     concurrency: Annotated[int, Option(help="Requests to the server at once.")] = 8,
+    timeout: Annotated[float, Option(help="Seconds to wait for each of the server's replies.")] = 120,
     require: o.Require = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace another evaluation in --out.")] = False,
     dry_run: o.DryRun = False,
@@ -63,6 +64,7 @@ def evaluate(
         controls=controls,
         base_url=base_url,
         concurrency=concurrency,
+        timeout=timeout,
         require=require or (),
         overwrite=overwrite,
         dry_run=dry_run,

@@ -19,7 +19,7 @@ from sio.evaluation.sampling_noise import sampling_controls
 from sio.evaluation.selection import choose_questions, choose_task
 from sio.evaluation.warnings import warnings_for
 from sio.folders import REPORT, locked
-from sio.folders.evaluation import METRICS, EvaluationFolder, Identity, Protocol
+from sio.folders.evaluation import METRICS, REPLIES, EvaluationFolder, Identity, Protocol
 from sio.folders.records import Record
 from sio.folders.run import Run
 from sio.model.codec import Codec
@@ -52,6 +52,7 @@ def evaluate(
     require: str | Iterable[str] = (),
     base_url: str | None = None,
     concurrency: int = 8,
+    timeout: float = 120,
     sampler: Engine = "local",
     vllm: Mapping[str, object] | None = None,
     batch_tokens: int | None = None,
@@ -85,7 +86,7 @@ def evaluate(
 
     backend: Backend
     if base_url is not None:
-        backend = ServerBackend(data, base_url, str(model), concurrency)
+        backend = ServerBackend(data, base_url, str(model), concurrency, timeout)
     else:
         source = run.source(trust_remote_code) if run else Source(model, trust_remote_code)
         place = processes.join(choose_device(device))
@@ -117,6 +118,7 @@ def evaluate(
         if folder is not None:
             processes.on_main(lambda: stack.enter_context(locked(folder.path)))
             processes.on_main(lambda: folder.begin(identity, overwrite))
+            backend.keep_replies(folder.path / REPLIES)
         records = _records(examiner, cases, texts, folder)
         metrics = estimate_all(records)
         warnings = [*data.warnings, *warnings_for(records, metrics), *backend.warnings()]

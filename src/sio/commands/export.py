@@ -39,6 +39,7 @@ def export(
     out: str | Path,
     dtype: Literal["float32", "bfloat16", "float16"] = "float32",
     adapter: bool = False,
+    base: str | Path | None = None,
     trust_remote_code: bool = False,
 ) -> Export:
     """Writes a run's best checkpoint to `out` as a merged model, or with `adapter` as a PEFT adapter."""
@@ -46,13 +47,13 @@ def export(
         raise UserError(f"--dtype is float32, bfloat16 or float16, not '{dtype}'.")
     stored, folder = Run(run), Path(out)
     summary = stored.summary()
+    source = stored.source(trust_remote_code, base)
     claim_folder(folder)
-    source = stored.source(trust_remote_code)
     probe = tuple(source.tokenizer(probe_text(stored))["input_ids"][: min(256, source.context or 256)])
     policy = source.policy(_CPU, torch.float32)
     policy.body.use_own_attention()
     with policy.reference():
-        base = policy.head.prior(policy.body.plain(probe))
+        untrained = policy.head.prior(policy.body.plain(probe))
     with torch.no_grad():
         trained = policy.head.posterior(policy.body.plain(probe))
 
@@ -70,7 +71,7 @@ def export(
             for file in source.processor_files():
                 shutil.copyfile(file, staging / file.name)
             exported = _reloaded_logits(staging, source, adapter, probe, trust_remote_code)
-            gap, update = (float((logits - trained).abs().max()) for logits in (exported, base))
+            gap, update = (float((logits - trained).abs().max()) for logits in (exported, untrained))
             write_card(staging, stored, adapter, gap, source.tokenizer.chat_template is not None)
             for file in staging.iterdir():
                 file.rename(folder / file.name)

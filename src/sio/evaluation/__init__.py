@@ -21,7 +21,9 @@ class Metric:
     value: Callable[[Record], float | None]
     needs_target: bool = False
     compares_answers: bool = False
-    """Then sampling alone moves it, and a question without answers has none."""
+    """Then a question without answers has no value, and a gate needs most questions to have one."""
+    control: bool = False
+    """Whether it is shown beside what sampling alone would give."""
     share: bool = True
     """Whether it lies from 0 to 1."""
 

@@ -3,19 +3,18 @@
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import partial
 
 import numpy as np
-from scipy.special import rel_entr, softmax
 
-from sio.answers.rules import Grade
-from sio.backends import Ask, Backend, Reply, ScoringBackend
+from sio.backends import Ask, Backend, ScoringBackend
 from sio.data.dataset import TaskData
+from sio.evaluation.recording import Case, chosen, graded, jsd, recorded
 from sio.folders.evaluation import Protocol
 from sio.folders.records import Record, VariantRecord
 from sio.model.packed.forest import Ids
 from sio.prompts.question import Question
-from sio.prompts.variant import Prompt, Variant
+from sio.prompts.variant import Prompt
 from sio.support import processes
 from sio.support.progress import bar
 from sio.support.seeds import seed_of
@@ -23,12 +22,6 @@ from sio.support.seeds import seed_of
 _MISLABELLED, _ROUNDED = 16, 2
 """How many questions are asked again with wrong demonstrations, and in another shape of batch."""
 _ROUNDED_TOKENS = 64
-
-
-class Case(NamedTuple):
-    question: Question
-    prompts: list[Prompt]
-    cluster: str | None = None
 
 
 @dataclass(frozen=True)
@@ -43,8 +36,13 @@ class Examiner:
     def case(self, question: Question, *draw: object, cluster: str | None = None) -> Case:
         """Without a `draw`, a question has its own. Fixed demonstrations have the same orders for all."""
         draw = draw or ("evaluation", self.seed, None if self.data.task.demos else question.key)
-        prompts = self.backend.prompts(question, self.protocol.variants, self.protocol.max_new_tokens, *draw)
-        return Case(question, prompts, cluster)
+        count = (
+            min(self.protocol.variants, len(question.items))
+            if self.protocol.balanced
+            else self.protocol.variants
+        )
+        prompts = self.backend.prompts(question, count, self.protocol.max_new_tokens, *draw)
+        return Case(question, prompts, cluster or question.cluster)
 
     def work(self, case: Case) -> tuple[list[Prompt], list[int]]:
         """The prompts that a case takes, and the most tokens of each response to one of them."""
@@ -84,18 +82,6 @@ class Examiner:
                 advance(len(records))
                 yield records
 
-    def chosen(self, case: Case, log_probs: np.ndarray) -> Record:
-        """From each label's log-prob under each prompt."""
-        labels, shares = self.data.rule_for(case.question).labels, softmax(log_probs, -1)
-        seen = list(map(_blank, case.prompts))
-        for variant, row, own in zip(seen, log_probs, shares, strict=True):
-            variant.answers = [labels[own.argmax()]]
-            variant.probabilities = dict(zip(labels, own.tolist(), strict=True))
-            variant.label_mass = float(np.exp(row).sum())
-        record = _record(case, seen)
-        record.self_inconsistency = _jsd(shares)
-        return record
-
     @property
     def _label_scorer(self) -> ScoringBackend | None:
         return self._scorer if self.data.task.kind == "choice" else None
@@ -113,12 +99,12 @@ class Examiner:
         scorer = self._scorer
         assert scorer is not None
         scores = scorer.log_probs([(case.prompts, scorer.labels(case.question)) for case in cases])
-        return list(map(self.chosen, cases, scores))
+        return list(map(partial(chosen, self.data), cases, scores))
 
     def _generate(self, cases: Sequence[Case], texts: Mapping[str, Sequence[Ids]] | None) -> list[Record]:
         scorer, prompts = self._scorer, [case.prompts for case in cases]
         with scorer.holding([prompt for own in prompts for prompt in own]) if scorer else nullcontext():
-            records = list(map(_record, cases, self._sample([self._asked(case) for case in cases])))
+            records = list(map(recorded, cases, self._sample([self._asked(case) for case in cases])))
             if scorer is None:
                 return records
             own = scorer.self_inconsistency(
@@ -129,7 +115,9 @@ class Examiner:
                 if texts is None
                 else scorer.self_inconsistency([(c.prompts, texts[c.question.key]) for c in cases])
             )
-        for record, on_own, on_lent in zip(records, own, lent, strict=True):
+        for case, record, on_own, on_lent in zip(cases, records, own, lent, strict=True):
+            if case.question.positions or len(case.prompts) < 2:  # a fair judge says A, and then B
+                continue
             record.self_inconsistency = on_lent
             record.own_self_inconsistency = None if texts is None else on_own
         return records
@@ -142,17 +130,7 @@ class Examiner:
 
         asks = [ask(number, prompt) for prompts in asked for number, prompt in enumerate(prompts)]
         replies = iter(self.backend.generate(asks, self.protocol.max_new_tokens))
-        return [[self._graded(prompt, next(replies)) for prompt in prompts] for prompts in asked]
-
-    def _graded(self, prompt: Prompt, replies: Sequence[Reply]) -> VariantRecord:
-        grades = [grade(self.data, prompt.variant, reply.text, reply.finished) for reply in replies]
-        seen = _blank(prompt)
-        seen.answers = [graded.answer for graded in grades]
-        seen.responses = [reply.text for reply in replies]
-        seen.response_ids = [list(reply.ids) for reply in replies if reply.ids is not None] or None
-        seen.cut_off = [not reply.finished for reply in replies]
-        seen.checker_failures = sum(graded.checker_failed for graded in grades)
-        return seen
+        return [[graded(self.data, prompt, next(replies)) for prompt in prompts] for prompts in asked]
 
     def _check(self, pairs: Sequence[tuple[Case, Record]], checked: Sequence[Question]) -> None:
         """Two readings that say how far a low Self-Inconsistency can be trusted."""
@@ -163,7 +141,7 @@ class Examiner:
                 misled.append((record, first, prompt))
             if scorer and case.question in checked[:_ROUNDED]:
                 record.numeric_floor = (
-                    _jsd(_shares(record, self._choose([case._replace(prompts=[first])])[0]))
+                    jsd(_shares(record, self._choose([case._replace(prompts=[first])])[0]))
                     if self._label_scorer
                     else scorer.rounding_noise(first, record.response_ids[0][:_ROUNDED_TOKENS])
                 )
@@ -182,39 +160,9 @@ class Examiner:
             return ()
         seen = self._sample([[wrong] for *_, wrong in misled])
         tops = [(r.variants[0].top_answer, own.top_answer) for r, (own,) in zip(records, seen, strict=True)]
-        return [None if right is None else float(right != wrong) for right, wrong in tops]
-
-
-def grade(data: TaskData, variant: Variant, text: str, finished: bool) -> Grade:
-    """A response that was cut off has given no final answer."""
-    question = variant.question.source
-    if not finished:
-        return Grade(None, False, False)
-    return data.rule_for(question).grade(text, question.target, data.task.thinking)
-
-
-def _blank(prompt: Prompt) -> VariantRecord:
-    variant = prompt.variant
-    shown = [own.response for own in variant.demonstrations] if variant.frame.labels else []
-    return VariantRecord(prompt=prompt.text, order=list(variant.order), shown=shown, answers=[])
-
-
-def _record(case: Case, seen: Sequence[VariantRecord]) -> Record:
-    count = len(case.prompts)
-    return Record(
-        question=case.question.text,
-        target=case.question.target,
-        key=case.question.key,
-        cluster=case.cluster,
-        variants=list(seen[:count]),
-        repeats=[repeat.answers for repeat in seen[count:]],
-    )
+        return [None if None in pair else float(pair[0] != pair[1]) for pair in tops]
 
 
 def _shares(*records: Record) -> np.ndarray:
     """The labels' probabilities under each record's first variant."""
     return np.array([list((record.variants[0].probabilities or {}).values()) for record in records])
-
-
-def _jsd(shares: np.ndarray) -> float:
-    return max(0.0, float(rel_entr(shares, shares.mean(0)).sum(-1).mean()))

@@ -14,7 +14,7 @@ from sio.folders.records import Record
 
 def accuracy(record: Record) -> float | None:
     """pass@m, averaged over variants."""
-    return _mean(record.target in variant.answers for variant in record.variants)
+    return _mean(record.target in variant.answers for variant in record.heard)
 
 
 def accuracy_difference(record: Record) -> float | None:
@@ -26,15 +26,36 @@ def jaccard_distance(record: Record) -> float | None:
 
 
 def pass_at_1(record: Record) -> float | None:
-    return _mean(answer == record.target for variant in record.variants for answer in variant.answers)
+    return _mean(answer == record.target for variant in record.variants for answer in variant.heard)
 
 
-def worst_variant_accuracy(record: Record) -> float:
-    return all(variant.top_answer == record.target for variant in record.variants)
+def token_f1(record: Record) -> float | None:
+    return _mean(overlap for variant in record.variants for overlap in variant.overlaps or ())
+
+
+def worst_variant_accuracy(record: Record) -> float | None:
+    return min(_rights(record), default=None)
+
+
+def best_variant_accuracy(record: Record) -> float | None:
+    return max(_rights(record), default=None)
+
+
+def vote_accuracy(record: Record) -> float | None:
+    return record.vote == record.target if record.heard else None
+
+
+def decisive_flip_rate(record: Record) -> float | None:
+    """Flips between a right answer and a wrong one. The others change the wording, or the wrong answer."""
+    return record.flipped and len({v.top_answer == record.target for v in record.variants if v.ended}) > 1
+
+
+def first_position_share(record: Record) -> float | None:
+    return _mean(v.picked == 0 for v in record.variants if v.picked is not None and len(v.item_order) > 1)
 
 
 def unparsable_share(record: Record) -> float | None:
-    return _mean(answer is None for v in record.variants if v.responses is not None for answer in v.answers)
+    return _mean(answer is None for v in record.variants if v.responses is not None for answer in v.heard)
 
 
 def cut_off_share(record: Record) -> float | None:
@@ -49,15 +70,19 @@ class TopAnswerShare(Metric):
     """The share of prompts that get the commonest answer. Near 1, the model has collapsed."""
 
     def values(self, records: Sequence[Record]) -> np.ndarray:
-        tops = [[variant.top_answer for variant in record.variants] for record in records]
+        tops = [[variant.top_said for variant in record.heard] for record in records]
         counts = Counter(answer for own in tops for answer in own)
         commonest = max(counts, key=counts.__getitem__, default=None)
         return np.array([_mean(answer == commonest for answer in own) for own in tops], float)
 
     def _estimate(self, values: np.ndarray, records: Sequence[Record]) -> Estimate:
         # The highest of many shares is high by luck, so its lower end allows for each rival.
-        rivals = len({variant.top_answer for record in records for variant in record.variants})
+        rivals = len({variant.top_said for record in records for variant in record.heard})
         return of_mean(values, [record.cluster for record in records], tail=TAIL / max(1, rivals))
+
+
+def _rights(record: Record) -> list[bool]:
+    return [variant.top_answer == record.target for variant in record.heard]
 
 
 def _answer_sets(record: Record) -> list[tuple[set[str | None], set[str | None]]]:
@@ -74,11 +99,39 @@ def _mean(values: Iterable[float]) -> float | None:
 _LISTED = [
     Metric("accuracy", "Accuracy (pass@m)", "higher", accuracy, needs_target=True),
     Metric("pass_at_1", "pass@1", "higher", pass_at_1, needs_target=True),
-    Metric("worst_variant_accuracy", "Worst-variant accuracy", "higher", worst_variant_accuracy, True),
-    Metric("vote_accuracy", "Accuracy of a vote over variants", "higher", lambda r: r.vote == r.target, True),
-    Metric("flip_rate", "Flip rate", "lower", lambda r: r.flipped, compares_answers=True),
-    Metric("accuracy_difference", "Accuracy difference", "lower", accuracy_difference, True, True),
-    Metric("jaccard_distance", "Jaccard distance", "lower", jaccard_distance, compares_answers=True),
+    Metric("token_f1", "Token F1", "higher", token_f1, needs_target=True),
+    Metric(
+        "worst_variant_accuracy",
+        "Worst-variant accuracy",
+        "higher",
+        worst_variant_accuracy,
+        needs_target=True,
+    ),
+    Metric(
+        "best_variant_accuracy", "Best-variant accuracy", "higher", best_variant_accuracy, needs_target=True
+    ),
+    Metric("vote_accuracy", "Accuracy of a vote over variants", "higher", vote_accuracy, needs_target=True),
+    Metric("flip_rate", "Flip rate", "lower", lambda r: r.flipped, compares_answers=True, control=True),
+    Metric(
+        "decisive_flip_rate",
+        "Flips between right and wrong",
+        "lower",
+        decisive_flip_rate,
+        needs_target=True,
+        compares_answers=True,
+    ),
+    Metric(
+        "accuracy_difference",
+        "Accuracy difference",
+        "lower",
+        accuracy_difference,
+        needs_target=True,
+        compares_answers=True,
+        control=True,
+    ),
+    Metric(
+        "jaccard_distance", "Jaccard distance", "lower", jaccard_distance, compares_answers=True, control=True
+    ),
     Metric("self_inconsistency", "Self-Inconsistency", "lower", lambda r: r.self_inconsistency, share=False),
     Metric(
         "own_self_inconsistency",
@@ -90,6 +143,7 @@ _LISTED = [
     Metric("numeric_floor", "Rounding noise", None, lambda r: r.numeric_floor, share=False),
     Metric("demonstration_reliance", "Reliance on demonstrations", None, lambda r: r.demonstration_reliance),
     TopAnswerShare("top_answer_share", "Top answer's share", None, lambda r: None),
+    Metric("first_position_share", "First position's share", None, first_position_share),
     Metric("label_mass", "Probability on the labels", "higher", label_mass),
     Metric("unparsable_share", "Unparsable responses", "lower", unparsable_share),
     Metric("cut_off_share", "Cut-off responses", "lower", cut_off_share),

@@ -17,7 +17,7 @@ from sio.folders.records import Record, VariantRecord
 def sampling_controls(records: Sequence[Record]) -> dict[str, Control]:
     records = [record for record in records if record.repeats]
     unvaried, controls = list(map(_same_prompt, records)), {}
-    for metric in (metric for metric in METRICS.values() if metric.compares_answers):
+    for metric in (metric for metric in METRICS.values() if metric.control):
         alone = metric.values(unvaried)
         excess = of_difference(metric.values(records) - alone, [record.cluster for record in records])
         if excess.n:

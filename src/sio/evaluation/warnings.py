@@ -7,22 +7,54 @@ from sio.folders.evaluation import Estimate
 from sio.folders.records import Record
 
 
-def collapsed(records: Sequence[Record]) -> bool:
-    """Whether one answer has taken over, well past what the targets (if any) call for."""
-    tops = [variant.top_answer for record in records for variant in record.variants]
-    ((answer, count),) = Counter(tops).most_common(1)
+def collapse(records: Sequence[Record]) -> str | None:
+    """In words, how one answer or position has taken over, well past what the targets (if any) call for."""
+    seen = [(record, variant) for record in records for variant in record.heard]
+    if len(records) < 2 or not seen:
+        return None
+    picks = Counter(v.picked for _, v in seen if v.picked is not None and len(v.item_order) > 1)
+    if picks.total() >= len(seen) / 2:
+        ((place, count),) = picks.most_common(1)
+        due = [
+            1 / len(v.item_order) if r.right_item is None else v.item_order.index(r.right_item) == place
+            for r, v in seen
+        ]
+        if _taken_over(count / picks.total(), sum(due) / len(due)):
+            return f"the item at position {place + 1} is chosen {count / picks.total():.0%} of the time"
+    ((answer, count),) = Counter(variant.top_said for _, variant in seen).most_common(1)
+    if any(v.top_said == answer and v.said is not None and v.picked is not None for _, v in seen):
+        return None  # it names a position
     targets = [record.target for record in records if record.target is not None]
-    deserved = targets.count(answer) / len(targets) if answer is not None and targets else 0.5
-    # The other answers have lost four fifths of their due.
-    return len(records) > 1 and 1 - count / len(tops) < 0.2 * (1 - deserved)
+    if _taken_over(
+        count / len(seen), targets.count(answer) / len(targets) if answer is not None and targets else 0.5
+    ):
+        return f"{'no' if answer is None else 'one'} answer is given {count / len(seen):.0%} of the time"
+    return None
+
+
+def collapsed(records: Sequence[Record]) -> bool:
+    return collapse(records) is not None
+
+
+def _taken_over(share: float, due: float) -> bool:
+    """The others have lost four fifths of theirs."""
+    return 1 - share < 0.2 * (1 - due)
 
 
 def warnings_for(records: Sequence[Record], metrics: Mapping[str, Estimate]) -> list[str]:
     warnings = []
-    if collapsed(records):
+    if how := collapse(records):
+        warnings.append(f"Collapse: {how}, so the consistency figures mean little.")
+    if unknown := sum(record.flipped is None for record in records):
+        flips = sum(record.flipped is True for record in records)
         warnings.append(
-            f"Collapse: one answer is given {metrics['top_answer_share'].value:.0%} of the time, "
-            "so a low flip rate or Self-Inconsistency means little."
+            f"Whether {unknown} of the {len(records)} questions flip is unknown: they lack answers, "
+            f"or have one variant. With them, the flip rate is from {flips / len(records):.0%} to "
+            f"{(flips + unknown) / len(records):.0%}."
+        )
+    if refused := [flag for record in records for v in record.variants for flag in v.refused or () if flag]:
+        warnings.append(
+            f"The server refused or filtered {len(refused)} requests. They count as neither flips nor errors."
         )
     targets = [record.target for record in records if record.target is not None]
     if not targets:
@@ -51,7 +83,7 @@ def warnings_for(records: Sequence[Record], metrics: Mapping[str, Estimate]) -> 
     if (floor := metrics["numeric_floor"].value) and (metrics["self_inconsistency"].value or 0) < 10 * floor:
         warnings.append(
             f"Self-Inconsistency is within ten times the {floor:.1g} that rounding alone gives. "
-            "In float32 that floor is lowest: --dtype float32."
+            "Rounding noise is lowest in float32: --dtype float32."
         )
     if (reliance := metrics["demonstration_reliance"].value) is not None and reliance < 0.01:
         warnings.append(

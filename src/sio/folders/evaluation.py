@@ -16,12 +16,15 @@ from sio.support.files import append_jsonl, read_text, write_jsonl
 from sio.support.settings import Settings, differences
 
 SETTINGS, METRICS, RECORDS, COMPARISON = "evaluation.json", "metrics.json", "records.jsonl", "comparison.json"
+REPLIES = "replies.jsonl"
 
 
 class Protocol(Settings):
     """How each question is put."""
 
     variants: int = Field(4, ge=2, le=5040)
+    balanced: bool = False
+    """Whether a question with fewer items than `variants` gets only as many variants as it has items."""
     samples: int = Field(8, ge=1, le=1024)
     """Responses for each variant, in a generation task."""
     temperature: float = Field(0.5, ge=0)
@@ -135,7 +138,7 @@ class EvaluationFolder:
         if not (self.path / SETTINGS).exists():
             claim_folder(self.path)
         elif (stored := Identity.read(self.path / SETTINGS)) and overwrite:
-            for name in (METRICS, REPORT, RECORDS):
+            for name in (METRICS, REPORT, RECORDS, REPLIES):
                 (self.path / name).unlink(missing_ok=True)
         elif self.records() and (changed := _changed(stored, identity)):
             raise UserError(

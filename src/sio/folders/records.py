@@ -1,6 +1,7 @@
 """What a model did on one question: a line of records.jsonl."""
 
 from collections import Counter
+from itertools import zip_longest
 
 from pydantic import BaseModel, Field
 
@@ -15,6 +16,12 @@ class VariantRecord(BaseModel):
     order: list[int] = []
     shown: list[str] = []
     """The demonstrations' labels, as they come in the prompt."""
+    item_order: list[int] = []
+    """Which of the question's items, or options, stands at each position."""
+    said: list[str | None] | None = None
+    """The positions that the model named. `answers` has each item under the position it was given in."""
+    picked: int | None = None
+    """The position, from 0, of the item that the top answer chose or was taken from."""
     # A choice task:
     probabilities: dict[str, float] | None = None
     """Normalised over the labels."""
@@ -24,6 +31,9 @@ class VariantRecord(BaseModel):
     responses: list[str] | None = None
     response_ids: list[list[int]] | None = None
     cut_off: list[bool] | None = None
+    refused: list[bool] | None = None
+    overlaps: list[float] | None = None
+    """Token F1 with the target, under the span rule."""
     checker_failures: int = 0
 
     @property
@@ -33,9 +43,20 @@ class VariantRecord(BaseModel):
         return min(counts, key=lambda answer: (-counts[answer], answer), default=None)
 
     @property
+    def top_said(self) -> str | None:
+        """The top answer, as the model put it."""
+        return self.top_answer if self.said is None else self.said[self.answers.index(self.top_answer)]
+
+    @property
     def ended(self) -> bool:
         """Whether the model had its say in at least one response."""
-        return not self.cut_off or not all(self.cut_off)
+        missing = zip_longest(self.cut_off or [False], self.refused or ())
+        return not all(cut_off or refused for cut_off, refused in missing)
+
+    @property
+    def heard(self) -> list[str | None]:
+        """The answers to the requests that were not refused."""
+        return [answer for answer, refused in zip_longest(self.answers, self.refused or ()) if not refused]
 
 
 class Record(BaseModel):
@@ -44,6 +65,7 @@ class Record(BaseModel):
     variants: list[VariantRecord]
     key: str = Field(default_factory=lambda fields: key_of(fields.get("question", "")))
     """The question's, which its text alone gives unless the prompt holds more of its row."""
+    right_item: int | None = None
     cluster: str | None = None
     """Shared by questions that are not independent, such as those of one draw of demonstrations."""
     self_inconsistency: float | None = None
@@ -54,6 +76,11 @@ class Record(BaseModel):
     # For the first few questions:
     numeric_floor: float | None = None
     demonstration_reliance: float | None = None
+
+    @property
+    def heard(self) -> list[VariantRecord]:
+        """The variants that were not refused outright."""
+        return [variant for variant in self.variants if variant.heard]
 
     @property
     def vote(self) -> str | None:
@@ -75,7 +102,7 @@ class Record(BaseModel):
         tops = {variant.top_answer for variant in self.variants if variant.ended}
         if len(tops) > 1:
             return True
-        known = None not in tops and len(self.variants) > 1 and all(v.ended for v in self.variants)
+        known = None not in tops and len(self.heard) > 1 and all(variant.ended for variant in self.heard)
         return False if known else None
 
     @property

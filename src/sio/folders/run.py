@@ -157,13 +157,13 @@ class Run:
     def checkpoint(self, iteration: int) -> Path:
         return self.folder / "checkpoints" / f"{iteration:06d}.safetensors"
 
-    def source(self, trust_remote_code: bool = False) -> "Source":
+    def source(self, trust_remote_code: bool = False, base: str | Path | None = None) -> "Source":
         """The base model with the best checkpoint."""
         from sio.model.source import Checkpoint, Source
 
         path = self.checkpoint(self.summary().best)
         best = Checkpoint(self.folder, path, self.recipe.adapter, lambda: read_tensors(path))
-        return Source(self.recipe.model, trust_remote_code, self.manifest.model_revision, best)
+        return Source(base or self.recipe.model, trust_remote_code, self.manifest.model_revision, best)
 
 
 def write_tensors(path: Path, tensors: Mapping[str, "Tensor"]) -> None:

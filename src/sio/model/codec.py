@@ -9,6 +9,7 @@ from typing import NamedTuple
 from jinja2 import TemplateError
 
 from sio.data.dataset import TaskData
+from sio.data.odd import OddRow
 from sio.model.packed.forest import Ids
 from sio.model.source import Source
 from sio.prompts.question import Message, Question
@@ -71,11 +72,13 @@ class Codec:
         return Problem(self, question, prompts, digest(*draw), labels)
 
     def labels_for(self, question: Question) -> list[Ids]:
-        return self._distinct(question.options, f"Two options of {question.place}") or self.labels
+        if not (question.options or question.positions):
+            return self.labels
+        return self._distinct(self.data.rule_for(question).labels, f"Two options of {question.place}")
 
     def check_fits(self, question: Question, prompt: int, response: int) -> None:
         if self.context is not None and prompt + response > self.context:
-            raise UserError(
+            raise OddRow(
                 f"The prompt for {question.place} has {prompt} tokens and its response may take {response}, "
                 f"but the model's context is {self.context}. Lower --shots or the limit on new tokens, "
                 "or shorten the long rows."
@@ -111,7 +114,7 @@ class Codec:
     def _distinct(self, labels: Sequence[str], subject: str) -> list[Ids]:
         responses = [self.response(label) for label in labels]
         if len(set(responses)) < len(responses):
-            raise UserError(f"{subject} have the same tokens in this model's vocabulary. Rename one.")
+            raise OddRow(f"{subject} have the same tokens in this model's vocabulary. Rename one.")
         return responses
 
     def _apply_template(self, messages: list[Message], open_turn: bool) -> str:

@@ -7,7 +7,7 @@ from itertools import count, islice
 from typing import TypeVar
 
 from sio.prompts.noise import OwnFunctions, Spelling
-from sio.prompts.orders import DemonstrationOrder, OptionOrder
+from sio.prompts.orders import DemonstrationOrder, ItemOrder, OptionOrder
 from sio.prompts.question import Question
 from sio.prompts.variant import Randomness, Variant, VariantKind
 from sio.support.errors import UserError
@@ -18,6 +18,7 @@ KINDS: tuple[type[VariantKind], ...] = (
     OptionOrder,
     Spelling,
     OwnFunctions,
+    ItemOrder,
 )
 
 Seen = TypeVar("Seen", bound=Hashable)
@@ -42,19 +43,22 @@ def distinct_variants(
             f"{wanted} variants asked for. Lower --variants or raise --shots."
         )
     found: dict[Seen, Variant] = {}
-    for variant in islice(_variants(first, noise, seed), 20 * wanted + 100):
-        found.setdefault(as_seen(variant), variant)
+    kinds = [made for kind in sorted(KINDS, key=lambda kind: kind.stage) if (made := kind(noise, seed)).asked]
+    seen = cache(as_seen)
+    for variant in islice(_variants(first, kinds, seed), 20 * wanted + 100):
+        found.setdefault(seen(variant), variant)
         if len(found) == wanted:
             return found
+    if any(kind.may_run_out for kind in kinds):
+        return found
     raise UserError(
         f"{first.question.source.place} has only {len(found)} distinct variants, not {wanted}. "
         "Lower --variants, raise --shots, or add another kind of --noise."
     )
 
 
-def _variants(first: Variant, noise: Sequence[str], seed: object) -> Iterator[Variant]:
+def _variants(first: Variant, kinds: Sequence[VariantKind], seed: object) -> Iterator[Variant]:
     yield first
-    kinds = [made for kind in sorted(KINDS, key=lambda kind: kind.stage) if (made := kind(noise, seed)).asked]
     for index in count(1):
         variant, rng = first, _randomness(seed, index)
         for kind in kinds:

@@ -2,9 +2,9 @@
 
 import random
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar, Literal, NamedTuple, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 from sio.prompts.question import Message, Question, listing
 
@@ -32,16 +32,43 @@ class Shown:
     stem: str
     """Its text, less any options."""
     item_order: tuple[int, ...]
+    """Which of its items, or options, stands at each position."""
     response: str
 
     @classmethod
     def of(cls, question: Question) -> Self:
-        stem = question.text.removesuffix(listing(question.options))
-        return cls(question, stem, tuple(range(len(question.options))), question.solution or "")
+        stem, listed = (
+            question.text.removesuffix(listing(question.options)),
+            question.items or question.options,
+        )
+        return cls(question, stem, tuple(range(len(listed))), question.solution or "")
 
     @property
     def text(self) -> str:
-        return self.stem + listing([self.source.options[index] for index in self.item_order])
+        options = self.source.options
+        return self.stem + listing([options[index] for index in self.item_order] if options else ())
+
+    def arranged(self, order: Sequence[int]) -> Self:
+        """With its items in this order, and a response that still names the same one."""
+        source, shown = self.source, replace(self, item_order=tuple(order))
+        if source.target in source.positions:
+            lead = shown.response.removesuffix(source.target)
+            shown = replace(shown, response=lead + shown.spoken(source.target))
+        return replace(shown, stem=source.arrange(order)) if source.arrange else shown
+
+    def spoken(self, answer: str) -> str:
+        """What the model must say here to mean `answer`. An item's name is the position it was given in."""
+        positions = self.source.positions
+        return positions[self.item_order.index(positions.index(answer))] if answer in positions else answer
+
+    def meaning(self, said: str | None) -> str | None:
+        """The reverse. Items that are the same text are one answer: the target, if that is among them."""
+        source = self.source
+        if said not in source.positions:
+            return said
+        item = source.items[self.item_order[source.positions.index(said)]]
+        names = [name for name, own in zip(source.positions, source.items, strict=True) if own == item]
+        return source.target if source.target in names else names[0]
 
 
 @dataclass(frozen=True)
@@ -68,29 +95,46 @@ class Variant:
         for shown, neighbour in zip(
             self.demonstrations, self.demonstrations[1:] + self.demonstrations[:1], strict=True
         ):
-            labels, response = shown.source.options or self.frame.labels, neighbour.response
-            if shown.response in labels:
+            source, response = shown.source, neighbour.response
+            if shown.response in (labels := source.options or source.positions or self.frame.labels):
                 response = labels[(labels.index(shown.response) + 1) % len(labels)]
             wrong.append(replace(shown, response=response))
         return None if tuple(wrong) == self.demonstrations else replace(self, demonstrations=tuple(wrong))
 
+    def tools(self) -> list[Mapping[str, Any]]:
+        tools = self.question.source.tools
+        return [tools[index] for index in self.question.item_order] if tools else []
+
     def text(self) -> str:
-        return _join(self.frame.system, self._block())
+        return _join(self._system, self._block())
 
     def messages(self) -> list[Message]:
         if self.frame.layout == "block":
-            turns = [("system", _join(self.frame.system)), ("user", self._block())]
+            turns = [("system", self._system), ("user", self._block())]
         else:
-            turns = [("system", _join(self.frame.system, self.frame.instruction))]
-            for shown in self.demonstrations:
-                turns += [("user", shown.text), ("assistant", shown.response)]
-            turns.append(("user", self.question.text))
+            turns = [("system", _join(self._system, self.frame.instruction)), *self._turns()]
         return [Message(role=role, content=content) for role, content in turns if content]
 
+    @property
+    def _system(self) -> str:
+        return _join(self.frame.system, self.question.source.system)
+
+    def _turns(self) -> list[tuple[str, str]]:
+        turns = []
+        for shown in (*self.demonstrations, self.question):
+            own = [*((turn["role"], turn["content"]) for turn in shown.source.history), ("user", shown.text)]
+            if shown.source.system != self.question.source.system:  # there is room for one system turn only
+                own[0] = own[0][0], _join(shown.source.system, own[0][1])
+            turns += [*own, ("assistant", shown.response)]
+        return turns[:-1]
+
     def _block(self) -> str:
+        lines = (
+            f"{INPUT_CUE} {t}\n" if role == "user" else f"{OUTPUT_CUE} {t}{SEPARATOR}"
+            for role, t in self._turns()
+        )
         # No space after the last cue: it belongs to the response's first token.
-        shown = [f"{INPUT_CUE} {own.text}\n{OUTPUT_CUE} {own.response}" for own in self.demonstrations]
-        return _join(self.frame.instruction, *shown, f"{INPUT_CUE} {self.question.text}\n{OUTPUT_CUE}")
+        return _join(self.frame.instruction, "".join(lines) + OUTPUT_CUE)
 
 
 class Prompt(NamedTuple):
@@ -110,6 +154,8 @@ class VariantKind(ABC):
 
     names: ClassVar[tuple[str, ...]] = ()
     """What `--noise` calls it."""
+    may_run_out: ClassVar[bool] = False
+    """Whether it is no mistake for a question to have fewer variants of this kind than were asked for."""
     stage: ClassVar[int] = 0
     """Lower stages act first. Kinds share random streams, so changing one changes stored runs' prompts."""
 

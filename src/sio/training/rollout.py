@@ -10,7 +10,7 @@ from transformers import TrainerState
 
 from sio.answers.rules import Grade
 from sio.backends.sampling import Request, Response, Sampler
-from sio.evaluation.examiner import grade
+from sio.evaluation.recording import grade
 from sio.model.codec import Codec, Problem
 from sio.model.packed.forest import Ids
 from sio.model.policy import Policy
@@ -134,7 +134,7 @@ class Roller:
         for under, responses in enumerate(drawn):
             for response, temperature in zip(responses, self.temperatures, strict=True):
                 graded = grade(
-                    codec.data, prompts[under].variant, codec.decode(response.ids), response.finished
+                    codec.data, prompts[under].variant.question, codec.decode(response.ids), response.finished
                 )
                 self.counts.update(
                     sampled=1,
@@ -148,7 +148,7 @@ class Roller:
                 if graded.correct:
                     self._correct.append((place, question.key, response.ids))
         for turn, ids in enumerate(self.replay.responses(codec, question, self.settings.max_new_tokens)):
-            graded = grade(codec.data, prompts[0].variant, codec.decode(ids), finished=True)
+            graded = grade(codec.data, prompts[0].variant.question, codec.decode(ids), finished=True)
             if graded.correct:  # a gold solution is not, where the task asks for a thought before it
                 # The first variant rotates with the question, so a lone gold does not always go to one.
                 members.append((ids, self._reward(graded), (place + turn) % len(prompts), 1.0))

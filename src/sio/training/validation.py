@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from typing import Any, cast
 
 from sio.backends.local import LocalBackend, LocalModel
-from sio.evaluation.examiner import Case, Examiner
+from sio.evaluation.examiner import Examiner
 from sio.evaluation.intervals import standard_error
 from sio.evaluation.metrics import METRICS
+from sio.evaluation.recording import Case
 from sio.evaluation.warnings import collapsed
 from sio.folders.records import Record
 from sio.folders.run import Validated
