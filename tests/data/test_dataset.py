@@ -9,6 +9,7 @@ from sio import Task, UserError
 from sio.data.dataset import load_task, load_tasks
 from sio.data.task import build_task
 from sio.prompts.question import Question, sample, split_of
+from sio.support.progress import log
 
 from conftest import review_rows, write_rows
 
@@ -126,10 +127,71 @@ def test_a_sample_is_seeded_nested_and_spread_over_a_sorted_file():
     assert max(map(questions.index, sample(questions, 10, 0))) > 500
 
 
-def test_a_file_with_no_header_is_refused(tmp_path):
+def test_a_file_with_no_header_keeps_its_first_row(tmp_path):
     (tmp_path / "a.csv").write_text("".join(f"{row['text']},{row['label']}\n" for row in review_rows()))
-    with pytest.raises(UserError, match="no header"):
-        load_task(Task(data=tmp_path / "a.csv"))
+    data = load_task(Task(data=tmp_path / "a.csv"))
+    assert targets(data) == {row["text"]: row["label"] for row in review_rows()}
+    assert "no header" in data.warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("values", "labels", "expected"),
+    [
+        ((1, 3), "a,b,c", "ac"),
+        ((2, 3), "a,b,c", "bc"),
+        ((0, 2), "a,b,c", "ac"),
+        ((1, 2), "1=a,2=b,3=c", "ab"),
+        ((1, 2), "0=a,1=b,2=c", "bc"),
+        ((1, 5), "5=a,1=b", "ba"),
+    ],
+)
+def test_a_label_does_not_shift_when_a_file_lacks_one(load, values, labels, expected):
+    rows = [{"text": f"s {n}", "label": values[n % 2]} for n in range(60)]
+    data = load(rows, labels=labels)
+    assert targets(data) == targets(load_task(data.task)) == {f"s {n}": expected[n % 2] for n in range(60)}
+
+
+def test_labels_that_could_count_from_0_or_1_are_refused(load):
+    with pytest.raises(UserError, match="--labels 1=a,2=b,3=c"):
+        load([{"text": f"s {n}", "label": 1 + n % 2} for n in range(60)], labels="a,b,c")
+
+
+@pytest.mark.parametrize(
+    ("value", "kept"), [("refund", True), ("biling", False), ("ask the team lead about it", False)]
+)
+def test_a_rare_label_is_kept_and_a_stray_one_is_not(load, value, kept):
+    rows = [{"text": f"s {n}", "label": ["billing", "shipping"][n % 2]} for n in range(60)]
+    data = load([*rows, {"text": "odd", "label": value}])
+    assert (value in data.task.labels) == kept and "line 61" in data.warnings[0]
+
+
+def test_many_numbered_classes_are_labels(load):
+    assert len(load([{"text": f"s {n}", "label": n % 50} for n in range(200)]).task.labels) == 50
+
+
+def test_a_broken_line_is_left_out_unless_it_is_a_fixed_demonstration(tmp_path):
+    path = write_rows(tmp_path / "a.jsonl", review_rows(30))
+    path.write_text(path.read_text() + '{"text": "cut sh')
+    data = load_task(Task(data=path, shots=2))
+    assert len(everything(data)) == 30 and "1 of 31. a.jsonl, line 31 is not valid JSON" in data.warnings[0]
+    with pytest.raises(UserError, match="line 31 is not valid JSON"):
+        load_task(Task(data=path, demos=path))
+
+
+def test_too_many_fixed_demonstrations(load, tmp_path):
+    with pytest.raises(UserError, match="limit of 1024 demonstrations"):
+        load(review_rows(), demos=write_rows(tmp_path / "demos.jsonl", review_rows(1025)))
+
+
+def test_how_the_data_was_read_is_announced(load, monkeypatch):
+    said = []
+    for level in ("info", "warning"):
+        monkeypatch.setattr(log, level, said.append)
+    load(
+        [{"id": n, "text": f"s {n}", "title": f"On {n}", "label": "aab"[n % 3]} for n in range(60)]
+    ).announce()
+    assert "labels a (40), b (20)\nRows: 60 in rows.jsonl\nColumns used: text, label\n" in said[0]
+    assert "Columns not used: id, title\n" in said[0] and "not shown the text in title" in said[1]
 
 
 def test_chat_rows_bring_their_system_text(load):
@@ -169,6 +231,38 @@ def test_a_task_file_with_a_template_and_a_path_of_its_own(tmp_path):
 def test_templates_are_strict_and_sandboxed(load, template):
     with pytest.raises(UserError, match="template"):
         load(review_rows(), template=template)
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}",
+        "{% macro f(n) %}{% if n %}{{ f(n - 1) }}{{ f(n - 1) }}{% endif %}{% endmacro %}{{ f(50) }}",
+        "{% set s = namespace(x=text) %}{% for _ in range(30) %}{% set s.x = s.x ~ s.x %}{% endfor %}",
+        "{{ text * 10**8 }}",
+        "{{ 9 ** (9 ** 7) }}",
+        "{{ text | center(10**9) }}",
+        "{{ text.ljust(10**9) }}",
+        "{{ '%0999999999d' % 1 }}",
+        "{{ '{:>999999999}'.format(1) }}",
+        "{{ ('a' * 30000).replace('a', 'b' * 30000) }}",
+        "{{ range(30000) | join('b' * 30000) }}",
+    ],
+)
+def test_a_templates_work_is_limited(load, template):
+    with pytest.raises(UserError, match=r"template .* over the limit"):
+        load(review_rows(), template=template)
+
+
+def test_a_template_has_jinjas_loops_filters_and_methods(load):
+    template = (
+        "{% for a, b in [(1, 'x'), (2, 'y')] %}{{ loop.index ~ b * a }}{{ ',' if not loop.last }}"
+        "{% endfor %} "
+        "{{ text.split() | map('upper') | join('-') }} {{ '%s:{}'.format(2 ** 3) % 'n' }} "
+        "{{ [text] | tojson }}"
+    )
+    (question,) = everything(load([{"text": "a b"}], template=template, shots=0))
+    assert question.text == '1x,2yy A-B n:8 ["a b"]'
 
 
 def test_tasks_and_the_command_line_import_no_torch():

@@ -1,6 +1,8 @@
 """A file as people save it gives the rows of a clean one, or a message that names the cause."""
 
+import gzip
 import json
+import zipfile
 
 import datasets
 import openpyxl
@@ -9,9 +11,10 @@ import pytest
 from pyarrow import parquet
 
 from sio import UserError
-from sio.data import formats
-from sio.data.formats import read_table
+from sio.data import formats, shapes
+from sio.data.formats import Reading, read_table
 from sio.data.sources import read_source
+from sio.support import files
 
 from conftest import write_rows
 
@@ -20,8 +23,8 @@ RECORDS = [{"text": text, "label": label} for text, label in ROWS]
 CLEAN = 'text,label\nNA,007\n"café, “so” good",None\n"two\nlines",null\n'
 
 
-def pairs(path):
-    table = read_table(path)
+def pairs(path, **reading):
+    table = read_table(path, Reading(**reading))
     return list(zip(table.texts(table.column("text")), table.texts(table.column("label")), strict=True))
 
 
@@ -33,6 +36,8 @@ def pairs(path):
         ("crlf.CSV", CLEAN.replace("\n", "\r\n")),
         ("blank.csv", CLEAN.replace("007\n", "007\n\n,\n") + "\n\n"),
         ("title.csv", "Tickets of May,\n\n" + CLEAN),
+        ("dated.csv", "Exported by,Ann\nOn,2026-03-01,,\n" + CLEAN),
+        ("hinted.csv", "sep=,\n" + CLEAN),
         ("case.csv", CLEAN.replace("text,label", " Text , LABEL")),
         ("pasted.csv", CLEAN.replace("007\n", "007\ntext,label\n")),
         ("semicolons.csv", 'text;label\nNA;007\ncafé, “so” good;None\n"two\nlines";null\n'),
@@ -40,13 +45,69 @@ def pairs(path):
         ("fenced.csv", f"```csv\n{CLEAN}```\n"),
         ("list.jsonl", json.dumps(RECORDS, indent=1)),
         ("list.json", json.dumps(RECORDS, indent=1)),
+        ("wrapped.json", json.dumps({"version": 1, "data": RECORDS}, indent=1)),
+        ("columns.json", json.dumps({key: [row[key] for row in RECORDS] for key in RECORDS[0]})),
+        (
+            "pandas.json",
+            json.dumps({key: dict(enumerate(row[key] for row in RECORDS)) for key in RECORDS[0]}),
+        ),
+        ("split.json", json.dumps({"columns": ["text", "label"], "data": ROWS})),
+        ("by-id.json", json.dumps(dict(enumerate(RECORDS)))),
         ("lines.json", "\n".join(map(json.dumps, RECORDS))),
         ("lines.jsonl", "\ufeff" + "\r\n\r\n".join(map(json.dumps, RECORDS))),
     ],
 )
 def test_text_files(tmp_path, name, content):
     (tmp_path / name).write_bytes(content.encode())
-    assert pairs(tmp_path / name) == ROWS
+    (tmp_path / f"{name}.gz").write_bytes(gzip.compress(content.encode()))
+    assert pairs(tmp_path / name) == pairs(tmp_path / f"{name}.gz") == ROWS
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-16-le"])
+def test_another_encoding_is_named_and_never_guessed(tmp_path, encoding):
+    (tmp_path / "a.csv").write_text(CLEAN, encoding)
+    with pytest.raises(UserError, match="--encoding"):
+        pairs(tmp_path / "a.csv", encoding="utf-8")
+    assert pairs(tmp_path / "a.csv", encoding=encoding) == ROWS
+
+
+def test_one_of_several_sheets_is_named(tmp_path):
+    book = openpyxl.Workbook()
+    for sheet, rows in {book.active: ROWS[:1], book.create_sheet("May"): ROWS}.items():
+        for row in [("text", "label"), *rows]:
+            sheet.append(row)
+    book.save(tmp_path / "a.xlsx")
+    assert pairs(tmp_path / "a.xlsx", sheet="may") == ROWS
+    for sheet, message in {None: "--sheet", "June": "Its sheets: Sheet, May"}.items():
+        with pytest.raises(UserError, match=message):
+            pairs(tmp_path / "a.xlsx", sheet=sheet)
+
+
+@pytest.mark.parametrize(
+    ("content", "columns", "count"),
+    [
+        ("text\nhello, world\nso, there\n", ["text"], 2),
+        ("Body\nlate; again\nbroken\nlost\n", ["Body"], 3),
+        ("Export,2026-03-01\nBody,Team\nit is late,a\nit is lost,a\n", ["Body", "Team"], 2),
+        (
+            "What did you think of it?,Stars\nI liked it a lot.,5\nIt was too dear.,2\n",
+            ["What did you think of it?", "Stars"],
+            2,
+        ),
+        ("Body,spam\nwin a big prize,spam\nsee you at noon,ham\n", ["Body", "spam"], 2),
+        (
+            "what time is it,question\nshut the door now,order\nwho are you,question\n",
+            ["column1", "column2"],
+            3,
+        ),
+        ('text,label\n"a,x\nb,y\nc 15",x\nd,x\ne,y\n', ["text", "label"], 5),
+        ('text,label\n"Hello, Bob\nThanks",x\nd,x\ne,y\n', ["text", "label"], 3),
+    ],
+)
+def test_no_row_is_lost_to_a_header_a_delimiter_or_a_quote(tmp_path, content, columns, count):
+    (tmp_path / "a.csv").write_text(content)
+    table = read_table(tmp_path / "a.csv")
+    assert (table.columns, len(table.rows)) == (columns, count)
 
 
 def test_workbooks_and_parquet(tmp_path):
@@ -73,6 +134,9 @@ def test_a_quote_in_unquoted_tsv_is_a_character(tmp_path):
         ("a.csv", b"", "no rows"),
         ("a.jsonl", b'{"a": 1}\n{oops}\n', "line 2 is not valid JSON"),
         ("a.jsonl", b"[1]\n", "row 1 is not an object"),
+        ("a.json", b'{"train": [{"a": 1}], "test": [{"a": 2}]}', "several keys"),
+        ("a.json", b"[" * 10**5, "nested too deeply"),
+        ("a.jsonl.gz", gzip.compress(b'{"a": 1}', mtime=0)[:-9], "Cannot read"),
         ("a.xlsx", b"text", "not an Excel workbook"),
         ("a.parquet", b"text", "not a Parquet file"),
         ("a.pkl", b"text", "what kind of file"),
@@ -91,13 +155,35 @@ def test_a_file_over_the_limit_is_refused_unread(tmp_path):
         read_table(tmp_path / "a.csv")
 
 
+def test_what_unpacks_past_the_limit_is_refused(tmp_path, monkeypatch):
+    for module in (formats, files):
+        monkeypatch.setattr(module, "MAX_BYTES", 1000)
+    (tmp_path / "a.csv.gz").write_bytes(gzip.compress(b"a" * 1001))
+    with zipfile.ZipFile(tmp_path / "a.xlsx", "w", zipfile.ZIP_DEFLATED) as book:
+        book.writestr("xl/sharedStrings.xml", "a" * 1001)
+    for name in ("a.csv.gz", "a.xlsx"):
+        with pytest.raises(UserError, match="unpacks to over the limit"):
+            read_table(tmp_path / name)
+
+
+def test_a_cell_over_the_limit_is_refused(tmp_path):
+    with pytest.raises(UserError, match="line 1 has a cell over the limit"):
+        read_table(write_rows(tmp_path / "a.jsonl", [{"text": "a" * (shapes.MAX_CELL + 1)}]))
+
+
 def test_a_folder_is_tested_on_validation_if_it_has_no_test(tmp_path):
     for name in ("train.jsonl", "validation.jsonl", "label_names.json"):
         write_rows(tmp_path / name, RECORDS)
-    assert [[table.name for table in side] for side in read_source(str(tmp_path))] == [
-        ["train.jsonl"],
-        ["validation.jsonl"],
-    ]
+    (train,), (test,), _, unread = read_source(str(tmp_path))
+    assert (train.name, test.name, unread) == ("train.jsonl", "validation.jsonl", ["label_names.json"])
+
+
+def test_a_folder_may_have_a_folder_for_each_split(tmp_path):
+    for name in ("train/0.jsonl", "train/1.jsonl", "test/0.jsonl"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        write_rows(tmp_path / name, RECORDS)
+    source = read_source(str(tmp_path))
+    assert (len(source.main), len(source.test), source.unread) == (2, 1, [])
 
 
 def test_a_hub_set_brings_label_names_and_its_withheld_test_split_is_skipped(tmp_path, monkeypatch):
@@ -111,6 +197,6 @@ def test_a_hub_set_brings_label_names_and_its_withheld_test_split_is_skipped(tmp
     monkeypatch.setattr(
         datasets, "load_dataset", lambda *_: load(str(tmp_path / "hub"), cache_dir=tmp_path / "cache")
     )
-    (train,), (test,) = read_source("owner/name")
+    (train,), (test,), *_ = read_source("owner/name")
     assert train.label_names == {"label": ["bad", "good"]}
     assert test.texts("label") == ["1", "0"]

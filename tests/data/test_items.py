@@ -8,7 +8,7 @@ import pytest
 
 from sio import Task, UserError
 from sio.data.dataset import load_task
-from sio.data.items import MAX_ITEMS
+from sio.data.questions.items import MAX_ITEMS
 from sio.data.task import build_task
 from sio.prompts.question import Question
 

@@ -1,16 +1,21 @@
 """A task's rows as questions, in four disjoint splits."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
 from sio.answers.rules import LabelRule, Rule, make_rule
-from sio.data.formats import READERS, read_alternating_lines, read_table
-from sio.data.inference import infer
-from sio.data.reading import QuestionReader
-from sio.data.sources import read_source
-from sio.data.task import Task
+from sio.data.formats import Reading, read_table
+from sio.data.odd import first_few
+from sio.data.questions.columns import is_named_as_target, varies_like_prose
+from sio.data.questions.inference import infer, target_cells
+from sio.data.questions.reading import QuestionReader
+from sio.data.questions.templates import names_in
+from sio.data.sources import Source, read_source
+from sio.data.tables import Table
+from sio.data.task import MAX_SHOTS, Task
 from sio.prompts.drawing import Seen, distinct_variants, draw_demonstrations
 from sio.prompts.question import Question, split_of
 from sio.prompts.variant import Variant
@@ -30,6 +35,8 @@ class TaskData:
     validation: list[Question]
     test: list[Question]
     warnings: list[str]
+    notes: Sequence[str] = ()
+    """How the files were read: their rows, and whatever was not used."""
 
     @cached_property
     def strata(self) -> list[list[Question]]:
@@ -63,18 +70,29 @@ class TaskData:
         return digest(rows, *functions.fingerprint(self.task.functions))
 
     def announce(self) -> None:
-        """Says what was inferred, so that a wrong guess is seen before any time is spent."""
+        """Says how the data was read, so that a misreading is seen before any time is spent."""
         task = self.task
-        labels = task.labels or ()
-        shown = ", ".join(labels[:8]) + (f", ... ({len(labels)} in all)" if len(labels) > 8 else "")
-        answers = f"labels {shown}" if labels else f"answers read as {task.answer}"
-        answers = f"options in {', '.join(task.choices)}" if task.choices else answers
-        log.info(
-            f"{task.name}: {task.kind} task; input {', '.join(task.input or ['from the template'])}; "
-            f"target {task.target or 'none'}; {answers}\n"
+        counts = Counter(q.target for q in (*self.demonstration, *self.train, *self.validation, *self.test))
+        labels = first_few([f"{label} ({counts[label]})" for label in task.labels or ()], ", ", 20)
+        parts = {
+            "input": "from the template" if task.template is not None else ", ".join(task.input or ()),
+            "options in": ", ".join(task.choices or ()),
+            "items in": ", ".join(task.reorder or ()),
+            "right item in": task.right_item,
+            "clusters by": task.cluster,
+            "target": task.target or "none",
+            "labels": labels,
+            "answers read as": None if task.answer == "label" else task.answer,
+            "questions with several accepted answers:": sum(bool(q.accepted) for q in self.train + self.test),
+            "questions with no target:": task.target and counts[None],
+        }
+        lines = [
+            f"{task.name}: {task.kind} task; " + "; ".join(f"{k} {v}" for k, v in parts.items() if v),
+            *self.notes,
             f"Splits: {len(self.demonstration)} demonstration, {len(self.train)} train, "
-            f"{len(self.validation)} validation, {len(self.test)} test"
-        )
+            f"{len(self.validation)} validation, {len(self.test)} test",
+        ]
+        log.info("\n".join(lines))
         for warning in self.warnings:
             log.warning(warning)
 
@@ -84,19 +102,19 @@ def load_task(task: Task) -> TaskData:
         raise UserError("Say what to run on: --data FILE, or --task NAME.")
     if task.data is None and task.demos is None and task.shots:
         raise UserError("Say where the demonstrations come from: --data FILE or --demos FILE. Or --shots 0.")
-    readers = {**READERS, ".txt": read_alternating_lines} if task.answer == "math" else READERS
-    main, test = read_source(task.data, readers) if task.data else ([], [])
-    if task.test_data is not None:
-        held_out = read_source(task.test_data, readers)
-        test = held_out.test or held_out.main
-    fixed = [read_table(Path(task.demos), readers)] if task.demos else []
+    fixed, source = _read(task)
+    main, test, unread = source.main, source.test, [*source.unread, *(table.name for table in source.spare)]
+    asked, task, warnings = task, infer(task, [*fixed, *main, *test]), []
+    if _has_targets(task, source.spare) and not _has_targets(task, test):
+        warnings.append(f"{_names(test)} has no targets, so {_names(source.spare)} is tested on.")
+        test, unread = source.spare, [*source.unread, *(table.name for table in test)]
+        task = infer(asked, [*fixed, *main, *test])
     tables = [*fixed, *main, *test]
-    task = infer(task, tables)
     rule = make_rule(task.answer or "text", task.labels or ())
     reader = QuestionReader(task, rule, tables)
 
     splits = {
-        "demonstration": reader.questions(fixed),
+        "demonstration": reader.questions(fixed, fixed=True),
         "test": reader.questions(test),
         "train": [],
         "validation": [],
@@ -113,7 +131,11 @@ def load_task(task: Task) -> TaskData:
             splits["train"].append(question)
         else:
             splits[split].append(question)
-    warnings = reader.warnings()
+    warnings += [note for table in tables for note in table.notes] + reader.warnings()
+    if not asked.labels and not task.positions:
+        warnings += _lone_labels(task, [question for split in splits.values() for question in split])
+    if not asked.input and task.input and not task.reorder:
+        warnings += _lost_text(tables[0], reader)
 
     pool = len(splits["demonstration"])
     if task.shots and not fixed and not any(q.target for split in splits.values() for q in split):
@@ -132,7 +154,7 @@ def load_task(task: Task) -> TaskData:
     )
     if task.instruction is None:
         task = task.replace(instruction="" if reader.has_tools else task.default_instruction)
-    return TaskData(task, rule, warnings=warnings, **splits)
+    return TaskData(task, rule, warnings=warnings, notes=_notes(tables, unread, reader), **splits)
 
 
 def load_tasks(tasks: Sequence[Task]) -> list[TaskData]:
@@ -153,6 +175,67 @@ def load_tasks(tasks: Sequence[Task]) -> list[TaskData]:
     ]
 
 
+def _read(task: Task) -> tuple[list[Table], Source]:
+    """The file of demonstrations, if there is one, and the rest."""
+    as_written = names_in(task.template or "") | set(task.reorder or ())
+    as_written -= {"input", "prompt"}  # a conversation's last question keeps these names
+    reading = Reading(
+        task.encoding or "utf-8",
+        task.sheet,
+        named=as_written | set(task.columns),
+        as_written=as_written,
+        alternating_lines=task.answer == "math",
+        keeps_odd_rows=True,
+    )
+    source = read_source(task.data, reading) if task.data else Source()
+    if task.test_data is not None:
+        own = read_source(task.test_data, reading)
+        passed_over = [table.name for table in (*source.test, *source.spare, *(own.main if own.test else ()))]
+        source = Source(
+            source.main, own.test or own.main, own.spare, [*source.unread, *own.unread, *passed_over]
+        )
+    fixed = [read_table(Path(task.demos), reading)] if task.demos else []
+    if fixed and len(fixed[0].rows) > MAX_SHOTS:
+        raise UserError(
+            f"{fixed[0].name} is over the limit of {MAX_SHOTS} demonstrations. Give it as --data."
+        )
+    return fixed, source
+
+
+def _has_targets(task: Task, tables: Sequence[Table]) -> bool:
+    return any(cell not in ("", "-1") for table in tables for cell in target_cells(task, table))
+
+
+def _names(tables: Sequence[Table]) -> str:
+    return first_few([table.name for table in tables], ", ")
+
+
+def _notes(tables: Sequence[Table], unread: Sequence[str], reader: QuestionReader) -> list[str]:
+    rows = [f"{len(table.rows) + len(table.odd)} in {table.name}" for table in tables]
+    columns = dict.fromkeys(column for table in tables for column in table.columns)
+    notes = {
+        "Rows": rows + [f"{reader.repeats} repeated, and kept once"] * bool(reader.repeats),
+        "Files not used": list(unread),
+        "Columns used": [column for column in columns if column in reader.used],
+        "Columns not used": [column for column in columns if column not in reader.used],
+    }
+    return [f"{what}: {first_few(names, ', ', 100)}" for what, names in notes.items() if names]
+
+
+def _lone_labels(task: Task, questions: Sequence[Question]) -> list[str]:
+    counts = Counter(question.target for question in questions)
+    lone = [f"{q.target!r} at {q.place}" for q in questions if counts[q.target] == 1 and q.target]
+    if not lone or not task.labels or len(questions) < 5 * len(task.labels):
+        return []
+    return [f"These labels have one row each, and may be slips: {first_few(lone)}."]
+
+
+def _lost_text(table: Table, reader: QuestionReader) -> list[str]:
+    unused = [column for column in table.columns if column not in reader.used]
+    lost = [c for c in unused if not is_named_as_target(c) and varies_like_prose(table.texts(c))]
+    return [f"The model is not shown the text in {', '.join(lost)}. To show it, use --input."] * bool(lost)
+
+
 def _identity(question: Question) -> tuple[str, ...]:
     """Stored runs hold a digest of it, so what most questions lack adds nothing to theirs."""
     more = (question.tools, question.system, question.history, question.accepted, question.right_item)
@@ -162,4 +245,5 @@ def _identity(question: Question) -> tuple[str, ...]:
 
 def _name(source: str) -> str:
     path = Path(source)
-    return path.parent.name if path.stem in ("train", "test", "validation", "data") else path.stem
+    stem = Path(path.name.removesuffix(".gz")).stem
+    return path.parent.name if stem in ("train", "test", "validation", "data") else stem

@@ -10,7 +10,7 @@ class OddRow(UserError):
 
 
 def are_few(odd: int, total: int) -> bool:
-    return odd <= max(2, total // 20) and 2 * odd <= total
+    return odd <= max(2, total // 20) and 5 * odd <= total
 
 
 def leave_out(problems: Sequence[str], total: int) -> list[str]:

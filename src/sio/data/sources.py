@@ -1,60 +1,79 @@
 """A file, a folder or a hub id, as tables to learn from and tables to test on."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from sio.data.formats import READERS, Readers, read_table
-from sio.data.tables import Table, make_table, numbered
+from sio.data.formats import Reading, read_table
+from sio.data.odd import first_few
+from sio.data.shapes import make_table
+from sio.data.tables import Table, numbered
 from sio.support.errors import UserError
 
 _SPLITS = {"train": "train|training", "test": "test|testing", "validation": "validation|valid|val|dev"}
+_ABOUT_THE_DATA = re.compile(
+    r"(label_names|labels|dataset_(infos?|dict)|state|config|metadata)\.json|readme\..*"
+)
 
 
-class Tables(NamedTuple):
-    main: list[Table]
-    test: list[Table]
+class Source(NamedTuple):
+    main: Sequence[Table] = ()
+    test: Sequence[Table] = ()
+    spare: Sequence[Table] = ()
+    """The validation split beside a test split, to test on if that has no targets."""
+    unread: Sequence[str] = ()
 
 
-def read_source(source: str, readers: Readers = READERS) -> Tables:
-    path = Path(source)
+def read_source(source: str, reading: Reading | None = None) -> Source:
+    path, reading = Path(source), reading or Reading()
+    unread: list[str] = []
     if path.is_dir():
-        splits = _read_folder(path, readers)
-    elif path.exists() or path.suffix.lower() in readers:
-        splits = {"train": [read_table(path, readers)]}
+        splits, unread = _read_folder(path, reading)
+    elif path.exists() or reading.reader_of(path):
+        splits = {"train": [read_table(path, reading)]}
     elif re.fullmatch(r"\w[\w.-]*/[\w.-]+(:[\w.,-]+)?", source):
-        splits = _read_hub(source)
+        splits = _read_hub(source, reading)
     else:
         raise UserError(f"'{source}' is not a file, a folder or a hub id (owner/name).")
     if len(splits) == 1:
-        return Tables(splits.popitem()[1], [])
+        return Source(splits.popitem()[1], unread=unread)
     if "train" not in splits:
         raise UserError(f"{source} has the splits {', '.join(splits)}, and none named train. Give one file.")
-    return Tables(splits["train"], splits.get("test") or splits.get("validation") or [])
+    unread += [table.name for split, tables in splits.items() if split not in _SPLITS for table in tables]
+    test, validation = splits.get("test", []), splits.get("validation", [])
+    return Source(splits["train"], test or validation, test and validation, unread)
 
 
-def _read_folder(folder: Path, readers: Readers) -> dict[str, list[Table]]:
-    files = [
-        path
-        for path in sorted([*folder.glob("*"), *folder.glob("data/*")])
-        if path.suffix.lower() in readers and not path.name.startswith((".", "~$"))
-    ]
-    named = {
-        split: [
-            read_table(f, readers)
-            for f in files
-            if re.search(rf"(^|[^a-z])({words})([^a-z]|$)", f.stem.lower())
-        ]
+def _read_folder(folder: Path, reading: Reading) -> tuple[dict[str, list[Table]], list[str]]:
+    """Files named for no split are the training rows, unless some are named for that."""
+
+    def found(*patterns: str) -> list[Path]:
+        paths = [path for pattern in patterns for path in folder.glob(pattern)]
+        return sorted(path for path in paths if not re.search(r"(^|/)(\.|~\$|__)", name(path)))
+
+    def name(path: Path) -> str:
+        return path.relative_to(folder).as_posix()
+
+    def data(paths: list[Path]) -> list[Path]:
+        return [p for p in paths if reading.reader_of(p) and not _ABOUT_THE_DATA.fullmatch(p.name.lower())]
+
+    files = data(found("*", "data/*")) or data(found("*/*"))
+    if not files:
+        raise UserError(f"{folder} holds no data files ({first_few(list(reading.readers), ', ', 8)}).")
+    splits = {
+        split: [file for file in files if re.search(rf"(^|[^a-z])({words})([^a-z]|$)", name(file).lower())]
         for split, words in _SPLITS.items()
     }
-    if splits := {split: tables for split, tables in named.items() if tables}:
-        return splits
-    if not files:
-        raise UserError(f"{folder} holds no data files ({', '.join(readers)}).")
-    return {"train": [read_table(file, readers) for file in files]}
+    splits["train"] = splits["train"] or [f for f in files if f not in splits["test"] + splits["validation"]]
+    read = {path for own in splits.values() for file in own for path in (file, file.parent)}
+    unread = [name(path) for path in found("*", "data/*") if path not in read]
+    return {
+        split: [read_table(file, reading) for file in own] for split, own in splits.items() if own
+    }, unread
 
 
-def _read_hub(source: str) -> dict[str, list[Table]]:
+def _read_hub(source: str, reading: Reading) -> dict[str, list[Table]]:
     import datasets
 
     repository, _, subsets = source.partition(":")
@@ -71,5 +90,6 @@ def _read_hub(source: str) -> dict[str, list[Table]]:
             names = {c: f.names for c, f in rows.features.items() if isinstance(f, datasets.ClassLabel)}
             # GLUE withholds its test labels as -1, which leaves its validation split to test on.
             if not any(set(rows.unique(column)) == {-1} for column in names):
-                splits.setdefault(split, []).append(make_table(f"{source} ({split})", numbered(rows), names))
+                table = make_table(f"{source} ({split})", numbered(rows), reading.as_written, names)
+                splits.setdefault(split, []).append(table)
     return splits

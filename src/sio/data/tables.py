@@ -12,8 +12,18 @@ from typing import Any, NamedTuple
 
 from sio.support.errors import UserError
 
-SYSTEM_TURN = "system_turn"
-"""The column that a `messages` row's system text goes to."""
+SYSTEM_TURN, HISTORY_TURNS = "system_turn", "history_turns"
+"""The columns that a conversation's system text and earlier turns go to."""
+INPUTS = {"input", "text", "question", "sentence", "problem", "prompt", "query", "message", "review"}
+INPUTS |= {"content"}
+TARGETS = {"target", "label", "answer", "answerkey", "output", "category", "class", "intent", "completion"}
+TARGETS |= {"response"}
+
+
+class Records(NamedTuple):
+    rows: list[tuple[str, Any]]
+    """Where each is in its file, and its value, or the `OddRow` that says why it has none."""
+    notes: Sequence[str] = ()
 
 
 class Row(NamedTuple):
@@ -27,6 +37,10 @@ class Table:
     rows: list[Row]
     label_names: Mapping[str, Sequence[str]]
     """The names that a hub data set gives to a column's integers."""
+    odd: Sequence[str] = ()
+    """Why each row that is not in `rows` could not be read."""
+    notes: Sequence[str] = ()
+    """What was decided in reading it, for the user to check."""
 
     @cached_property
     def columns(self) -> list[str]:
@@ -52,7 +66,7 @@ def cell_text(value: Any) -> str:
     if isinstance(value, float) and value.is_integer():
         return str(int(value))
     if isinstance(value, dict | list | bool):
-        return json.dumps(value, ensure_ascii=False, default=str)
+        return json.dumps(value, ensure_ascii=False, default=str, skipkeys=True)
     return str(value).replace("\r\n", "\n").strip()
 
 
@@ -69,37 +83,8 @@ def unpacked(value: Any) -> Any:
     return value
 
 
-def make_table(
-    name: str, records: Iterable[tuple[str, Any]], label_names: Mapping[str, Sequence[str]] | None = None
-) -> Table:
-    rows = []
-    for where, record in records:
-        place = f"{name}, {where}"
-        if not isinstance(record, dict):
-            raise UserError(f"{place} is not an object with named fields.")
-        cells = _flatten_conversation(place, record)
-        if any(map(cell_text, cells.values())):
-            rows.append(Row(place, cells))
-    if not rows:
-        raise UserError(f"{name} has no rows.")
-    return Table(name, rows, label_names or {})
-
-
-def numbered(records: Iterable[Any]) -> list[tuple[str, Any]]:
-    return [(f"row {number}", record) for number, record in enumerate(records, 1)]
-
-
-def _flatten_conversation(place: str, record: dict[str, Any]) -> dict[str, Any]:
-    """A chat `messages` row becomes the columns `input` and `output`."""
-    messages = record.get("messages")
-    if not isinstance(messages, list):
-        return record
-    roles = [m.get("role") if isinstance(m, dict) else None for m in messages]
-    if [role for role in roles if role != "system"] not in (["user"], ["user", "assistant"]):
-        raise UserError(f"{place}: `messages` must hold one user turn, then at most one assistant turn.")
-    names = {"system": SYSTEM_TURN, "user": "input", "assistant": "output"}
-    others = {column: value for column, value in record.items() if column != "messages"}
-    return others | {names[m["role"]]: m.get("content") for m in messages}
+def numbered(records: Iterable[Any]) -> Records:
+    return Records([(f"row {number}", record) for number, record in enumerate(records, 1)])
 
 
 def fold(name: str) -> str:

@@ -1,17 +1,20 @@
 """A task: where its data is, how a row becomes a prompt, and how an answer is read."""
 
 import io
+import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, Self, TypedDict
 
-from pydantic import Field, ValidationInfo, field_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from sio.answers.rules import RULES, make_rule
 from sio.prompts.drawing import KINDS
 from sio.prompts.variant import Frame
 from sio.support.functions import beside, is_function, name_of
 from sio.support.settings import Settings, find_toml, read_toml
+
+MAX_SHOTS = 1024
 
 _BUILT_IN = Path(__file__).parent / "builtin"
 _SOURCES = ("data", "test_data", "demos")
@@ -49,6 +52,8 @@ class Task(Settings):
     """Rows with one value in this column share a split, and count as one in intervals."""
     target: str | None = None
     labels: tuple[str, ...] | None = None
+    label_numbers: tuple[int, ...] | None = None
+    """The integer target that each label names. Labels written as `1=billing` set it."""
     kind: Literal["choice", "generation"] | None = None
     answer: str | None = None
     """label, verdict, math, text, span, json, tool, or a function from a response to its answer."""
@@ -59,7 +64,7 @@ class Task(Settings):
     chat: bool = True
     """Use the model's chat template, if it has one."""
     thinking: bool = False
-    shots: int = Field(8, ge=0, le=1024)
+    shots: int = Field(8, ge=0, le=MAX_SHOTS)
     """By default 8, or 0 with `reorder`."""
     noise: tuple[str, ...] = Field(("order",), min_length=1)
     """Any of order, items, options, case, space, and functions from a text and a `random.Random` to a text.
@@ -94,8 +99,34 @@ class Task(Settings):
         return Frame(self.system, self.instruction, self.layout, self.chat, self.thinking, self.labels or ())
 
     @property
+    def columns(self) -> list[str]:
+        """Those that it names, outside its template."""
+        several = (*(self.input or ()), *(self.choices or ()), *(self.reorder or ()))
+        return [*several, *filter(None, (self.target, self.right_item, self.cluster))]
+
+    @property
     def functions(self) -> list[str]:
         return [name for name in (self.answer or "", *self.noise) if is_function(name)]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _numbered_labels(cls, values: Any) -> Any:
+        labels = cls._split_commas(values.get("labels")) if isinstance(values, dict) else None
+        if not isinstance(labels, list | tuple) or not labels:
+            return values
+        matches = [match for label in labels if (match := re.fullmatch(r"(-?\d{1,9}) ?= ?(.+)", str(label)))]
+        if len(matches) < len(labels):
+            return values
+        return values | {"labels": [m[2] for m in matches], "label_numbers": [int(m[1]) for m in matches]}
+
+    @field_validator("label_numbers")
+    @classmethod
+    def _one_for_each(cls, numbers: tuple[int, ...] | None, info: ValidationInfo) -> tuple[int, ...] | None:
+        if numbers is not None and not len(numbers) == len(set(numbers)) == len(
+            info.data.get("labels") or ()
+        ):
+            raise ValueError("give each label a number of its own")
+        return numbers
 
     @field_validator("answer", mode="before")
     @classmethod
@@ -118,8 +149,11 @@ class Task(Settings):
     def _absolute(cls, value: Any) -> Any:
         """So that a run folder finds its data from anywhere."""
         if isinstance(value, str | Path):
-            path = Path(value).expanduser()
-            return str(path.resolve() if path.exists() else value)
+            try:
+                path = Path(value).expanduser()
+                return str(path.resolve() if path.exists() else value)
+            except (OSError, RuntimeError) as error:
+                raise ValueError(f"cannot open it: {getattr(error, 'strerror', error)}") from None
         return value
 
     @field_validator("positions", "labels")
@@ -206,6 +240,8 @@ def build_task(task: str | Path | Task | None, flags: Task) -> Task:
         fields.pop("instruction")
     if "positions" in asked and (old := fields.get("positions")) and isinstance(task, Task):
         fields["labels"] = [*(flags.positions or ()), *(x for x in task.labels or () if x not in old)] or None
+    if "labels" in asked:
+        fields.pop("label_numbers", None)
     if "input" in asked:
         fields.pop("template", None)
     if flags.kind == "choice":

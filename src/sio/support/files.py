@@ -1,7 +1,9 @@
 """Reading users' files, and writing ours so that a crash never leaves half of one."""
 
+import gzip
 import json
 import os
+import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,27 +15,48 @@ from sio.support.errors import UserError
 
 FORMAT = 1
 """The version of everything sio stores. Raising it needs a migration in `read_stored`."""
+MAX_BYTES = 512 * 2**20
+"""Of a user's file, unpacked."""
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, encoding: str | None = None) -> str:
+    """Pass an `encoding` only where the user can choose another. A .gz file is unpacked."""
     try:
-        return path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError:
-        raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8 (in Excel: 'CSV UTF-8').") from None
-    except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}.") from None
+        packed = path.suffix.lower() == ".gz"
+        if packed:
+            with gzip.open(path) as stream:
+                if stream.seek(MAX_BYTES + 1) > MAX_BYTES:
+                    raise UserError(
+                        f"{path} unpacks to over the limit of {MAX_BYTES >> 20} MiB. Use a sample."
+                    )
+        with (gzip.open if packed else open)(path, "rt", encoding=encoding or "utf-8") as file:
+            text: str = file.read()
+        if "\0" in text[:2]:  # UTF-16 passes for UTF-8
+            raise UnicodeError
+        return text.removeprefix("\ufeff")
+    except UnicodeError:
+        flag = ", or name its encoding, as in --encoding cp1252 or --encoding utf-16" if encoding else ""
+        name = (encoding or "utf-8").upper()
+        raise UserError(
+            f"{path} is not {name} text. Save it as UTF-8 (in Excel: 'CSV UTF-8'){flag}."
+        ) from None
+    except (OSError, EOFError, zlib.error) as error:
+        raise UserError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from None
 
 
 def read_jsonl(path: Path) -> list[tuple[int, Any]]:
     """Each line's number and value. Blank lines are skipped."""
-    values = []
-    for number, line in enumerate(read_text(path).split("\n"), 1):
-        try:
-            if line.strip():
-                values.append((number, json.loads(line)))
-        except json.JSONDecodeError as error:
-            raise UserError(f"{path}, line {number} is not valid JSON: {error.msg}.") from None
-    return values
+    lines = enumerate(read_text(path).split("\n"), 1)
+    return [(number, parse_json(line, path, number)) for number, line in lines if line.strip()]
+
+
+def parse_json(text: str, file: Path | str, line: int = 1) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        raise UserError(f"{file}, line {line + error.lineno - 1} is not valid JSON: {error.msg}.") from None
+    except (ValueError, RecursionError):
+        raise UserError(f"{file}, line {line} is nested too deeply, or holds too long a number.") from None
 
 
 def read_stored(path: Path) -> dict[str, Any]:

@@ -9,8 +9,8 @@ from collections.abc import Callable, Sequence
 from string import ascii_lowercase
 
 from sio.answers.labels import as_integer, label_key
-from sio.data.items import Items
 from sio.data.odd import are_few
+from sio.data.questions.items import Items
 from sio.data.tables import Table
 from sio.support.errors import UserError
 
@@ -19,7 +19,7 @@ _TIE = re.compile(r"(tie|tied|draw|equal|same|both|neither|none)\b.*", re.IGNORE
 
 
 def option_texts(items: Items) -> list[str]:
-    texts = [" ".join(text.split()) for text in items.texts]
+    texts = list(items.plain)
     while texts and not texts[-1]:
         texts.pop()
     return texts

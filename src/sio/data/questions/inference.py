@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from string import ascii_lowercase
 
 from sio.answers.labels import label_key
-from sio.data.columns import counterpart, infer_columns, is_named_as_target
-from sio.data.items import are_tools, lists_in
-from sio.data.options import shared_labels
-from sio.data.tables import SYSTEM_TURN, Table
-from sio.data.targets import answer_rule, labels_in, listed_answers, most
+from sio.data.questions.columns import context_columns, counterpart, infer_columns
+from sio.data.questions.items import are_tools, lists_in
+from sio.data.questions.options import shared_labels
+from sio.data.questions.targets import answer_rule, labels_in, listed_answers, most
+from sio.data.tables import Table
 from sio.data.task import Task
 from sio.support.errors import UserError
 from sio.support.functions import is_function
@@ -21,7 +21,8 @@ def infer(task: Task, tables: Sequence[Table]) -> Task:
     _check_items(task)
     task = task.replace(**infer_columns(task, tables))
     if task.system is None:
-        texts = {text for t in tables if t.find(SYSTEM_TURN) for text in t.texts(SYSTEM_TURN)}
+        columns = [(table, context_columns(task, table)[0]) for table in tables]
+        texts = {text for table, column in columns if column for text in table.texts(column)}
         task = task.replace(system=texts.pop() or None) if len(texts) == 1 else task
     if task.choices:
         if task.labels or task.positions or task.answer not in (None, "label"):
@@ -64,15 +65,6 @@ def _with_rule(task: Task, tables: Sequence[Table]) -> Task:
     labels = task.labels or table.label_names.get(task.target or "")
     answer = task.answer or ("label" if labels or task.kind == "choice" else _rule(task, tables, values))
     kind = task.kind or ("choice" if answer == "label" else "generation")
-    if (
-        answer == "label"
-        and not is_named_as_target(task.target or "")
-        and label_key(task.target or "") in map(label_key, values)
-    ):
-        raise UserError(
-            f"{table.name} seems to have no header: '{task.target}' is a label. "
-            "Add a first line that names the columns."
-        )
     if answer in ("label", "verdict") and not labels:
         labels = labels_in(values, task.target)
         places = {*ascii_lowercase[: len(labels) + 1], "tie", *map(label_key, task.reorder or ())}
@@ -88,8 +80,14 @@ def _rule(task: Task, tables: Sequence[Table], values: list[str]) -> str:
     if has_tools(task, tables):
         return "tool"
     lists = [listed_answers(value) is not None for value in values[:200]]
-    rule = answer_rule(values)
-    if (task.target or "").casefold() in _LISTS_ANSWERS and any(lists) and (most(lists) or rule == "text"):
+    numeric = not any("'" in value or '"' in value for value in values[:200])  # [1, 2] is one answer
+    rule = answer_rule(values, task.target or "")
+    if (
+        (task.target or "").casefold() in _LISTS_ANSWERS
+        and any(lists)
+        and (most(lists) or rule == "text")
+        and not numeric
+    ):
         return "span"
     short = most([len(value.split()) <= 10 for value in values])
     return "span" if rule == "text" and task.reorder and short else rule

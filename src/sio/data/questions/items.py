@@ -33,6 +33,13 @@ class Items:
     def texts(self) -> list[str]:
         return [cell_text(_visible(value)) for value in self.values]
 
+    @cached_property
+    def plain(self) -> list[str]:
+        """On one line, as an option is shown and a target names it."""
+        lettered = len(self.keys) == len(self.values)
+        texts = [_shown(_visible(value)) for value in self.values] if lettered else self.texts
+        return [" ".join(text.split()) for text in texts]
+
     @property
     def hidden(self) -> list[str]:
         """The fields that would give the answer away."""
@@ -73,6 +80,7 @@ def read_items(row: Row, columns: Sequence[str]) -> Items:
         cell = unpacked(row.cells.get(columns[0])) if cell_text(row.cells.get(columns[0])) else []
     if isinstance(cell, list):
         values = cell
+        keys = [value.get("label") for value in cell if isinstance(value, dict) and "label" in value]
     elif not isinstance(cell, dict):
         raise OddRow(
             f'{row.place}: {columns[0]} must hold a list, such as ["a", "b"], not {cell_text(cell)[:40]!r}. '
@@ -88,6 +96,7 @@ def read_items(row: Row, columns: Sequence[str]) -> Items:
         while len(values) > 2 and not cell_text(values[-1]):  # a row with fewer items than there are columns
             values.pop()
         values = values if any(map(cell_text, values)) else []
+    keys = keys if len(keys) >= len(values) else []
     if len(values) > MAX_ITEMS:
         raise UserError(f"{row.place} has {len(values)} items, over the limit of {MAX_ITEMS}.")
     return Items(tuple(columns), cell, values, list(map(cell_text, keys[: len(values)])))

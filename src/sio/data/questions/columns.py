@@ -3,47 +3,60 @@
 import re
 from collections.abc import Sequence
 from itertools import combinations
+from string import ascii_lowercase
 from typing import Any
 
 from sio.answers.labels import as_integer
-from sio.data.items import Items, are_tools, lists_in
-from sio.data.options import picked
-from sio.data.tables import Table, cell_text
-from sio.data.targets import answer_rule
+from sio.data.questions.items import Items, are_tools, lists_in
+from sio.data.questions.options import picked
+from sio.data.questions.targets import answer_rule
+from sio.data.questions.templates import names_in
+from sio.data.shapes import holds_turns
+from sio.data.tables import HISTORY_TURNS, INPUTS, SYSTEM_TURN, TARGETS, Table, cell_text, unpacked
 from sio.data.task import Task
-from sio.data.templates import names_in
 from sio.support.errors import UserError
 
-_INPUTS = {
-    "input",
-    "text",
-    "question",
-    "sentence",
-    "problem",
-    "prompt",
-    "query",
-    "message",
-    "review",
-    "content",
-}
-_TARGETS = {"target", "label", "answer", "answerkey", "output", "category", "class", "intent", "completion"}
-_TARGETS |= {"response"}
 _OTHER_TARGETS = {"answers", "targets", "winner", "verdict", "preference", "call", "tool_call", "tool_calls"}
-_BOOKKEEPING = re.compile(r"(.*[_ ])?(id|idx|index)|system_turn|unnamed: \d+", re.IGNORECASE)
+_OTHER_TARGETS |= {"ideal"}
+_BOOKKEEPING = re.compile(r"(.*[_ ])?(id|idx|index)|system_turn|history_turns|unnamed: \d+", re.IGNORECASE)
+_CONTEXT = re.compile(
+    r"(context|passage|paragraph|article|story|document|background|evidence|fact|ctx)s?", re.I
+)
+_OPTION = re.compile(r"(?:option|choice|op|ending|answer|sol)[_ ]?([a-z]|\d\d?)|([a-z])", re.IGNORECASE)
 _RIGHT_ITEM = re.compile(r"gold|(gold|right|correct|answer)[_ ](index|idx|item|position|passage)", re.I)
 
 
 def counterpart(table: Table, name: str) -> str | None:
     """The column called `name`, or the one that plays its part in a file that calls it something else."""
-    targets = _TARGETS | {"solution", "answers"}
-    role = next((names for names in (_INPUTS, targets) if name.casefold() in names), set())
+    targets = TARGETS | {"solution", "answers"}
+    role = next((names for names in (INPUTS, targets) if name.casefold() in names), set())
     alike = [column for column in table.columns if column.casefold() in role]
     alike = [column for column in alike if column.casefold() != "answers"] or alike
     return table.find(name) or (alike[0] if len(alike) == 1 else None)
 
 
 def is_named_as_target(column: str) -> bool:
-    return column.casefold() in _TARGETS | _OTHER_TARGETS
+    return column.casefold() in TARGETS | _OTHER_TARGETS
+
+
+def context_columns(task: Task, table: Table) -> tuple[str | None, str | None]:
+    """Those with a row's own system text and earlier turns."""
+    asked = set(map(str.casefold, task.columns)) | set(map(str.casefold, names_in(task.template or "")))
+    system, history = (
+        next((found for name in names if name not in asked and (found := table.find(name))), None)
+        for names in ((SYSTEM_TURN, "system_prompt", "system"), (HISTORY_TURNS, "history"))
+    )
+    if system and system.casefold() == "system" and not table.find("instruction"):
+        sentences = [len(text.split()) > 2 or text.endswith(".") for text in table.texts(system) if text]
+        system = system if 2 * sum(sentences) > len(sentences) else None  # else it names a system
+    if history and not any(_lists_turns(row.cells.get(history)) for row in table.rows):
+        history = None
+    return system, history
+
+
+def _lists_turns(cell: Any) -> bool:
+    turns = unpacked(cell)
+    return holds_turns(cell) or (isinstance(turns, list) and bool(turns) and isinstance(turns[0], list))
 
 
 def infer_columns(task: Task, tables: Sequence[Table]) -> dict[str, Any]:
@@ -60,11 +73,12 @@ def infer_columns(task: Task, tables: Sequence[Table]) -> dict[str, Any]:
     taken = (*inputs, *choices, *reorder, target, right_item)
     free = [c for c in table.columns if c not in taken and not _BOOKKEEPING.fullmatch(c)]
     free = [c for c in free if is_named_as_target(c) or not _repeats(table.texts(c), lists)]
-    if not inputs and task.template is None:
+    free = [column for column in free if column not in context_columns(task, table)]
+    if task.template is None:
         if not choices and not task.labels and not task.positions and task.answer is None:
-            choices = [column for column in free if _lists_options(table, column)][:1]
+            choices = _choices(table, free, target, only_if_needed=bool(inputs))
             free = [column for column in free if column not in choices]
-        inputs = _inputs(table, free, bool(reorder))
+        inputs = inputs or _with_context(table, _inputs(table, free, bool(reorder)), free)
     target = target or _target(task, table, [column for column in free if column not in inputs], lists)
     _refuse_double_parts(inputs, choices, reorder, [target], [right_item])
     found = {"input": inputs, "choices": choices, "reorder": reorder, "target": target}
@@ -108,15 +122,42 @@ def _repeats(texts: Sequence[str], lists: Sequence[Items | None]) -> bool:
     return 2 * sum(repeats(text, list(map(words, own.values))) for text, own in rows) > len(rows)
 
 
-def _lists_options(table: Table, column: str) -> bool:
-    return column.casefold() in ("choices", "options") and table.texts(column)[0].startswith(("[", "{"))
+def _choices(table: Table, free: list[str], target: str | None, only_if_needed: bool) -> list[str]:
+    """A column that lists options, or a run of columns such as A to D that the targets pick from."""
+    listing = [c for c in free if c.casefold() in ("choices", "options")]
+    listing = [c for c in listing if any(text.startswith(("[", "{")) for text in table.texts(c)[:3])][:1]
+    if listing and not only_if_needed:
+        return listing
+    marks = {c: (match[1] or match[2]).lower() for c in free if (match := _OPTION.fullmatch(c))}
+    run = "".join(marks.values())
+    in_a_run = len(marks) > 1 and (ascii_lowercase.startswith(run) or run in "012345678910")
+    columns = listing or (list(marks) if in_a_run else [])
+    for column in [target] if target else filter(is_named_as_target, free):
+        cells = table.texts(column)
+        picks = picked(table, lists_in(table, columns), cells) if columns else []
+        spelled_out = only_if_needed and max(map(len, cells)) > 2
+        if 2 * sum(pick is not None for pick in picks) > sum(map(bool, cells)) and not spelled_out:
+            return columns
+    return []
+
+
+def _with_context(table: Table, inputs: list[str], free: list[str]) -> list[str]:
+    """A question comes after the passage that it is about."""
+    if not inputs or inputs[0].casefold() not in ("question", "query", "instruction", "prompt"):
+        return inputs
+    contexts = [c for c in free if _CONTEXT.fullmatch(c) and c not in inputs]
+    contexts = [
+        c for c in contexts if any(len(text.split()) > 2 or len(text) > 20 for text in table.texts(c))
+    ]
+    prose = [c for c in contexts if not table.texts(c)[0].startswith("[")]
+    return [*(prose or contexts), *inputs]
 
 
 def _inputs(table: Table, free: list[str], has_items: bool) -> list[str]:
     if (instruction := table.find("instruction")) in free:  # Alpaca's shape
         return [column for column in (instruction, table.find("input")) if column in free and column]
-    named = [column for column in free if column.casefold() in _INPUTS]
-    prose = [c for c in free if not is_named_as_target(c) and _varies_like_prose(table.texts(c))]
+    named = [column for column in free if column.casefold() in INPUTS]
+    prose = [c for c in free if not is_named_as_target(c) and varies_like_prose(table.texts(c))]
     candidates = named or prose or ([] if has_items else free)
     if len(candidates) > 1 or not (candidates or has_items):
         raise _ambiguous(table, "--input")
@@ -130,7 +171,7 @@ def _target(task: Task, table: Table, free: list[str], lists: Sequence[Items | N
     answers = table.find("answers")
     if answers in free and (task.answer == "span" or (task.reorder and not task.positions)):
         return answers
-    named = [column for column in free if column.casefold() in _TARGETS]
+    named = [column for column in free if column.casefold() in TARGETS]
     if not named and task.template is not None:
         free = [column for column in free if column not in task.template]
     named = named or [column for column in free if is_named_as_target(column)]
@@ -152,7 +193,7 @@ def _target(task: Task, table: Table, free: list[str], lists: Sequence[Items | N
     return spelled_out if spelled_out and not (task.labels or task.positions) else target
 
 
-def _varies_like_prose(texts: list[str]) -> bool:
+def varies_like_prose(texts: list[str]) -> bool:
     return len(set(texts)) > len(texts) / 2 and sum(" " in text for text in texts) > len(texts) / 2
 
 
