@@ -53,6 +53,8 @@ def pairs(path, **reading):
         ),
         ("split.json", json.dumps({"columns": ["text", "label"], "data": ROWS})),
         ("by-id.json", json.dumps(dict(enumerate(RECORDS)))),
+        ("fenced.json", f"```json\n{json.dumps(RECORDS, indent=1)}\n```"),
+        ("commas.jsonl", ",\n".join(map(json.dumps, RECORDS))),
         ("lines.json", "\n".join(map(json.dumps, RECORDS))),
         ("lines.jsonl", "\ufeff" + "\r\n\r\n".join(map(json.dumps, RECORDS))),
     ],
@@ -114,6 +116,8 @@ def test_workbooks_and_parquet(tmp_path):
     book = openpyxl.Workbook()
     for row in [("Tickets of May",), (), ("text", "label"), *ROWS]:
         book.active.append(row)
+    remarks = book.create_sheet("Read me", 0)
+    remarks["A1"], remarks["A2"] = "Exported in June.", "Ask Ann."
     book.save(tmp_path / "a.xlsx")
     parquet.write_table(pyarrow.Table.from_pylist(RECORDS), tmp_path / "a.parquet")
     assert pairs(tmp_path / "a.xlsx") == pairs(tmp_path / "a.parquet") == ROWS

@@ -3,6 +3,7 @@
 import csv
 import os
 import random
+import zipfile
 from contextlib import suppress
 from pathlib import Path
 
@@ -90,6 +91,22 @@ def test_damaged_files(tmp_path):
         (tmp_path / sample.name).write_bytes(content)
         read += load(tmp_path / sample.name) is not None
     assert read > ROUNDS / 5
+
+
+def test_damaged_workbooks(tmp_path):
+    rng, read = random.Random(0), 0
+    with zipfile.ZipFile(SAMPLES[0].with_name("formatted-far-cell.xlsx")) as book:
+        parts = {name: book.read(name).replace(b"1048576", b"99") for name in book.namelist()}
+    for _ in range(ROUNDS // 10):
+        name = rng.choice(sorted(parts))
+        start = rng.randrange(len(parts[name]))
+        with zipfile.ZipFile(tmp_path / "a.xlsx", "w") as book:
+            for part, content in parts.items():
+                book.writestr(
+                    part, content[:start] + b"7" + content[start + 1 :] if part == name else content
+                )
+        read += load(tmp_path / "a.xlsx") is not None
+    assert read
 
 
 def test_rows_of_any_shape(tmp_path):

@@ -3,6 +3,7 @@
 import csv
 import json
 import pickle
+from pathlib import Path
 
 import pytest
 
@@ -14,6 +15,7 @@ from sio.prompts.question import Question
 
 from conftest import write_rows
 
+EXAMPLES = Path(__file__).parents[2] / "examples" / "tasks"
 SPLITS = ("demonstration", "train", "validation", "test")
 JUDGE = {"reorder": "response_a,response_b", "positions": "A,B"}
 
@@ -228,6 +230,23 @@ def test_tools_are_known_by_their_shape(load, wrap):
     assert (first.text, first.arrange([1, 0]), first.items) == ("Go", "Go", ("a", "b"))
     assert first.tools[1] == {"type": "function", "function": tool("b")}
     assert (first.right_item, other.right_item, json.loads(first.target)) == (1, 0, call)
+
+
+@pytest.mark.parametrize("name", ["passages", "facts", "judge", "lettered", "tools"])
+def test_an_example_task_file_reads_its_columns(name, tmp_path):
+    rows = {
+        "passages": passages(),
+        "facts": [
+            {"question": f"Who {n}?", "facts": ["x", "y"], "answer": "cat" * (1 + n % 2)} for n in range(8)
+        ],
+        "judge": pairs(),
+        "lettered": [
+            {"question_stem": "Q", "choices": {"text": ["x", "y"], "label": ["A", "B"]}, "answerKey": "B"}
+        ],
+    }
+    flags = {"test_data": write_rows(tmp_path / "a.jsonl", rows[name])} if name in rows else {}
+    data = load_task(build_task(EXAMPLES / f"{name}.toml", Task(**flags)).replace(data=None))
+    assert data.test and not data.warnings and all(q.target and len(q.items) > 1 for q in data.test)
 
 
 def test_a_key_tells_apart_system_texts_and_histories():

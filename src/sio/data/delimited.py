@@ -53,20 +53,19 @@ def _delimiter(head: str) -> str:
             parsed = csv.reader(io.StringIO(head), delimiter=mark, quoting=quoting, skipinitialspace=True)
             rows = list(islice((cells for cells in parsed if _is_row(cells)), 50)) or [[]]
             widths = Counter(len(cells) for cells in rows if len(cells) > 1)
-            usual = [sum(map(_is_usual, cells)) for cells in rows[:10] if len(cells) > 1] or [0]
+            usual = [sum(map(is_usual, cells)) for cells in rows[:10] if len(cells) > 1] or [0]
             named = max(usual) > 1 or (len(rows[0]) > 1 and usual[0] > 0)
             fits.append((named, max(widths.values(), default=0) / len(rows), len(rows[0]) > 1))
         return max(fits) if mark == "\t" else fits[0]
 
     (named, share, first), mark = max(((fit(mark), mark) for mark in _DELIMITERS), key=lambda pair: pair[0])
-    one_name = _is_usual(head.strip().split("\n")[0].strip('"'))
+    one_name = is_usual(head.strip().split("\n")[0].strip('"'))
     return mark if named or (not one_name and (first or share > 0.5)) else _NO_DELIMITER
 
 
 def _unmerged(lines: list[Line], physical: list[str], delimiter: str) -> Iterator[Line]:
     """Two stray quotes make one cell of all the rows between them."""
-    single = [cells for _, cells in lines if "\n" not in "".join(cells)]
-    counts = Counter((index, cell) for cells in single for index, cell in enumerate(cells) if cell)
+    counts = Counter((index, cell) for _, cells in lines for index, cell in enumerate(cells) if cell)
     has_labels = max(counts.values(), default=0) > 1
     for number, cells in lines:
         rows = [line.split(delimiter) for line in physical[number - 1 : number + "".join(cells).count("\n")]]
@@ -113,7 +112,7 @@ def under_header(name: str, unit: str, lines: list[Line], named: Collection[str]
 def _header_index(grid: list[list[str]], asked: set[str]) -> int:
     """The first line with several cells, unless it is a title above a likelier one."""
     wide = [index for index, cells in enumerate(grid[:10]) if sum(map(bool, cells)) > 1]
-    known = [sum(_is_usual(cell) or fold(cell) in asked for cell in cells if cell) for cells in grid[:10]]
+    known = [sum(is_usual(cell) or fold(cell) in asked for cell in cells if cell) for cells in grid[:10]]
     if not wide:
         return next((index for index, count in enumerate(known[:4]) if count), 0)
     if known[wide[0]] > 1:
@@ -137,10 +136,10 @@ def _is_data(first: list[str], rest: list[list[str]]) -> bool:
     for index, cell in enumerate(first):
         values = Counter(cells[index] for cells in rest if index < len(cells) and cells[index])
         if not cell or not values:
-            unlike = unlike or _is_usual(cell)
+            unlike = unlike or is_usual(cell)
         elif cell in values:
             like = True
-        elif _is_usual(cell):
+        elif is_usual(cell):
             unlike = True
         elif all(map(_NUMBER.fullmatch, values)):
             like, unlike = (True, unlike) if _NUMBER.fullmatch(cell) else (like, True)
@@ -166,7 +165,7 @@ def _is_row(cells: list[str]) -> bool:
     return not ruler and not _NO_ROW.fullmatch("".join(cells).strip())
 
 
-def _is_usual(cell: str) -> bool:
+def is_usual(cell: str) -> bool:
     return fold(cell) in _USUAL_NAMES
 
 

@@ -1,5 +1,6 @@
 """The files that people keep their examples in."""
 
+import re
 import warnings
 from collections.abc import Callable, Mapping
 from contextlib import closing
@@ -9,13 +10,14 @@ from pathlib import Path
 from typing import Any
 from zipfile import ZipFile
 
-from sio.data.delimited import Line, split_cells, under_header
+from sio.data.delimited import Line, is_usual, split_cells, under_header
 from sio.data.odd import OddRow
 from sio.data.shapes import make_table, rows_within
 from sio.data.tables import Records, Table, cell_text, fold, numbered
 from sio.support.errors import UserError
 from sio.support.files import MAX_BYTES, parse_json, read_text
 
+_FENCE = re.compile(r"^```\w*$", re.MULTILINE)  # rows copied from a chat keep it
 _SHEET_ROWS = 2**20  # Excel's own limit
 
 
@@ -62,13 +64,13 @@ def read_table(path: Path, reading: Reading | None = None) -> Table:
 
 def _read_json(path: Path, reading: Reading) -> Records:
     """One value, or a row a line. People and libraries write either under either suffix."""
-    text = read_text(path, reading.encoding)
+    text = _FENCE.sub("", read_text(path, reading.encoding))
     lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
-    lines = [(number, line) for number, line in lines if not line.startswith("```")]
     try:
         value = parse_json(text if text.strip() else "[]", path.name)
     except UserError:
-        if not any(isinstance(_parse_line(path, *line), dict) for line in lines[:2]):
+        is_a_list = text.lstrip().startswith("[")
+        if is_a_list or not any(isinstance(_parse_line(path, *line), dict) for line in lines[:2]):
             raise
     else:
         if (rows := rows_within(path.name, value, several_lines=len(lines) > 1)) is not None:
@@ -78,7 +80,7 @@ def _read_json(path: Path, reading: Reading) -> Records:
 
 def _parse_line(path: Path, number: int, line: str) -> Any:
     try:
-        return parse_json(line.removeprefix("\ufeff"), path.name, number)
+        return parse_json(line.strip("\ufeff ,"), path.name, number)
     except UserError as problem:
         return OddRow(problem)
 
@@ -97,24 +99,31 @@ def _read_xlsx(path: Path, reading: Reading) -> Records:
                 raise UserError(f"{path} unpacks to over the limit of {MAX_BYTES >> 20} MiB. Use a sample.")
         quietly = warnings.catch_warnings(action="ignore")  # of styles and extensions, which are not read
         with quietly, closing(load_workbook(path, read_only=True, data_only=True)) as book:
-            lines = _chosen_sheet(path, book.worksheets, reading.sheet)
+            sheet = _chosen_sheet(path, book.worksheets, reading.sheet)
+            lines = _filled_rows(sheet)
     except UserError:
         raise
     except Exception as error:  # zip, zlib, XML and openpyxl each raise their own kinds
         raise UserError(f"{path} is not an Excel workbook ({error}).") from None
-    return under_header(path.name, "row", lines, reading.named)
+    rows, notes = under_header(path.name, "row", lines, reading.named)
+    unasked = len(book.worksheets) > 1 and reading.sheet is None
+    return Records(rows, [f"Only the sheet '{sheet.title}' of {path.name} is read."] * unasked + list(notes))
 
 
-def _chosen_sheet(path: Path, sheets: list[Any], name: str | None) -> list[Line]:
+def _chosen_sheet(path: Path, sheets: list[Any], name: str | None) -> Any:
     if name is not None:
         if named := [sheet for sheet in sheets if fold(sheet.title) == fold(name)]:
-            return _filled_rows(named[0])
+            return named[0]
         raise UserError(f"{path} has no sheet '{name}'. Its sheets: {', '.join(s.title for s in sheets)}.")
-    filled = [sheet for sheet in sheets if len(_filled_rows(sheet, 2)) == 2]
+    heads = {sheet: _filled_rows(sheet, 4) for sheet in sheets}
+    filled = [sheet for sheet in sheets if len(heads[sheet]) > 1]
+    headed = [sheet for sheet in filled if any(any(map(is_usual, cells)) for _, cells in heads[sheet])]
+    tabular = [sheet for sheet in filled if any(sum(map(bool, cells)) > 1 for _, cells in heads[sheet])]
+    filled = headed if len(headed) == 1 and set(tabular) <= set(headed) else filled  # the rest are remarks
     if len(filled) > 1:
         names = ", ".join(sheet.title for sheet in filled)
         raise UserError(f"{path} has several sheets with rows ({names}). Pick one with --sheet.")
-    return _filled_rows(filled[0]) if filled else []
+    return (filled or sheets)[0]
 
 
 def _filled_rows(sheet: Any, most: int | None = None) -> list[Line]:

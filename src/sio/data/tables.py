@@ -15,7 +15,7 @@ from sio.support.errors import UserError
 SYSTEM_TURN, HISTORY_TURNS = "system_turn", "history_turns"
 """The columns that a conversation's system text and earlier turns go to."""
 INPUTS = {"input", "text", "question", "sentence", "problem", "prompt", "query", "message", "review"}
-INPUTS |= {"content"}
+INPUTS |= {"content", "question_stem"}
 TARGETS = {"target", "label", "answer", "answerkey", "output", "category", "class", "intent", "completion"}
 TARGETS |= {"response"}
 
