@@ -31,7 +31,7 @@ def _task(size: Size, folder: str) -> sio.Task:
 def _problems(size: Size, task: sio.Task) -> list[Problem]:
     """The prompts that `sio.evaluate` asks."""
     data = load_task(task)
-    questions, _ = choose_questions(data, None, size.questions, seed=0)
+    questions = choose_questions(data, None, size.questions, seed=0).questions
     codec = Codec(Source(size.model), data)
     return [codec.problem(question, size.orders, 0, "evaluation", 0, None) for question in questions]
 

@@ -38,8 +38,8 @@ class Bench:
     def do(self, job: Job) -> Result:
         cost = None if job.recipe is None else self._train(job)
         source = Source(job.protocol.model) if cost is None else Run(self.runs / job.run_key).source()
-        load = partial(source.policy, choose_device(self.device), torch.float32)
-        model = LocalModel(source, torch.float32, load, Memory(), Sampling())
+        place = choose_device(self.device), torch.float32
+        model = LocalModel(source, *place, partial(source.policy, *place), Memory(), Sampling())
         codec = Codec(source, load_task(self._task(job.exam.task, job.task, job.exam.shots)))
         return Result(
             job=job, settings=job.settings(), cost=cost, scores=examine(LocalBackend(model, codec), job)

@@ -6,6 +6,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
+from sio.data.task import Task
 from sio.support.seeds import digest
 from sio.support.settings import Settings, merge, nested, read_toml
 from sio.training.recipe import Recipe, read_recipe
@@ -104,7 +105,7 @@ class Job(Settings):
         """The recipe with sio's defaults filled in, as they are today."""
         if self.recipe is None:
             return {}
-        defaults = default_layers(["choice"], self.recipe["use_labels"])
+        defaults = default_layers([Task(kind="choice")], self.recipe["use_labels"])
         recipe = Recipe.parse(merge(*defaults, self.recipe, {"model": "", "tasks": [{}]}))
         return recipe.model_dump(mode="json", include={"adapter", "rollout", "objective", "optimizer"})
 

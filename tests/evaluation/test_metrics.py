@@ -8,7 +8,7 @@ from sio.evaluation.orders import study_orders
 from sio.evaluation.sampling_noise import sampling_controls
 from sio.evaluation.warnings import collapsed, warnings_for
 from sio.folders.records import Record, VariantRecord
-from sio.reports.tables import cases_table
+from sio.reports.paper import cases_table
 
 
 def record(target, *answers):

@@ -203,10 +203,11 @@ class FunctionRule(Rule):
 
     def __init__(self, name: str) -> None:
         super().__init__()
-        self.name, self.function = name, functions.load(name)
+        functions.load(name)
+        self.name = name
 
     def extract(self, response: str) -> str | None:
-        answer = self.function(response)
+        answer = functions.call(self.name, response)
         if not isinstance(answer, str | None):
             raise UserError(f"The answer rule {self.name} must return text or None, not {answer!r}.")
         return answer

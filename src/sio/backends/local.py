@@ -31,6 +31,7 @@ class LocalModel:
     """Loaded on first use, so that all else is checked first."""
 
     source: Source
+    device: torch.device
     dtype: torch.dtype
     load: Callable[[], Policy]
     memory: Memory
@@ -40,23 +41,18 @@ class LocalModel:
     def policy(self) -> Policy:
         return self.load()
 
+    @property
+    def engine(self) -> str:
+        fast = self.device.type == "cuda" and find_spec("vllm") is not None
+        return ("vllm" if fast else "local") if self.sampling.engine == "auto" else self.sampling.engine
+
     @cached_property
     def sampler(self) -> Sampler:
-        engine, installed = self.sampling.engine, find_spec("vllm") is not None
-        if engine == "vllm" and not installed:
+        if self.engine == "local":
+            return LocalSampler(self.policy, self.memory.sampling_rows)
+        if find_spec("vllm") is None:
             raise UserError("--sampler vllm needs vLLM: install sio with its `vllm` extra.")
-        if engine == "vllm" or (engine == "auto" and installed and self.policy.device.type == "cuda"):
-            return VllmSampler(self.policy, self.source, self.sampling.vllm)
-        return LocalSampler(self.policy, self.memory.sampling_rows)
-
-    def identity(self) -> ModelIdentity:
-        source = self.source
-        return ModelIdentity(
-            model=source.base if source.checkpoint is None else str(source.checkpoint.run.resolve()),
-            model_fingerprint=source.fingerprint(),
-            vocabulary=digest(sorted(source.tokenizer.get_vocab().items())),
-            dtype=str(self.dtype).removeprefix("torch."),
-        )
+        return VllmSampler(self.policy, self.source, self.sampling.vllm)
 
 
 class LocalBackend(ScoringBackend):
@@ -66,7 +62,15 @@ class LocalBackend(ScoringBackend):
         self.model, self.codec, self.budget = model, codec, model.memory.batch_tokens
 
     def identity(self) -> ModelIdentity:
-        return self.model.identity()
+        model, source = self.model, self.model.source
+        return ModelIdentity(
+            model=source.base if source.checkpoint is None else str(source.checkpoint.run.resolve()),
+            model_fingerprint=source.fingerprint(),
+            vocabulary=digest(sorted(source.tokenizer.get_vocab().items())),
+            dtype=str(model.dtype).removeprefix("torch."),
+            revision=source.revision,
+            sampler=model.engine if self.codec.data.task.kind == "generation" else None,
+        )
 
     def rows(self) -> int:
         return self.model.sampler.rows
@@ -94,7 +98,15 @@ class LocalBackend(ScoringBackend):
         return [own.double().numpy() for own in scores]
 
     def self_inconsistency(self, groups: Sequence[Scored]) -> list[float]:
-        return self_inconsistency(self.model.policy, _groups(groups), self.budget)
+        found: dict[int, float] = {}
+        for size in sorted({len(prompts) for prompts, _ in groups}):  # a pass takes groups of one size
+            alike = {index: group for index, group in enumerate(groups) if len(group[0]) == size}
+            found |= zip(
+                alike,
+                self_inconsistency(self.model.policy, _groups(list(alike.values())), self.budget),
+                strict=True,
+            )
+        return [found[index] for index in range(len(groups))]
 
     def moved(self, groups: Sequence[Scored]) -> list[float]:
         return mean_divergence(

@@ -5,6 +5,7 @@ import logging
 import os
 import signal
 import sys
+import traceback
 
 from sio.cli.commands import app
 from sio.support.errors import UserError
@@ -39,7 +40,21 @@ def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         app()
-    except UserError as error:
+    except Exception as error:
+        # Exit code 1 is kept for a failed gate.
         console.quiet = False
-        console.print(f"Error: {printable(str(error))}", style="red", soft_wrap=True)
+        if (mistake := _mistake(error)) is None:
+            traceback.print_exc()
+            sys.exit(3)
+        console.print(f"Error: {printable(mistake)}", style="red", soft_wrap=True)
         sys.exit(2)
+
+
+def _mistake(error: Exception) -> str | None:
+    """In words, if it is the user's to fix and not a fault in sio."""
+    from sio.support.functions import files_run
+
+    if isinstance(error, UserError) or (isinstance(error, OSError) and error.filename):
+        return str(error)
+    own = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename in files_run]
+    return f"{own[-1].filename}, line {own[-1].lineno}: {type(error).__name__}: {error}" if own else None

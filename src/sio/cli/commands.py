@@ -11,7 +11,7 @@ from sio.cli.output import show
 from sio.support.errors import UserError
 
 app = Typer(
-    help="Measure how much a model's answers depend on the order of its examples, and train that away.",
+    help="Measure how much a model's answers depend on the order of its prompt's lists, and train that away.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -29,8 +29,8 @@ def demo(out: Annotated[Path, Option(help="The folder to write.", metavar="DIR")
 def evaluate(
     model: Annotated[str, Option(help="A hub id, a model folder or a run folder.", metavar="NAME")],
     out: o.Out = None,
-    samples: Annotated[int | None, Option(help="Responses for each variant (default 8).")] = None,
-    temperature: Annotated[float | None, Option(help="0 is greedy (default 0.5).")] = None,
+    samples: Annotated[int | None, Option(help="Responses for each variant (8; with --reorder, 1).")] = None,
+    temperature: Annotated[float | None, Option(help="0 is greedy (0.5; with --reorder, 0).")] = None,
     max_new_tokens: Annotated[int | None, Option(help="The longest response (default 512).")] = None,
     responses_from: Annotated[
         Path | None, Option(help="Take Self-Inconsistency on this evaluation's responses.", metavar="DIR")
@@ -38,6 +38,7 @@ def evaluate(
     controls: Annotated[
         bool, Option(help="Also measure sampling noise, rounding noise and reliance on the demonstrations.")
     ] = True,
+    base: o.Base = None,
     base_url: Annotated[
         str | None, Option(help="Audit --model on this OpenAI-compatible server.", metavar="URL")
     ] = None,
@@ -62,6 +63,7 @@ def evaluate(
         max_new_tokens=max_new_tokens,
         responses_from=responses_from,
         controls=controls,
+        base=base,
         base_url=base_url,
         concurrency=concurrency,
         timeout=timeout,
@@ -127,10 +129,16 @@ def export(
         Literal["float32", "bfloat16", "float16"], Option(help="Of the merged weights.")
     ] = "float32",
     adapter: Annotated[bool, Option("--adapter", help="Write a PEFT adapter, not merged weights.")] = False,
+    base: o.Base = None,
     trust_remote_code: o.TrustRemoteCode = False,
 ) -> None:
     """Write a run as an ordinary Hugging Face model, and check it against the trained policy."""
-    show(sio.export(run, out=out, dtype=dtype, adapter=adapter, trust_remote_code=trust_remote_code), out)
+    show(
+        sio.export(
+            run, out=out, dtype=dtype, adapter=adapter, base=base, trust_remote_code=trust_remote_code
+        ),
+        out,
+    )
 
 
 @app.command()
@@ -138,7 +146,9 @@ def grade(
     file: Annotated[Path, Argument(help="A table of responses and targets.")],
     response: Annotated[str, Option(help="The responses' column.", metavar="COLUMN")],
     target: Annotated[str, Option(help="The targets' column.", metavar="COLUMN")],
-    answer: Annotated[str, Option(help="math, text, json or file.py:function.", metavar="RULE")] = "math",
+    answer: Annotated[
+        str, Option(help="math, text, span, json, tool or file.py:function.", metavar="RULE")
+    ] = "math",
     out: Annotated[Path | None, Option(help="Write each row here, graded.", metavar="FILE")] = None,
 ) -> None:
     """Grade responses from anywhere with the rule that rewards and evaluations use."""

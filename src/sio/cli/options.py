@@ -23,6 +23,7 @@ Require = Annotated[
     list[str] | None, Option(help="Exit with 1 unless this holds: 'flip_rate.high<=0.05'.", metavar="GATE")
 ]
 Settings = Annotated[list[str] | None, Option("--set", help="Override a setting.", metavar="KEY=VALUE")]
+Base = Annotated[str | None, Option(help="Where the run's base model has moved to.", metavar="DIR")]
 Device = Annotated[str, machine("cpu, cuda or cuda:N.")]
 TrustRemoteCode = Annotated[
     bool, machine("Run code that the model or run folder names.", "--trust-remote-code")
@@ -40,13 +41,25 @@ class Data(NamedTuple):
     choices: Annotated[str | None, _data("The column of each row's own options, or several.", "COLUMN")] = (
         None
     )
+    reorder: Annotated[
+        str | None, _data("A column that lists items to reorder, or several that trade places.", "COLUMN")
+    ] = None
+    positions: Annotated[str | None, _data("An answer names a position, by these labels.", "A,B,...")] = None
+    right_item: Annotated[
+        str | None, _data("The index, from 0, of the item that holds the answer.", "COLUMN")
+    ] = None
+    cluster: Annotated[str | None, _data("Rows that share its value are not independent.", "COLUMN")] = None
+    encoding: Annotated[str | None, _data("Of text files (default UTF-8).", "NAME")] = None
+    sheet: Annotated[str | None, _data("Of a workbook that has several.", "NAME")] = None
     kind: Annotated[str | None, _data("Score the labels, or sample responses.", "choice|generation")] = None
-    answer: Annotated[str | None, _data("label, math, text, json or file.py:function.", "RULE")] = None
-    shots: Annotated[int | None, _data("Demonstrations in a prompt (default 8).", "N")] = None
+    answer: Annotated[
+        str | None, _data("label, verdict, math, text, span, json, tool or file.py:function.", "RULE")
+    ] = None
+    shots: Annotated[int | None, _data("Demonstrations in a prompt (8; with --reorder, 0).", "N")] = None
     variants: Annotated[int | None, _data("Renderings of each question (4 in eval, 2 in train).", "N")] = None
     noise: Annotated[
         str | None,
-        _data("How variants differ: order (the default), options, case, space, file.py:function.", "A,B,..."),
+        _data("How variants differ: order, items, options, case, space, file.py:function.", "A,B,..."),
     ] = None
     limit: Annotated[int | None, _data("Use a seeded random sample of the questions.", "N")] = None
     seed: Annotated[int | None, _data("Seeds every random choice but the splits (default 0).", "N")] = None
@@ -56,6 +69,7 @@ class Data(NamedTuple):
 
 
 class Machine(NamedTuple):
+    revision: Annotated[str | None, Option(help="A commit of the model on the hub.", metavar="COMMIT")] = None
     sampler: Annotated[
         Literal["local", "vllm", "auto"] | None, machine("What draws responses (default local).")
     ] = None

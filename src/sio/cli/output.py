@@ -79,6 +79,7 @@ def _grading(grading: Any, _: Path | None) -> None:
     _say(
         f"{grading.share_correct:.4f} correct of {len(grading.rows)} rows; {grading.unparsable} unparsable, "
         f"{grading.checker_failures} checker failures."
+        + ("" if grading.overlap is None else f" Token F1 {grading.overlap:.4f}.")
     )
 
 
@@ -89,7 +90,7 @@ def _reproduction(reproduction: Any, _: Path | None) -> None:
 
 
 def _table(rows: Sequence[Sequence[str]]) -> None:
-    table = Table(*rows[0], box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    table = Table(*map(printable, rows[0]), box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     for row in rows[1:]:
         table.add_row(*map(printable, row))
     (_console if _console.is_terminal else Console(markup=False, emoji=False, width=120)).print(table)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from pathlib import Path
 
+from sio.answers.expressions import without_unit
 from sio.evaluation.gates import parse_requirements, unmet
 from sio.evaluation.metrics import METRICS
 from sio.evaluation.results import Comparison, Evaluation
@@ -52,20 +53,28 @@ def _pair(old: Evaluation, new: Evaluation) -> tuple[list[Record], list[Record]]
             f"The evaluations are of different questions ({len(a)} and {len(b)}, with "
             f"{len(a.keys() & b.keys())} in common). Run both with the same data, --limit and --seed."
         )
-    if other := next((key for key in a if a[key].target != b[key].target), None):
+    if other := next((key for key in a if _bare(a[key].target) != _bare(b[key].target)), None):
         raise UserError(
             f"The evaluations have different targets, such as {a[other].target!r} and {b[other].target!r} "
             f"for {a[other].question[:60]!r}. Run both with the same data and --labels."
         )
     # More variants mean more flips, and more samples a higher pass@m, whatever the model.
-    shapes = [(len(r.variants), len(r.variants[0].answers)) for r in (old.records[0], new.records[0])]
-    if shapes[0] != shapes[1]:
-        (n, m), (n2, m2) = shapes
+    if other := next((key for key in a if _shape(a[key]) != _shape(b[key])), None):
+        (n, m), (n2, m2) = _shape(a[other]), _shape(b[other])
         raise UserError(
             f"The evaluations have {n} variants x {m} answers and {n2} x {m2}, so their metrics differ in "
             "meaning. Run both with the same --variants, --samples and --kind."
         )
     return list(a.values()), [b[key] for key in a]
+
+
+def _bare(target: str | None) -> str | None:
+    """Earlier evaluations hold a math target without its unit."""
+    return target and without_unit(target)
+
+
+def _shape(record: Record) -> tuple[int, int]:
+    return len(record.variants), len(record.variants[0].answers)
 
 
 def _with_own(record: Record) -> Record:

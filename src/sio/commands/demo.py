@@ -9,7 +9,8 @@ from sio.commands.train import train
 from sio.data.task import Task
 from sio.evaluation.results import Comparison
 from sio.folders import claim_folder
-from sio.support.files import write_jsonl
+from sio.support.errors import UserError
+from sio.support.files import read_jsonl, write_jsonl
 from sio.support.progress import log
 from sio.support.settings import read_toml
 
@@ -23,7 +24,7 @@ def demo(
     out = Path(out)
     if not (out / "tickets").is_dir():
         claim_folder(out)
-    write_tickets(out / "tickets")
+    _write_tickets(out / "tickets")
     task = Task.of(data=out / "tickets", shots=3)
     log.info("1/3: measuring the base model")
     evaluate(model, out=out / "before", task=task)
@@ -34,7 +35,7 @@ def demo(
     return compare(out / "before", out / "after", out=out / "comparison")
 
 
-def write_tickets(folder: Path) -> None:
+def _write_tickets(folder: Path) -> None:
     """Writes train.jsonl and test.jsonl."""
     for split, own in read_toml(Path(__file__).with_name("tickets.toml")).items():
         rows = [
@@ -42,4 +43,7 @@ def write_tickets(folder: Path) -> None:
             for label, wordings in own["wordings"].items()
             for wording, item in product(wordings, own["products"])
         ]
-        write_jsonl(folder / f"{split}.jsonl", rows)
+        path = folder / f"{split}.jsonl"
+        if path.exists() and [row for _, row in read_jsonl(path)] != rows:
+            raise UserError(f"{path} was not written by the demo. Choose another --out.")
+        write_jsonl(path, rows)

@@ -10,13 +10,15 @@ from typing import Unpack
 from sio.backends import Backend
 from sio.backends.local import LocalBackend, LocalModel
 from sio.backends.server import ServerBackend
+from sio.data.odd import leave_out
 from sio.data.task import Task, TaskKeywords
-from sio.evaluation.examiner import Case, Examiner
+from sio.evaluation.examiner import Examiner
 from sio.evaluation.gates import parse_requirements, unmet
 from sio.evaluation.metrics import estimate_all
+from sio.evaluation.recording import Case
 from sio.evaluation.results import Evaluation, Plan
 from sio.evaluation.sampling_noise import sampling_controls
-from sio.evaluation.selection import choose_questions, choose_task
+from sio.evaluation.selection import Past, choose_questions, choose_task, without_long_demonstrations
 from sio.evaluation.warnings import warnings_for
 from sio.folders import REPORT, locked
 from sio.folders.evaluation import METRICS, REPLIES, EvaluationFolder, Identity, Protocol
@@ -27,13 +29,15 @@ from sio.model.hardware import choose_device, choose_dtype, memory_advice
 from sio.model.packed.forest import Ids
 from sio.model.settings import Dtype, Engine, Memory, Sampling
 from sio.model.source import Source
+from sio.prompts.drawing import usual_variants
+from sio.prompts.question import Question
 from sio.reports.pages import write_evaluation_report
 from sio.support import processes
 from sio.support.errors import UserError
 from sio.support.progress import log
+from sio.support.seeds import digest
 
-# A server cannot score labels, so it is asked for one as it would be in production.
-_LABELS_FROM_A_SERVER = Protocol(samples=1, temperature=0.0, max_new_tokens=64)
+_MOST_BALANCED = 12
 
 
 def evaluate(
@@ -50,6 +54,8 @@ def evaluate(
     responses_from: str | Path | None = None,
     controls: bool = True,
     require: str | Iterable[str] = (),
+    revision: str | None = None,
+    base: str | Path | None = None,
     base_url: str | None = None,
     concurrency: int = 8,
     timeout: float = 120,
@@ -66,35 +72,44 @@ def evaluate(
     """Measures how much `model`'s answers differ between variants, and stores the result in `out` if given.
 
     `task_settings` are the fields of `sio.Task`, such as `data`, `labels` and `shots`. With `base_url`,
-    `model` is a served model's name. The same call again resumes. A dry run returns the `Plan`, and loads
-    no weights.
+    `model` is a served model's name. `revision` is a commit of a hub model, and `base` is where a run's base
+    model has moved to. The same call again resumes. A dry run returns the `Plan`, and loads no weights.
     """
     requirements = parse_requirements(require)
-    protocol = Protocol.of(
+    asked = Protocol.of(
         variants=variants, samples=samples, temperature=temperature, max_new_tokens=max_new_tokens
     )
     memory, sampling = Memory.of(batch_tokens=batch_tokens), Sampling.of(engine=sampler, vllm=vllm or None)
+    run = Run(model) if base_url is None and Run(model).exists() else None
     if base_url is not None and responses_from is not None:
         raise UserError("--responses-from scores text with the model's weights, which a server keeps.")
-    run = Run(model) if base_url is None and Run(model).exists() else None
-    data = choose_task(run, task, Task.of(**task_settings), trust_remote_code)
-    if base_url is not None and data.task.kind == "choice":
-        data = replace(data, task=data.task.replace(kind="generation"))
-        protocol = _LABELS_FROM_A_SERVER.replace(**protocol.model_dump(exclude_unset=True))
+    if (base is not None and run is None) or (revision is not None and (run or base_url)):
+        raise UserError("--base is for a run folder, and --revision for a model on the hub.")
+    folder = None if out is None else EvaluationFolder(Path(out))
+    past = Past(run, trust_remote_code) if run else None
+    data = choose_task(past, task, Task.of(**task_settings))
     data.announce()
-    questions, left_out = choose_questions(data, run, limit, seed)
+    selection = choose_questions(data, past, limit, seed)
+    protocol = _protocol(asked, data.task, selection.questions, served=base_url is not None)
 
     backend: Backend
     if base_url is not None:
+        data, dated = replace(data, task=data.task.replace(kind="generation")), []
         backend = ServerBackend(data, base_url, str(model), concurrency, timeout)
     else:
-        source = run.source(trust_remote_code) if run else Source(model, trust_remote_code)
+        begun = folder.identity() if folder and not overwrite else None
+        if begun and begun.model == str(model):  # the hub's branch may have moved since
+            revision = revision or begun.revision
+        source = run.source(trust_remote_code, base) if run else Source(model, trust_remote_code, revision)
+        data, dated = without_long_demonstrations(data, source), [source.dated_fingerprint()]
         place = processes.join(choose_device(device))
         precision = choose_dtype(dtype, place)
-        local = LocalModel(source, precision, partial(source.policy, place, precision), memory, sampling)
+        local = LocalModel(
+            source, place, precision, partial(source.policy, place, precision), memory, sampling
+        )
         backend = LocalBackend(local, Codec(source, data))
     examiner = Examiner(backend, data, protocol, seed, controls)
-    cases = list(map(examiner.case, questions))
+    cases, odd = examiner.cases(selection.questions)
     texts = (
         _borrowed(responses_from, cases, backend)
         if responses_from and isinstance(backend, LocalBackend)
@@ -106,29 +121,44 @@ def evaluate(
         protocol=protocol,
         limit=limit,
         seed=seed,
+        controls=controls,
         data_fingerprint=data.fingerprint(),
         responses_from=None if responses_from is None else str(Path(responses_from).resolve()),
-        left_out=left_out,
+        responses_fingerprint=texts and digest(texts),
+        left_out=[*selection.left_out, *odd],
     )
+    warnings = [*data.warnings, *selection.warnings, *leave_out(list(odd.values()), len(selection.questions))]
+    for warning in warnings:
+        log.warning(warning)
     if dry_run:
         return Plan.of(list(map(examiner.work, cases)), identity)
 
-    folder = None if out is None else EvaluationFolder(Path(out))
     with ExitStack() as stack, memory_advice(f"--batch-tokens {memory.batch_tokens // 2}"):
         if folder is not None:
             processes.on_main(lambda: stack.enter_context(locked(folder.path)))
-            processes.on_main(lambda: folder.begin(identity, overwrite))
+            processes.on_main(lambda: folder.begin(identity, overwrite, dated))
             backend.keep_replies(folder.path / REPLIES)
         records = _records(examiner, cases, texts, folder)
         metrics = estimate_all(records)
-        warnings = [*data.warnings, *warnings_for(records, metrics), *backend.warnings()]
-        if left_out:
-            warnings.append(f"Left out {len(left_out)} questions that the run was trained on.")
+        warnings += [*warnings_for(records, metrics), *backend.warnings()]
         failed = unmet(requirements, metrics, len(records))
         evaluation = Evaluation(metrics, warnings, records, identity, sampling_controls(records), failed)
         if folder is not None:
             processes.on_main(lambda: _save(evaluation, folder))
     return evaluation
+
+
+def _protocol(asked: Protocol, task: Task, questions: Sequence[Question], served: bool) -> Protocol:
+    """The defaults that suit the task, under what was asked."""
+    usual = Protocol(variants=usual_variants(task.noise, task.shots, Protocol().variants))
+    if task.reorder or (served and task.kind == "choice"):  # once and greedily, as in production
+        usual = usual.replace(samples=1, temperature=0.0)
+    if (served and task.kind == "choice") or (task.answer == "span" and not task.thinking):
+        usual = usual.replace(max_new_tokens=64)
+    if task.noise == ("items",) and "variants" not in asked.model_fields_set:
+        most = max(2, *(len(question.items) for question in questions))
+        usual = usual.replace(variants=min(most, _MOST_BALANCED), balanced=True)
+    return usual.replace(**asked.model_dump(exclude_unset=True))
 
 
 def _records(

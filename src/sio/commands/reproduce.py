@@ -17,7 +17,8 @@ from sio.folders.evaluation import Protocol
 from sio.folders.run import Run
 from sio.model.hardware import training_gigabytes
 from sio.model.source import Source
-from sio.reports.tables import Pairs, Table, cases_table, results_table
+from sio.reports.paper import Pairs, cases_table, results_table
+from sio.reports.tables import Table
 from sio.support import processes
 from sio.support.errors import UserError
 from sio.support.progress import log
@@ -81,6 +82,8 @@ def reproduce(
     study = _Study(fields, experiments, device)
     if out is None or dry_run:
         return study.plan(runs)
+    if (Path(out) / "tables.json").exists():  # someone else's is refused now, and not after the runs
+        _Tables.read(Path(out) / "tables.json")
     pairs = {noise: study.run(own, Path(out) / noise.replace(",", "-")) for noise, own in runs.items()}
     overall = [pair for own in pairs["order"].values() for pair in own]
     tables = {

@@ -10,8 +10,11 @@ from typing import Any, Unpack
 import torch
 
 from sio.backends.local import LocalModel
+from sio.data.odd import leave_out
 from sio.data.task import Task, TaskKeywords
+from sio.evaluation.leaks import row_of
 from sio.evaluation.results import Plan
+from sio.evaluation.selection import named_files, without_long_demonstrations
 from sio.folders import REPORT, locked
 from sio.folders.run import Manifest, Run
 from sio.model.codec import Codec, Problem
@@ -62,6 +65,7 @@ def train(
     sampler: Engine | None = None,
     vllm: Mapping[str, object] | None = None,
     dtype: Dtype | None = None,
+    revision: str | None = None,
     device: str = "auto",
     trust_remote_code: bool = False,
     dry_run: bool = False,
@@ -96,7 +100,10 @@ def train(
         raise UserError(
             f"{resolved.model} is a run folder. To train it further, export it and train the export."
         )
-    source = Source(resolved.model, trust_remote_code)
+    if run and run.exists() and run.recipe.model == resolved.model:  # the hub's branch may have moved since
+        revision = revision or run.manifest.model_revision
+    source = Source(resolved.model, trust_remote_code, revision)
+    tasks = [without_long_demonstrations(data, source) for data in tasks]
     resolved = resolved.replace(model=source.base)
     local = _model(resolved, source, processes.join(choose_device("cpu" if dry_run else device)))
     codecs = [Codec(source, data) for data in tasks]
@@ -105,6 +112,10 @@ def train(
     asked = [
         own for n in range(resolved.rollout.iterations) for batch in schedule.batches(n) for own in batch
     ]
+    trained = {problem.question.key for problem in asked}
+    odd = leave_out(list(schedule.odd.values()), len(trained | schedule.odd.keys()))
+    for warning in (*odd, *(warning for data in tasks for warning in data.warnings)):
+        log.warning(warning)
     sources = functions.fingerprint(resolved.functions)
     if run is None or dry_run:
         return Plan.of([(problem.prompts, _responses(problem, resolved)) for problem in asked], resolved)
@@ -116,16 +127,25 @@ def train(
         data_fingerprints=[data.fingerprint() for data in tasks],
         functions=sources or None,
         versions={name: version(name) for name in ("sio-llm", "torch", "transformers", "peft")},
-        trained_on=sorted({problem.question.key for problem in asked}),
+        trained_on=sorted(trained),
+        files=named_files(resolved.tasks),
+        rows=[
+            sorted(row_of(question) for question in data.train if question.key in trained) for data in tasks
+        ],
     )
     del asked
     with ExitStack() as stack:
         processes.on_main(lambda: stack.enter_context(locked(run.folder)))
-        processes.on_main(lambda: run.check(manifest))
+        processes.on_main(lambda: run.check(manifest, source))
         if not any(processes.gather([run.finished()])):
             with memory_advice("--set memory.batch_tokens=1024 --set memory.checkpointing=true"):
-                log.info("Training %s on %s in %s.", source.base, local.policy.device, local.identity().dtype)
-                processes.on_main(lambda: run.begin(manifest))
+                log.info(
+                    "Training %s on %s in %s.",
+                    source.base,
+                    local.policy.device,
+                    str(local.dtype).removeprefix("torch."),
+                )
+                processes.on_main(lambda: run.begin(manifest, source))
                 track = stack.enter_context(
                     tracking(resolved.log_with if processes.is_main() else (), run.folder)
                 )
@@ -145,7 +165,7 @@ def _model(recipe: Recipe, source: Source, device: torch.device) -> LocalModel:
             policy.body.checkpoint_layers()
         return policy
 
-    return LocalModel(source, dtype, load, recipe.memory, recipe.sampler)
+    return LocalModel(source, device, dtype, load, recipe.memory, recipe.sampler)
 
 
 def _responses(problem: Problem, recipe: Recipe) -> list[int]:

@@ -9,6 +9,7 @@ import numpy as np
 
 from sio.backends import Ask, Backend, ScoringBackend
 from sio.data.dataset import TaskData
+from sio.data.odd import OddRow
 from sio.evaluation.recording import Case, chosen, graded, jsd, recorded
 from sio.folders.evaluation import Protocol
 from sio.folders.records import Record, VariantRecord
@@ -43,6 +44,20 @@ class Examiner:
         )
         prompts = self.backend.prompts(question, count, self.protocol.max_new_tokens, *draw)
         return Case(question, prompts, cluster or question.cluster)
+
+    def cases(
+        self, questions: Sequence[Question], per_draw: int | None = None
+    ) -> tuple[list[Case], dict[str, str]]:
+        """And by key, why each of the others cannot be asked. For a validation, `per_draw` share a draw."""
+        cases, odd, task = [], {}, self.data.task
+        for index, question in enumerate(questions):
+            draw = ("validation", self.seed, index // per_draw) if per_draw else ()
+            shared = f"{task.name} {draw[-1]}" if draw and task.shots and not task.demos else None
+            try:
+                cases.append(self.case(question, *draw, cluster=shared))
+            except OddRow as error:
+                odd[question.key] = str(error)
+        return cases, odd
 
     def work(self, case: Case) -> tuple[list[Prompt], list[int]]:
         """The prompts that a case takes, and the most tokens of each response to one of them."""

@@ -8,7 +8,6 @@ is the Clopper-Pearson interval, and on their paired differences the exact sign 
 from collections.abc import Hashable, Sequence
 
 import numpy as np
-from numpy.typing import ArrayLike
 from scipy.special import betaincinv
 
 from sio.folders.evaluation import Estimate
@@ -16,24 +15,25 @@ from sio.folders.evaluation import Estimate
 TAIL = 0.025
 _BINS = 512
 
+Values = np.ndarray | Sequence[float | None]
 Clusters = Sequence[Hashable | None] | None
 """One for each value. None is a cluster of its own."""
 
 
-def of_mean(values: ArrayLike, clusters: Clusters = None, share: bool = True, tail: float = TAIL) -> Estimate:
+def of_mean(values: Values, clusters: Clusters = None, share: bool = True, tail: float = TAIL) -> Estimate:
     """NaN or None marks a question without a value. Shares lie from 0 to 1, and other values from 0 up."""
     own = np.asarray(values, float)
     return _estimate(own, clusters, 0, 1 if share else _reach(own, few=20), tail)
 
 
-def of_difference(differences: ArrayLike, clusters: Clusters = None, reach: float | None = 1) -> Estimate:
+def of_difference(differences: Values, clusters: Clusters = None, reach: float | None = 1) -> Estimate:
     """`reach` bounds a difference either way, if anything does."""
     own = np.asarray(differences, float)
     reach = _reach(own, few=5) if reach is None else reach
     return _estimate(own, clusters, -reach, reach, TAIL)
 
 
-def standard_error(values: ArrayLike, clusters: Clusters) -> float:
+def standard_error(values: Values, clusters: Clusters) -> float:
     sums, sizes = _totals(np.asarray(values, float), clusters)
     return float(np.linalg.norm(sums - sizes * sums.sum() / sizes.sum()) / sizes.sum())
 

@@ -1,4 +1,4 @@
-"""What the order of the demonstrations does: each position's effect, and which orders do best."""
+"""What order does: the effect of each position, for demonstrations and for items, and the best orders."""
 
 import math
 from collections import Counter
@@ -8,13 +8,15 @@ from statistics import fmean
 import numpy as np
 
 from sio.evaluation.intervals import of_difference, of_mean
-from sio.folders.evaluation import Estimate, Orders, Scored
+from sio.folders.evaluation import Estimate, Orders, Position, Scored
 from sio.folders.records import Record
+
+_MOST_POSITIONS = 50
 
 
 def study_orders(records: Sequence[Record], fixed: bool) -> Orders:
     pull = _position_effects(records)
-    labelled = [record for record in records if record.target is not None]
+    labelled = [r for r in records if r.target is not None and len(r.heard) == len(r.variants)]
     orders = [variant.order for variant in records[0].variants]
     if not fixed or len(labelled) < 2 or any([v.order for v in r.variants] != orders for r in labelled):
         return Orders(pull=pull)
@@ -36,6 +38,46 @@ def study_orders(records: Sequence[Record], fixed: bool) -> Orders:
     scored["vote"] = score([], np.array([record.vote == record.target for record in labelled[1::2]], float))
     accuracies = scoring.mean(0)
     return Orders(pull=pull, questions=len(scoring), scored=scored, spread=(min(accuracies), max(accuracies)))
+
+
+def study_positions(records: Sequence[Record]) -> list[Position]:
+    """Empty unless an answer shows which item it chose, or the right item is known."""
+    clusters, positions = [record.cluster for record in records], []
+    for place in range(min(_MOST_POSITIONS, max(len(record.variants[0].item_order) for record in records))):
+        chosen, fair = np.array([_chosen_at(record, place) for record in records], float).T
+        positions.append(
+            Position(
+                chosen=of_mean(chosen, clusters),
+                fair_share=None if np.isnan(fair).all() else np.nanmean(fair),
+                excess=of_difference(chosen - fair, clusters),
+                accuracy=of_mean([_accuracy_at(record, place) for record in records], clusters),
+            )
+        )
+    return positions if any(own.chosen.n or own.accuracy.n for own in positions) else []
+
+
+def _chosen_at(record: Record, place: int) -> tuple[float | None, float | None]:
+    """The share of a question's choices that fell on this position; and the share that would, had each of its
+    choices been made in each of those orders."""
+    picks = [(v.item_order, v.item_order[v.picked]) for v in record.variants if v.picked is not None]
+    if not picks or len(picks[0][0]) <= max(1, place):
+        return None, None
+    times = Counter(item for _, item in picks)
+    return fmean(order[place] == item for order, item in picks), fmean(
+        times[order[place]] for order, _ in picks
+    ) / len(picks)
+
+
+def _accuracy_at(record: Record, place: int) -> float | None:
+    there = [
+        variant for variant in record.heard if variant.item_order[place : place + 1] == [record.right_item]
+    ]
+    answers = [answer for variant in there for answer in variant.heard]
+    return (
+        fmean(answer == record.target for answer in answers)
+        if answers and record.target is not None
+        else None
+    )
 
 
 def _position_effects(records: Sequence[Record]) -> list[Estimate]:

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from pydantic import BaseModel
 
-from sio.evaluation.orders import study_orders
+from sio.evaluation.orders import study_orders, study_positions
 from sio.folders.evaluation import Change, Control, Estimate, EvaluationFolder, Figures, Identity, Orders
 from sio.folders.records import Record
 from sio.prompts.variant import Prompt
@@ -38,7 +38,11 @@ class Evaluation:
     @cached_property
     def orders(self) -> Orders:
         task = self.identity.task
-        return study_orders(self.records, fixed=bool(task.demos)) if "order" in task.noise else Orders()
+        # Where items move too, a variant's accuracy is not its order's.
+        fixed = bool(task.demos) and "items" not in task.noise
+        orders = study_orders(self.records, fixed) if "order" in task.noise else Orders()
+        moved = {"items", "options"} & set(task.noise)
+        return orders.model_copy(update={"positions": study_positions(self.records)}) if moved else orders
 
     def figures(self) -> Figures:
         return Figures(

@@ -1,6 +1,6 @@
 """An evaluation's folder, and a comparison's."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Literal
@@ -28,7 +28,7 @@ class Protocol(Settings):
     samples: int = Field(8, ge=1, le=1024)
     """Responses for each variant, in a generation task."""
     temperature: float = Field(0.5, ge=0)
-    max_new_tokens: int = Field(512, ge=1)
+    max_new_tokens: int = Field(512, ge=1, le=2**20)
 
 
 class Identity(Stored, ModelIdentity):
@@ -40,6 +40,9 @@ class Identity(Stored, ModelIdentity):
     seed: int
     data_fingerprint: str
     responses_from: str | None
+    # Earlier evaluations lack these two.
+    controls: bool | None = None
+    responses_fingerprint: str | None = None
     left_out: list[str]
     """The keys of the test questions that the model has seen."""
 
@@ -83,7 +86,20 @@ class Scored(BaseModel):
     """Over the user's own order, question by question."""
 
 
+class Position(BaseModel):
+    """Of the question's items, or options."""
+
+    chosen: Estimate
+    """How often the answer is the item that stands here, or comes from it."""
+    fair_share: float | None
+    """How often it would, for a model that chose the same items whatever their order."""
+    excess: Estimate
+    accuracy: Estimate
+    """When the right item stands here."""
+
+
 class Orders(BaseModel):
+    positions: list[Position] = Field([], exclude_if=lambda positions: not positions)
     pull: list[Estimate] = []
     """Each position's effect: how much likelier a label is to be the answer when it stands there."""
     # Where every question has the same demonstrations:
@@ -133,19 +149,25 @@ class EvaluationFolder:
             )
         return Identity.read(self.path / SETTINGS), records, figures
 
-    def begin(self, identity: Identity, overwrite: bool) -> None:
-        """Keeps the records of this very evaluation, and refuses to replace another's unasked."""
-        if not (self.path / SETTINGS).exists():
+    def begin(self, identity: Identity, overwrite: bool, same_model: Collection[str] = ()) -> None:
+        """Keeps the records of this very evaluation, and refuses to replace another's unasked.
+
+        `same_model` holds what else its model's fingerprint may have been stored as.
+        """
+        if (stored := self.identity()) is None:
             claim_folder(self.path)
-        elif (stored := Identity.read(self.path / SETTINGS)) and overwrite:
+        elif overwrite:
             for name in (METRICS, REPORT, RECORDS, REPLIES):
                 (self.path / name).unlink(missing_ok=True)
-        elif self.records() and (changed := _changed(stored, identity)):
+        elif self.records() and (changed := self._changed(stored, identity, same_model)):
             raise UserError(
                 f"{self.path} holds another evaluation: {changed}. Choose another --out, or pass --overwrite."
             )
         identity.write(self.path / SETTINGS)
         self.replace(self.records())
+
+    def identity(self) -> Identity | None:
+        return Identity.read(self.path / SETTINGS) if (self.path / SETTINGS).exists() else None
 
     def records(self) -> list[Record]:
         """Up to a line that a crash cut short."""
@@ -162,8 +184,13 @@ class EvaluationFolder:
     def replace(self, records: Sequence[Record]) -> None:
         write_jsonl(self.path / RECORDS, (record.model_dump(exclude_defaults=True) for record in records))
 
-
-def _changed(stored: Identity, asked: Identity) -> str:
-    """Among the fields that the folder has: an earlier release wrote fewer."""
-    fields = stored.model_fields_set - {"left_out"}
-    return differences(*(identity.model_dump(mode="json", include=fields) for identity in (stored, asked)))
+    def _changed(self, stored: Identity, asked: Identity, same_model: Collection[str]) -> str:
+        """Among the fields that the folder has: an earlier release wrote fewer."""
+        if stored.controls is None:
+            stored.controls = any(own.repeats or own.numeric_floor is not None for own in self.records())
+        if stored.model_fingerprint in same_model:
+            stored.model_fingerprint = asked.model_fingerprint
+        fields = stored.model_fields_set - {"left_out"}
+        return differences(
+            *(identity.model_dump(mode="json", include=fields) for identity in (stored, asked))
+        )

@@ -15,6 +15,7 @@ from sio.folders import FORMAT, Stored, check_format
 from sio.model.settings import Adapter
 from sio.support.errors import UserError
 from sio.support.files import write_bytes
+from sio.support.progress import log
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -44,6 +45,13 @@ class Manifest(Stored):
     versions: dict[str, str]
     trained_on: list[str]
     """The training questions' keys."""
+    # Earlier runs lack these.
+    weights: str | None = None
+    """A digest of the base model's."""
+    files: dict[str, str] | None = None
+    """A digest of each local file or folder that the tasks name."""
+    rows: list[list[str]] | None = None
+    """For each task, its training rows, as `evaluation.leaks` knows them under any wording."""
 
 
 @with_config(ConfigDict(extra="allow"))
@@ -58,17 +66,19 @@ class Validated(TypedDict):
     accuracy_error: NotRequired[float]
     """Its standard error, with the questions of one draw of demonstrations counted together."""
     flip_rate: float | None
-    self_inconsistency: float
+    self_inconsistency: float | None
     top_answer_share: float
 
 
 def describe(result: Validated) -> str:
-    accuracy, flips = (
-        "unknown" if v is None else f"{v:.3f}" for v in (result["accuracy"], result["flip_rate"])
-    )
-    return (
-        f"accuracy {accuracy}, flip rate {flips}, Self-Inconsistency {result['self_inconsistency']:.3g}, "
-        f"top answer's share {result['top_answer_share']:.2f}"
+    shown = {
+        "accuracy": (result["accuracy"], ".3f"),
+        "flip rate": (result["flip_rate"], ".3f"),
+        "Self-Inconsistency": (result["self_inconsistency"], ".3g"),
+        "top answer's share": (result["top_answer_share"], ".2f"),
+    }
+    return ", ".join(
+        f"{name} {'unknown' if v is None else format(v, form)}" for name, (v, form) in shown.items()
     )
 
 
@@ -97,6 +107,8 @@ class StoredGroup(BaseModel):
     gold: int | None = None
     gold_share: float | None = None
     """Only a choice group has one."""
+    positional: bool = False
+    spoken: list[list[int]] | None = None
     targets: dict[str, list[list[float]]] = {}
 
     @model_validator(mode="before")
@@ -158,12 +170,34 @@ class Run:
         return self.folder / "checkpoints" / f"{iteration:06d}.safetensors"
 
     def source(self, trust_remote_code: bool = False, base: str | Path | None = None) -> "Source":
-        """The base model with the best checkpoint."""
+        """The base model with the best checkpoint. `base` is where that model is now, if it has moved."""
         from sio.model.source import Checkpoint, Source
 
-        path = self.checkpoint(self.summary().best)
+        path, name = self.checkpoint(self.summary().best), str(base or self.recipe.model)
+        if base is None and Path(name).is_absolute() and not Path(name).is_dir():
+            raise UserError(f"The run's base model is no longer at {name}. Say where it is now: --base DIR.")
+        revision = self.manifest.model_revision if name == self.recipe.model else None
         best = Checkpoint(self.folder, path, self.recipe.adapter, lambda: read_tensors(path))
-        return Source(base or self.recipe.model, trust_remote_code, self.manifest.model_revision, best)
+        source = Source(name, trust_remote_code, revision, best)
+        self.check_base(source)
+        return source
+
+    def check_base(self, source: "Source") -> None:
+        """An adapter on other weights is another model, and gives plausible figures."""
+        if source.revision is not None and source.revision == self.manifest.model_revision:
+            return
+        if self.manifest.weights is None:
+            began = (self.folder / MANIFEST).stat().st_mtime
+            newer = any(file.stat().st_mtime > began for file in Path(source.base).glob("*.safetensors"))
+            if newer or source.base != self.recipe.model:
+                log.warning(
+                    f"The run did not record its base weights: sio cannot tell if {source.base} has them."
+                )
+        elif source.weights != self.manifest.weights:
+            raise UserError(
+                f"The weights in {source.base} are not those that {self.folder} was trained on. "
+                "Restore them, or say where they are: --base DIR, or in `sio train` --model DIR."
+            )
 
 
 def write_tensors(path: Path, tensors: Mapping[str, "Tensor"]) -> None:
@@ -174,9 +208,9 @@ def write_tensors(path: Path, tensors: Mapping[str, "Tensor"]) -> None:
 
 def read_tensors(path: Path, advice: str = "") -> dict[str, "Tensor"]:
     try:
-        with safe_open(path, "pt") as file:
+        with safe_open(path, "pt") as file:  # cloned, since Windows cannot replace a file that is mapped
             tensors, facts = (
-                {name: file.get_tensor(name) for name in file.offset_keys()},
+                {name: file.get_tensor(name).clone() for name in file.offset_keys()},
                 file.metadata() or {},
             )
         if "crc32" in facts and facts["crc32"] != _checksum(tensors):

@@ -33,6 +33,11 @@ def draw_demonstrations(strata: Sequence[Sequence[Question]], shots: int, seed: 
     return chosen
 
 
+def usual_variants(noise: Sequence[str], shots: int, default: int) -> int:
+    """Fewer than the default, where the demonstrations have fewer orders."""
+    return min(default, max(2, math.factorial(shots))) if set(noise) == {"order"} else default
+
+
 def distinct_variants(
     first: Variant, noise: Sequence[str], wanted: int, seed: object, as_seen: Callable[[Variant], Seen]
 ) -> dict[Seen, Variant]:

@@ -48,7 +48,7 @@ class OwnFunctions(VariantKind):
 
     def _perturb(self, text: str, rng: random.Random) -> str:
         for name in self.asked:
-            if not isinstance(text := functions.load(name)(text, rng), str):
+            if not isinstance(text := functions.call(name, text, rng), str):
                 raise UserError(f"The perturbation {name} must return text, not {text!r}.")
         return text
 

@@ -9,7 +9,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from sio.evaluation.results import Comparison, Evaluation
 from sio.folders.records import Record
 from sio.folders.run import Run, describe
-from sio.reports.plots import curves_plot, shares_plot
+from sio.reports.plots import curves_plot, positions_plot, shares_plot
 from sio.reports.tables import changes_table, comparison_verdict, evaluation_tables, evaluation_verdict
 from sio.support.files import write_text
 
@@ -31,10 +31,13 @@ _CURVES = {
 def write_evaluation_report(path: Path, evaluation: Evaluation) -> None:
     task, first = evaluation.identity.task, evaluation.records[0]
     noise = ", ".join(kind.rpartition(":")[2] for kind in task.noise)
+    accuracies = [position.accuracy for position in evaluation.orders.positions]
     _write(
         path,
         title=f"{evaluation.identity.model} on {task.name}",
-        subtitle=f"{len(first.variants)} variants ({noise}) of {task.shots} demonstrations",
+        subtitle=f"{evaluation.identity.protocol.variants} variants ({noise}), {task.shots} demonstrations",
+        rounding=evaluation.metrics["numeric_floor"].value,
+        by_position=positions_plot(accuracies) if any(own.n for own in accuracies) else None,
         verdict=evaluation_verdict(evaluation),
         warnings=evaluation.warnings,
         plot=shares_plot({"": evaluation.metrics}),
@@ -96,5 +99,6 @@ def _write(path: Path, **context: Any) -> None:
     environment = Environment(
         loader=PackageLoader("sio.reports", "."), autoescape=True, undefined=StrictUndefined
     )
-    blank: dict[str, Any] = {"tables": {}, "cases": [], "prompt": None, "most": _MOST_QUESTIONS}
+    blank: dict[str, Any] = {"tables": {}, "cases": [], "most": _MOST_QUESTIONS}
+    blank |= dict.fromkeys(("prompt", "rounding", "by_position"))
     write_text(path, environment.get_template("report.html.jinja").render(blank | context))

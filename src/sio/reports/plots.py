@@ -28,10 +28,26 @@ def shares_plot(series: Mapping[str, Mapping[str, Estimate]]) -> str:
         axes.barh(places, values, height, color=_COLOURS[len(series) - 1 - index], label=label)
         axes.hlines(places, lows, highs, color="#0f172a", linewidth=1.2)
     axes.set_yticks(range(len(names)), [METRICS[name].title for name in names])
-    axes.set(xlim=(0, 1), ylim=(len(names) - 0.5, -0.5))
+    axes.set(xlim=(0, 1), ylim=(max(1, len(names)) - 0.5, -0.5))
     axes.xaxis.set_major_formatter("{x:.0%}")
     if len(series) > 1:
         figure.legend(loc="outside right upper", frameon=False)
+    return _uri(figure)
+
+
+def positions_plot(accuracies: Sequence[Estimate]) -> str:
+    """Accuracy with its interval, by the position of the right item."""
+    points = [(n, own.value, own.low, own.high) for n, own in enumerate(accuracies, 1) if own.n]
+    places, values, lows, highs = zip(*points, strict=True)
+    figure = Figure(figsize=(8, 2.6), layout="constrained")
+    axes = figure.subplots()
+    axes.vlines(places, lows, highs, color=_COLOURS[1], linewidth=2)
+    axes.plot(places, values, color=_COLOURS[0], marker="o", clip_on=False)
+    axes.set(
+        ylim=(0, 1), xlim=(0.5, len(accuracies) + 0.5), xlabel="Position of the right item", ylabel="Accuracy"
+    )
+    axes.locator_params("x", integer=True)
+    axes.yaxis.set_major_formatter("{x:.0%}")
     return _uri(figure)
 
 

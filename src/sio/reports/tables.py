@@ -1,12 +1,11 @@
 """Results in words and table cells, the same in the terminal and in reports."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
-from sio.evaluation.metrics import METRICS, accuracy_difference, jaccard_distance
+from sio.evaluation.metrics import METRICS
 from sio.evaluation.results import Comparison, Evaluation
-from sio.evaluation.warnings import collapsed
+from sio.evaluation.warnings import collapse
 from sio.folders.evaluation import Change, Estimate
-from sio.folders.records import Record
 
 Table = list[list[str]]
 """The first row is the header."""
@@ -29,10 +28,12 @@ def evaluation_verdict(evaluation: Evaluation) -> str:
         sentence += f", and {correct.value:.0%} of answers are right"
         sentence += f" on the {correct.n} with a target" if (correct.n or count) < count else ""
     sentence += "."
+    if (decisive := evaluation.metrics.get("decisive_flip_rate")) and decisive.value:
+        sentence += f" On {decisive.value:.0%}, the variant decides whether the answer is right."
     if control := evaluation.controls.get("flip_rate"):
         reading = "the rest is due to the variants" if control.exceeded else "the two cannot be told apart"
         sentence += f" Sampling alone would change it on {control.value:.0%}: {reading}."
-    return sentence + (" The model has collapsed onto one answer." if collapsed(evaluation.records) else "")
+    return sentence + (f" The model has collapsed: {how}." if (how := collapse(evaluation.records)) else "")
 
 
 def comparison_verdict(comparison: Comparison) -> str:
@@ -44,29 +45,42 @@ def comparison_verdict(comparison: Comparison) -> str:
 
     flips, accuracy = moved("flip_rate", "the flip rate"), moved("accuracy", "accuracy")
     sentence = f"On {len(comparison.pairs)} questions, {flips} and {accuracy}."
-    ruined = collapsed([after for _, after in comparison.pairs])
-    return sentence + (" But the second model has collapsed onto one answer." if ruined else "")
+    how = collapse([after for _, after in comparison.pairs])
+    return sentence + (f" But the second model has collapsed: {how}." if how else "")
 
 
 def metrics_table(evaluation: Evaluation) -> Table:
     table = [["Metric", "Value", "95% interval", "Questions", "Sampling alone"]]
     for name, estimate in evaluation.metrics.items():
-        if estimate.value is not None or name in _ALWAYS:
+        if (estimate.value is not None and name != "numeric_floor") or name in _ALWAYS:
             control = _number(evaluation.controls[name].value) if name in evaluation.controls else ""
-            table.append(
-                [
-                    METRICS[name].title,
-                    _number(estimate.value),
-                    _interval(estimate),
-                    str(estimate.n or 0),
-                    control,
-                ]
-            )
+            table.append([METRICS[name].title, *_cells(estimate), control])
     return table if evaluation.controls else [row[:-1] for row in table]
 
 
 def evaluation_tables(evaluation: Evaluation) -> dict[str, Table]:
     tables, orders = {"Metrics": metrics_table(evaluation)}, evaluation.orders
+    if evaluation.identity.task.positions:
+        tables["As a judge"] = _judge_table(evaluation.metrics)
+    if any(own.chosen.n for own in orders.positions):
+        tables["How often the answer is, or comes from, the item at each position"] = [
+            ["Position", "Share", "95% interval", "Fair share", "Excess (95%)", "Questions"],
+            *(
+                [
+                    str(n),
+                    *_cells(own.chosen)[:2],
+                    _number(own.fair_share),
+                    _interval(own.excess),
+                    str(own.chosen.n or 0),
+                ]
+                for n, own in enumerate(orders.positions, 1)
+            ),
+        ]
+    if any(own.accuracy.n for own in orders.positions):
+        tables["Accuracy by the position of the right item"] = [
+            ["Position", "Accuracy", "95% interval", "Questions"],
+            *([str(n), *_cells(own.accuracy)] for n, own in enumerate(orders.positions, 1)),
+        ]
     if orders.scored:
         lowest, highest = orders.spread or (None, None)
         tables[f"Orders, chosen on half the questions and scored on the other {orders.questions}"] = [
@@ -94,6 +108,22 @@ def evaluation_tables(evaluation: Evaluation) -> dict[str, Table]:
     return tables
 
 
+def _judge_table(metrics: Mapping[str, Estimate]) -> Table:
+    flips = steady = metrics["flip_rate"]
+    if flips.value is not None and flips.low is not None and flips.high is not None:
+        steady = Estimate(value=1 - flips.value, low=1 - flips.high, high=1 - flips.low, n=flips.n)
+    return [
+        ["Measure", "Value", "95% interval", "Questions"],
+        ["Consistency: the same verdict in every order", *_cells(steady)],
+        ["Preference for the first position", *_cells(metrics["first_position_share"])],
+        ["Accuracy when all orders must agree", *_cells(metrics["worst_variant_accuracy"])],
+    ]
+
+
+def _cells(estimate: Estimate) -> list[str]:
+    return [_number(estimate.value), _interval(estimate), str(estimate.n or 0)]
+
+
 def changes_table(metrics: Mapping[str, Change]) -> Table:
     rows = [
         [
@@ -109,6 +139,7 @@ def changes_table(metrics: Mapping[str, Change]) -> Table:
         ]
         for name, item in metrics.items()
         if item.difference.value is not None or name in _ALWAYS
+        if name != "numeric_floor"
     ]
     return [["Metric", "Before", "After", "Change", "Difference (95%)", "Questions", "Verdict"], *rows]
 
@@ -121,50 +152,3 @@ def _number(value: float | None) -> str:
 
 def _interval(estimate: Estimate) -> str:
     return "" if estimate.low is None else f"{_number(estimate.low)} to {_number(estimate.high)}"
-
-
-Pairs = Sequence[tuple[Record, Record]]
-
-_SHOWN = (
-    "accuracy",
-    "jaccard_distance",
-    "accuracy_difference",
-    "self_inconsistency",
-    "own_self_inconsistency",
-    "top_answer_share",
-    "unparsable_share",
-)
-
-
-def results_table(heading: str, sections: Mapping[str, Pairs]) -> Table:
-    """Table 1 or 3: a block of metrics for each data set or kind of noise."""
-    table = [[heading, *changes_table({})[0]]]
-    for name, pairs in sections.items():
-        before, after = zip(*pairs, strict=True)
-        rows = changes_table({metric: METRICS[metric].change(before, after) for metric in _SHOWN})[1:]
-        table += [[name if index == 0 else "", *row] for index, row in enumerate(rows)]
-    return table
-
-
-def cases_table(pairs: Pairs) -> Table:
-    """Table 2: the question that gained most in Jaccard distance, and beside it the one that lost most."""
-    ranked = sorted(pairs, key=lambda pair: _disagreement(pair[1]) - _disagreement(pair[0]))
-    table = [["Component", "Before", "After"]]
-    for title, pair in {"Best case": ranked[0], "Worst case": ranked[-1]}.items():
-        table += [[title, pair[0].question, ""], ["Target", pair[0].target or "", ""]]
-        for index in range(len(pair[0].variants)):
-            answers = (sorted(set(filter(None, record.variants[index].answers))) for record in pair)
-            table.append([f"Variant {index + 1} answers", *(f"{{{', '.join(own)}}}" for own in answers)])
-        table.append(["Jaccard distance", *(_short(jaccard_distance(record)) for record in pair)])
-        table.append(["Accuracy difference", *(_short(accuracy_difference(record)) for record in pair)])
-    return table
-
-
-def _disagreement(record: Record) -> float:
-    """Falling silent is no case to show off."""
-    distance = jaccard_distance(record)
-    return 1.0 if distance is None else distance
-
-
-def _short(value: float | None) -> str:
-    return "n/a" if value is None else f"{value:.2f}"

@@ -17,6 +17,7 @@ from sio.support.errors import UserError
 from sio.support.seeds import digest
 
 _passed: dict[str, Callable[..., Any]] = {}
+files_run: set[str] = set()
 
 
 def is_function(value: object) -> bool:
@@ -83,4 +84,19 @@ def _absolute(name: str, folder: Path) -> str:
 
 @cache
 def _run_file(file: str, modified: int) -> dict[str, Any]:
-    return runpy.run_path(file)
+    files_run.add(file)
+    try:
+        return runpy.run_path(file)
+    except (SyntaxError, UnicodeError) as error:
+        raise UserError(f"{file} is not valid Python: {error}.") from None
+
+
+def call(name: str, *args: object, **kwargs: object) -> Any:
+    """A function that does not take these arguments is named, since no line of its own has run."""
+    function = load(name)
+    try:
+        return function(*args, **kwargs)
+    except TypeError as error:
+        if error.__traceback__ and error.__traceback__.tb_next:
+            raise
+        raise UserError(f"{name} does not take the arguments that sio gives it: {error}.") from None

@@ -38,19 +38,23 @@ class MicroBatchObjective:
     def record_old(self) -> None:
         """Takes the present policy as the old one."""
         for (group, span), log_probs in zip(self.parts, self.log_probs, strict=True):
-            group.old[:, span] = log_probs
+            group.old[:, span] = group.meant(log_probs)
         if self.objective[DistributionalInconsistency].weights == "reward_aligned":
             everywhere = self.hidden.new_ones(self.hidden.shape[:2], dtype=torch.bool)
             for (group, span), log_probs in zip(self.parts, self._score(everywhere, None), strict=True):
-                means = log_probs / group.lengths[span]
+                means = group.meant(log_probs / group.lengths[span])
                 group.di_weights[:, span] = reward_aligned_weights(means, group.advantages()[span])
 
     def backward(self, reference: Tensor | None, scale: float) -> Counter[str]:
         """Adds `scale` times this micro-batch's gradient, and returns its part of each term, as scaled."""
         totals, slopes = self._on_responses(scale)
+        shares = [scale * (group.token_shares() / group.lengths)[span] for group, span in self.parts]
         tokens = Tokens(
             self.ids,
-            self._spread([scale * (group.shares() / group.lengths)[span] for group, span in self.parts]),
+            self._spread(shares),
+            self._spread(
+                [own * (not group.positional) for own, (group, _) in zip(shares, self.parts, strict=True)]
+            ),
             self.temperatures,
             self._spread(slopes),
             self._spread([group.di_weights[:, span] for group, span in self.parts]),
@@ -70,7 +74,8 @@ class MicroBatchObjective:
         slopes: list[Tensor] = []
         for (group, span), scores in zip(self.parts, self.log_probs, strict=True):
             log_probs = scores.clone().requires_grad_()
-            terms = _merged(term.on_responses(group, span, log_probs) for term in self.objective.terms)
+            meant = group.meant(log_probs)
+            terms = _merged(term.on_responses(group, span, meant) for term in self.objective.terms)
             loss = scale * self.objective.total(terms)
             slopes += torch.autograd.grad(loss, log_probs)
             totals.update({name: scale * term.item() for name, term in terms.items()})

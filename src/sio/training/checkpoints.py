@@ -21,6 +21,7 @@ from sio.folders.run import (
     write_tensors,
 )
 from sio.model.policy import Policy
+from sio.model.source import Source
 from sio.support import processes
 from sio.support.errors import UserError
 from sio.support.files import append_jsonl, write_jsonl
@@ -31,16 +32,25 @@ from sio.training.validation import best, regressions
 
 
 class RunWriter(Run):
-    def check(self, manifest: Manifest) -> None:
-        """Refuses a folder that holds anything but this very run."""
+    def check(self, manifest: Manifest, source: Source) -> None:
+        """Refuses a folder that holds anything but this very run. Its base model may have moved."""
         if not self.exists():
             claim_folder(self.folder)
-        elif changed := differences(_identity(self.manifest), _identity(manifest)):
+            return
+        stored, asked = _identity(self.manifest), _identity(manifest)
+        if self.manifest.weights and not source.revision:
+            stored |= {key: asked[key] for key in ("model", "model_revision")}
+        if changed := differences(stored, asked):
             raise UserError(f"{self.folder} holds another run: {changed}. Choose another --out.")
+        self.check_base(source)
+        if self.recipe.model != source.base:
+            self.recipe.model, self.manifest.model_revision = source.base, None
+            self.manifest.write(self.folder / MANIFEST)
 
-    def begin(self, manifest: Manifest) -> None:
+    def begin(self, manifest: Manifest, source: Source) -> None:
+        """Once the weights are loaded, and so at hand."""
         if not self.exists():
-            manifest.write(self.folder / MANIFEST)
+            manifest.model_copy(update={"weights": source.weights}).write(self.folder / MANIFEST)
 
     def finished(self) -> bool:
         """The report is written last."""

@@ -16,6 +16,8 @@ from sio.model.policy import Policy
 
 class TrainingGroup(Group):
     kind: ClassVar[Literal["sampled", "choice", "gold"]]
+    gold: int | None = None
+    """The right answer, where the responses are known beforehand."""
 
     def __init__(self, prompts: Sequence[Ids], responses: Sequence[Ids], rewards: Sequence[float]) -> None:
         super().__init__(prompts, responses)
@@ -24,6 +26,10 @@ class TrainingGroup(Group):
         self.temperatures = torch.ones_like(self.rewards)
         self.scored = torch.ones(len(prompts), len(responses), dtype=torch.bool)
         """Where a response's log-prob is needed."""
+        self.positional = False
+        """Whether responses name positions. A fair judge says A and then B, so tokens do not compare."""
+        self.spoken: Tensor | None = None
+        """Then, if the responses are the labels: [N, answers], the label that means each answer."""
         self.targets: dict[str, Tensor] = {}
         """What each term prepared at the rollout."""
         # Filled from the policy that made the rollout, before any step changes it.
@@ -33,6 +39,13 @@ class TrainingGroup(Group):
     def shares(self) -> Tensor:
         """How much of the group each response is: [responses], summing to one."""
         return torch.full_like(self.rewards, 1 / len(self.responses))
+
+    def meant(self, by_response: Tensor) -> Tensor:
+        """[N, responses], with each column one answer however its variant spells that."""
+        return by_response if self.spoken is None else by_response.gather(1, self.spoken)
+
+    def token_shares(self) -> Tensor:
+        return self.shares() if self.spoken is None else TrainingGroup.shares(self)
 
     def advantages(self) -> Tensor:
         return group_advantages(self.rewards, self.shares())
@@ -100,31 +113,41 @@ class ChoiceGroup(TrainingGroup):
 
 
 class GoldGroup(TrainingGroup):
-    """The gold response alone, under every variant: supervised fine-tuning."""
+    """Supervised fine-tuning: the gold response under every variant. Where that names a position, it
+    differs by variant, so every label is a response."""
 
-    kind = "gold"
+    kind, divisible = "gold", False
 
-    def __init__(self, prompts: Sequence[Ids], gold: Ids) -> None:
-        super().__init__(prompts, [gold], [1.0])
+    def __init__(self, prompts: Sequence[Ids], *responses: Ids, gold: int = 0) -> None:
+        super().__init__(prompts, responses, [1.0] * len(responses))
+        self.gold = gold
 
 
 def restore_group(stored: StoredGroup) -> TrainingGroup:
     prompts, responses = stored.prompts, stored.responses
     group: TrainingGroup
     if stored.supervised:
-        group = GoldGroup(prompts, *responses)
+        group = GoldGroup(prompts, *responses, gold=stored.gold or 0)
     elif stored.gold_share is not None:
         group = ChoiceGroup(prompts, responses, stored.gold, stored.gold_share, stored.rewards)
     else:
         drawn_under = [column.index(True) for column in zip(*stored.scored, strict=True)]
         group = SampledGroup(prompts, responses, stored.rewards, drawn_under, stored.temperatures)
     group.old, group.di_weights = group.old.new_tensor(stored.old), group.old.new_tensor(stored.di_weights)
+    group.positional, group.spoken = stored.positional, torch.tensor(stored.spoken) if stored.spoken else None
     group.targets = {name: group.old.new_tensor(target) for name, target in stored.targets.items()}
     return group
 
 
+def spoken_labels(problem: Problem) -> Tensor:
+    """[N, answers]: the label that means each answer under each variant."""
+    labels = problem.codec.data.rule_for(problem.question).labels
+    shown = (prompt.variant.question for prompt in problem.prompts)
+    return torch.tensor([[labels.index(own.spoken(answer)) for answer in labels] for own in shown])
+
+
 def label_scores(policy: Policy, problems: Sequence[Problem], budget: int) -> list[Tensor | None]:
-    """The labels' log-probs, [N, labels], for each problem of a choice task."""
+    """Each answer's log-prob, [N, answers], for each problem of a choice task."""
     groups = {
         n: Group(own.ids, own.labels)
         for n, own in enumerate(problems)
@@ -132,4 +155,7 @@ def label_scores(policy: Policy, problems: Sequence[Problem], budget: int) -> li
     }
     scores = response_log_probs(policy, list(groups.values()), budget) if groups else []
     found = dict(zip(groups, scores, strict=True))
-    return [found[n].double() if n in found else None for n in range(len(problems))]
+    return [
+        found[n].double().gather(1, spoken_labels(own)) if n in found else None
+        for n, own in enumerate(problems)
+    ]

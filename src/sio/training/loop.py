@@ -119,7 +119,7 @@ class Trainer:
         """Leaves the optimiser ready to step, and returns the step's line of the log."""
         groups = sum(processes.gather([len(batch.groups)]))
         if not groups:
-            log.warning("Skipped a step: all its responses were cut off. Raise rollout.max_new_tokens.")
+            log.warning("Skipped a step: it has no response that fits. Raise rollout.max_new_tokens.")
             return None
         own = batch.backward(scale=1 / groups)
         if not self.recipe.objective.needs("gold"):

@@ -13,17 +13,18 @@ from sio.support.functions import Function, beside
 from sio.support.settings import Settings, find_toml, merge, read_toml
 from sio.training.terms import CalibratedDi, FineTuning, Gspo, Objective, OwnLoss, SelfInconsistency
 
+_MOST_PROMPTS = 10_000_000
 _SHIPPED = Path(__file__).parent / "recipes"
 
 
 class Rollout(Settings):
-    iterations: int = Field(64, ge=1)
-    questions: int = Field(8, ge=1)
+    iterations: int = Field(64, ge=1, le=100_000)
+    questions: int = Field(8, ge=1, le=10_000)
     """From each task, in each iteration."""
     questions_per_draw: int = Field(8, ge=1)
     """How many questions share one draw of demonstrations, and so the cost of reading it."""
-    variants: int = Field(2, ge=1)
-    samples: int = Field(14, ge=1)
+    variants: int = Field(2, ge=1, le=5040)
+    samples: int = Field(14, ge=1, le=1024)
     """Responses drawn under each variant, in a generation task."""
     temperatures: tuple[float, float] = (0.8, 1.2)
     """A variant's samples are spread evenly over this range."""
@@ -46,6 +47,8 @@ class Rollout(Settings):
     def _ordered(self) -> Self:
         if not 0 < self.temperatures[0] <= self.temperatures[1]:
             raise ValueError("temperatures must be [low, high], above zero")
+        if self.iterations * self.questions * self.variants > _MOST_PROMPTS:
+            raise ValueError(f"iterations x questions x variants may be {_MOST_PROMPTS:,} at most")
         return self
 
 
@@ -55,7 +58,7 @@ class Optimizer(Settings):
     warmup: float = Field(0.1, ge=0, le=1)
     schedule: Literal["run", "iteration"] = "run"
     """What one warm-up and cosine decay spans."""
-    epochs: int = Field(1, ge=1)
+    epochs: int = Field(1, ge=1, le=1000)
     """Passes over each rollout."""
     groups: int = Field(8, ge=1)
     """Groups in one step."""

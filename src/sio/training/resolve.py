@@ -1,17 +1,19 @@
 """From a recipe, flags and data to the full settings of a run."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from sio.data.dataset import TaskData, load_tasks
 from sio.data.task import Task, build_task
+from sio.prompts.drawing import usual_variants
 from sio.prompts.question import Question, sample
 from sio.support.errors import UserError
 from sio.support.progress import log
 from sio.support.settings import merge, nested, read_toml
+from sio.training.idle import idle_settings, in_effect
 from sio.training.recipe import Recipe, read_recipe, shipped
 from sio.training.terms import CalibratedDi, FineTuning, Gspo, Objective
 
@@ -40,15 +42,24 @@ def resolve(
     checked = Recipe.parse(chosen)  # refuses a mistyped key before any data is read
 
     loaded = load_tasks(checked.tasks)
-    defaults = default_layers({data.task.kind for data in loaded}, checked.use_labels)
+    defaults = default_layers([data.task for data in loaded], checked.use_labels)
     if name is None:
-        name = _default_recipe(overrides, loaded, checked.use_labels)
-        log.info("Recipe: %s.", name)
-        defaults.append(read_recipe(shipped(name)))
+        default = _default_recipe(overrides, loaded, checked.use_labels)
+        log.info("Recipe: %s.", default)
+        defaults.append(read_recipe(shipped(default)))
     recipe = Recipe.parse(merge(*defaults, chosen, {"tasks": [data.task for data in loaded]}))
 
+    if "variants" not in chosen.get("validation", {}):
+        fewest = min(
+            usual_variants(task.noise, task.shots, recipe.validation.variants) for task in recipe.tasks
+        )
+        recipe = recipe.replace(validation={"variants": fewest})
     if not recipe.use_labels:
-        recipe = recipe.replace(objective={"gspo": 0.0})
+        rewarded, recipe = recipe.objective[Gspo].on, recipe.replace(objective={"gspo": 0.0})
+        if rewarded and name is not None and read_recipe(name).get("use_labels", True):
+            log.warning(
+                "Without labels there is no reward, so the recipe %s trains on %s.", name, in_effect(recipe)
+            )
     if recipe.rollout.rewards and not recipe.objective[Gspo].on:
         raise UserError("rollout.rewards would have no effect: GSPO is off under --no-labels or gspo = 0.")
     _refuse_idle_options(checked.objective, recipe.objective)
@@ -59,22 +70,38 @@ def resolve(
     if recipe.limit is not None and "iterations" not in overrides.get("rollout", {}):
         one_pass = math.ceil(max(len(data.train) for data in loaded) / recipe.rollout.questions)
         recipe = recipe.replace(rollout={"iterations": min(recipe.rollout.iterations, one_pass)})
+    log.info("Objective: %s.", in_effect(recipe))
+    # A shipped recipe serves every kind of task, so only a user's own settings are worth a warning.
+    asked = overrides if name is None or not Path(name).is_file() or Path(name) == shipped("sio") else chosen
+    for key, reason in idle_settings(asked, recipe).items():
+        log.warning("%s has no effect: %s.", key, reason)
     return recipe, loaded
 
 
-def default_layers(kinds: Collection[str | None], use_labels: bool) -> list[dict[str, Any]]:
-    applies = {"choice-no-labels": "choice" in kinds and not use_labels, "generation": "generation" in kinds}
+def default_layers(tasks: Sequence[Task], use_labels: bool) -> list[dict[str, Any]]:
+    kinds = {task.kind for task in tasks}
+    applies = {
+        "choice-no-labels": "choice" in kinds and not use_labels,
+        "generation": "generation" in kinds,
+        "items": all(task.reorder and task.kind == "generation" for task in tasks),
+        "span": all(task.answer == "span" and not task.thinking for task in tasks),
+    }
     return [read_toml(_DEFAULTS / f"{layer}.toml") for layer, wanted in applies.items() if wanted]
 
 
 def _default_recipe(overrides: Mapping[str, Any], loaded: Sequence[TaskData], use_labels: bool) -> str:
-    """The study's winner, for the kind of task that it won on. A setting that the winner has no use for
-    asks for the paper's objective."""
+    """The best for this kind of task, unless a setting that it has no use for asks for the paper's."""
     unused = _ONLY_THE_PAPERS | ({"off_label", "calibrated_di"} if use_labels else set())
     asked = {*overrides.get("objective", ()), *overrides.get("rollout", ())}
-    if asked & unused or not all(data.task.kind == "choice" and data.task.labels for data in loaded):
+    usual = "labelled" if use_labels else "unlabelled"
+    if not all(data.task.kind == "choice" and data.task.labels for data in loaded):
         return "sio"
-    return "labelled" if use_labels else "unlabelled"
+    if keys := ", ".join(sorted(asked & unused)):
+        log.warning(
+            f"Setting {keys} selects the recipe sio, the paper's objective, in place of {usual}. "
+            f"To keep that, name it: sio train {usual}."
+        )
+    return "sio" if keys else usual
 
 
 def _refuse_idle_options(asked: Objective, resolved: Objective) -> None:

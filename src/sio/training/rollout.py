@@ -18,7 +18,7 @@ from sio.prompts.question import Question
 from sio.support import functions, processes
 from sio.support.errors import UserError
 from sio.support.seeds import seed_of
-from sio.training.groups import ChoiceGroup, GoldGroup, SampledGroup, TrainingGroup
+from sio.training.groups import ChoiceGroup, GoldGroup, SampledGroup, TrainingGroup, spoken_labels
 from sio.training.recipe import Recipe
 
 
@@ -76,6 +76,9 @@ class Roller:
                 group.targets = {
                     name: t for name, prepared in targets.items() if (t := prepared[index]) is not None
                 }
+                group.positional = bool(problem.question.positions)
+                if group.positional and index not in drawn:
+                    group.spoken = spoken_labels(problem)
                 groups[number].append(group)
         for _, key, response in sorted(processes.gather(self._correct), key=lambda found: found[0]):
             self.replay.add(key, response)
@@ -113,14 +116,20 @@ class Roller:
 
     def _known(self, problem: Problem) -> TrainingGroup:
         """The group of a problem whose responses need no sampling."""
+        codec, target = problem.codec, problem.question.target
+        rule = codec.data.rule_for(problem.question)
+        labels = rule.labels
         if self.recipe.objective.needs("gold"):
-            return GoldGroup(problem.ids, problem.gold())
-        labels, target = problem.codec.data.rule_for(problem.question).labels, problem.question.target
+            if not problem.question.positions:
+                return GoldGroup(problem.ids, problem.gold())
+            responses = [codec.response((rule.gold(label) or (label, label))[1]) for label in labels]
+            return GoldGroup(problem.ids, *responses, gold=labels.index(target))
         extra = users_rewards(
             self.settings.rewards, problem, problem.labels, [0] * len(labels), self.progress
         )
         rewards = [
-            self.settings.accuracy_reward * (label == target) + more
+            self.settings.accuracy_reward * (problem.prompts[0].variant.question.meaning(label) == target)
+            + more
             for label, more in zip(labels, extra, strict=True)
         ]
         gold = None if target is None else labels.index(target)
@@ -147,7 +156,11 @@ class Roller:
                     members.append((response.ids, self._reward(graded), under, temperature))
                 if graded.correct:
                     self._correct.append((place, question.key, response.ids))
-        for turn, ids in enumerate(self.replay.responses(codec, question, self.settings.max_new_tokens)):
+        # A response that names a position is right in one order only.
+        known = (
+            [] if question.positions else self.replay.responses(codec, question, self.settings.max_new_tokens)
+        )
+        for turn, ids in enumerate(known):
             graded = grade(codec.data, prompts[0].variant.question, codec.decode(ids), finished=True)
             if graded.correct:  # a gold solution is not, where the task asks for a thought before it
                 # The first variant rotates with the question, so a lone gold does not always go to one.
@@ -181,7 +194,7 @@ def users_rewards(
             "completion_ids": list(map(list, responses)),
             "trainer_state": state,
         }
-        values = functions.load(name)(**arguments)
+        values = functions.call(name, **arguments)
         try:
             totals = [total + float(value or 0) for total, value in zip(totals, values, strict=True)]
         except (TypeError, ValueError):

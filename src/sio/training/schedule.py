@@ -2,15 +2,21 @@
 
 import math
 from collections.abc import Sequence
+from itertools import cycle, islice
 
+from sio.data.odd import OddRow
 from sio.model.codec import Codec, Problem
+from sio.prompts.orders import shuffled
 from sio.prompts.question import Question, sample
+from sio.support.seeds import rng_of
 from sio.training.recipe import Optimizer, Recipe
 
 
 class Schedule:
     def __init__(self, recipe: Recipe, codecs: Sequence[Codec]) -> None:
         self.recipe, self.codecs = recipe, codecs
+        self.odd: dict[str, str] = {}
+        """By key, why a question was left out."""
         self._passes: dict[Codec, tuple[int, list[Question]]] = {}
 
     def batches(self, iteration: int) -> list[list[Problem]]:
@@ -21,8 +27,20 @@ class Schedule:
             for codec in self.codecs:
                 draw = ("train", self.recipe.seed, iteration, first, codec.data.task.name)
                 for question in self._questions(codec, iteration)[first : first + rollout.questions_per_draw]:
-                    problems.append(codec.problem(question, rollout.variants, rollout.max_new_tokens, *draw))
-        return [problems[start : start + size] for start in range(0, len(problems), size)]
+                    problems.append(self._problem(codec, question, draw))
+        return [list(filter(None, problems[start : start + size])) for start in range(0, len(problems), size)]
+
+    def _problem(self, codec: Codec, question: Question, draw: tuple[object, ...]) -> Problem | None:
+        rollout = self.recipe.rollout
+        if "items" in codec.data.task.noise:  # or the order given would be in every group
+            question = shuffled(question, rng_of("given order", draw, question.key))
+        try:
+            problem = codec.problem(question, rollout.variants, rollout.max_new_tokens, *draw)
+        except OddRow as error:
+            self.odd[question.key] = str(error)
+            return None
+        # A step's groups are all of one size, and a short list has few orders.
+        return problem._replace(prompts=list(islice(cycle(problem.prompts), rollout.variants)))
 
     def _questions(self, codec: Codec, iteration: int) -> list[Question]:
         """The next questions of an endless series of shuffled passes over the training split."""

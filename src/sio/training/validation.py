@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, cast
 
 from sio.backends.local import LocalBackend, LocalModel
+from sio.data.odd import leave_out
 from sio.evaluation.examiner import Examiner
 from sio.evaluation.intervals import standard_error
 from sio.evaluation.metrics import METRICS
@@ -14,6 +15,7 @@ from sio.folders.records import Record
 from sio.folders.run import Validated
 from sio.model.codec import Codec
 from sio.model.packed.forest import Ids
+from sio.support.progress import log
 from sio.training.recipe import Recipe
 
 
@@ -22,11 +24,9 @@ class Validator:
         self.exams: list[tuple[Examiner, list[Case]]] = []
         for codec in codecs:
             examiner = Examiner(LocalBackend(model, codec), codec.data, recipe.validation, recipe.seed)
-            task, cases = codec.data.task, []
-            for index, question in enumerate(codec.data.validation):
-                draw = index // recipe.rollout.questions_per_draw
-                cluster = f"{task.name} {draw}" if task.shots and not task.demos else None
-                cases.append(examiner.case(question, "validation", recipe.seed, draw, cluster=cluster))
+            cases, odd = examiner.cases(codec.data.validation, recipe.rollout.questions_per_draw)
+            for warning in leave_out(list(odd.values()), len(codec.data.validation)):
+                log.warning(warning)
             self.exams.append((examiner, cases))
 
     def __call__(self, iteration: int, texts: dict[str, list[Ids]]) -> Validated:
@@ -54,7 +54,7 @@ def best(results: Sequence[Validated]) -> Validated:
         return candidates[-1]  # with no accuracy to check it, a lower score may only be a stronger label bias
     top = max(candidates, key=lambda result: result["accuracy"] or 0)
     candidates = [result for result in candidates if (result["accuracy"] or 0) >= _lower_end(top)]
-    return min(candidates, key=lambda result: result["self_inconsistency"])
+    return min(candidates, key=_inconsistency)
 
 
 def regressions(base: Validated, chosen: Validated) -> list[str]:
@@ -68,7 +68,7 @@ def regressions(base: Validated, chosen: Validated) -> list[str]:
         )
     if chosen["accuracy"] is not None and chosen["accuracy"] < _lower_end(base):
         warnings.append(f"Validation accuracy fell from {base['accuracy']:.3f} to {chosen['accuracy']:.3f}.")
-    if chosen["self_inconsistency"] >= base["self_inconsistency"]:
+    if base["self_inconsistency"] is not None and _inconsistency(chosen) >= _inconsistency(base):
         warnings.append(
             f"Validation Self-Inconsistency did not fall: {base['self_inconsistency']:.3g} before, "
             f"{chosen['self_inconsistency']:.3g} after."
@@ -83,6 +83,13 @@ def _summarise(records: Sequence[Record]) -> dict[str, Any]:
             METRICS["accuracy"].values(records), [r.cluster for r in records]
         )
     return {"questions": len(records), "collapsed": collapsed(records), **values}
+
+
+def _inconsistency(result: Validated) -> float:
+    """A judge that reasons has no Self-Inconsistency, so its flips stand in."""
+    return next(
+        value for value in (result["self_inconsistency"], result["flip_rate"], 1.0) if value is not None
+    )
 
 
 def _lower_end(result: Validated) -> float:

@@ -33,9 +33,6 @@ class Objective(Settings):
     def __getitem__(self, kind: type[T]) -> T:
         return next(term for term in self.terms if isinstance(term, kind))
 
-    def __str__(self) -> str:
-        return " + ".join(f"{term.weight:g} {term.name}" for term in self.terms if term.on)
-
     def needs(self, need: Need) -> bool:
         return any(need in term.needs for term in self.terms if term.on)
 

@@ -43,5 +43,5 @@ class FineTuning(Term):
     def on_responses(self, group: TrainingGroup, span: slice, log_probs: Tensor) -> Readings:
         if group.kind != "gold":
             return {}
-        losses = -log_probs / group.lengths
+        losses = -(log_probs / group.meant(group.lengths.expand_as(log_probs)))[:, group.gold]
         return {self.name: losses.max() if self.worst_order else losses.mean()}

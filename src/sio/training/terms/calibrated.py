@@ -66,7 +66,7 @@ def calibrate(log_probs: Tensor, peers: Sequence[Tensor], label_counts: Sequence
 
 
 def _calibrated(problem: Problem, log_probs: Tensor, peers: Sequence[Tensor]) -> Tensor:
-    if problem.question.options:  # where each question has its own, there is no label to favour
+    if problem.question.options or problem.question.positions:  # its answers are its own
         return log_probs.log_softmax(-1)
     data = problem.codec.data
     # Plus one, so that no label is ruled out.

@@ -29,7 +29,7 @@ class OwnLoss(Term):
         log_probs = {
             view: getattr(views, view).log_softmax(-1) for view in ("prior", "posterior", "reference")
         }
-        loss = functions.load(self.token_loss)(**log_probs, ids=tokens.ids)
+        loss = functions.call(self.token_loss, **log_probs, ids=tokens.ids)
         if not getattr(loss, "requires_grad", False) or loss.shape != tokens.ids.shape:
             raise UserError(
                 f"{self.token_loss} must return a tensor with one value for each token, and with a gradient."

@@ -26,6 +26,7 @@ class Tokens(NamedTuple):
 
     ids: Tensor
     shares: Tensor  # of the step's loss
+    compared: Tensor  # the same, but zero where the variants should not agree token by token
     temperatures: Tensor
     slopes: Tensor  # [N, T]: d(losses on responses) / d(log-prob)
     di_weights: Tensor  # [N, T]
@@ -75,7 +76,7 @@ class Term(Settings):
         return [None] * len(problems)
 
     def on_responses(self, group: TrainingGroup, span: slice, log_probs: Tensor) -> Readings:
-        """From the log-probs of the responses in `span`, [N, responses]. The spans' losses are summed."""
+        """From the log-probs of the answers in `span`, [N, answers]. The spans' losses are summed."""
         return {}
 
     def on_tokens(self, views: Views, tokens: Tokens) -> Readings:
