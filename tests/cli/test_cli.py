@@ -1,9 +1,11 @@
 import json
+import re
 
 import pytest
 
 import sio
 from sio.commands import demo
+from sio.prompts.question import Question, split_of
 
 from conftest import QUICK, review_rows, write_rows
 
@@ -55,6 +57,17 @@ def test_gates(cli, base, reviews, tmp_path, gate, code):
         (["train", "--set", "epochs=2"], "Did you mean 'optimizer.epochs'"),
         (["train", "--set", "optimizer.epochs"], "KEY=VALUE"),
         (["train", "--set", "rollout.temperatures=[2, 1]"], "[low, high]"),
+        (["eval", "--revision", "main"], "is a folder"),
+        (["eval", "--base", "."], "--base is for a run folder"),
+        (["eval", "--shots", 10**9], "1024"),
+        (["eval", "--variants", 10**9], "5040"),
+        (["train", "--variants", 10**9], "5040"),
+        (["train", "--set", "rollout.iterations=1000000000"], "100000"),
+        (["train", "--set", "rollout.iterations=100000", "--set", "rollout.questions=9999"], "10,000,000"),
+        (["train", "--set", "objective.sii=1"], "Did you mean 'objective.si'"),
+        (["train", "--set", "objective.si=-1"], "'objective.si'"),
+        (["train", "--set", "objective=3"], "'objective'"),
+        (["train", "--set", "tasks=3"], "tasks"),
         (["train", "nothing"], "No recipe 'nothing'"),
     ],
 )
@@ -63,6 +76,60 @@ def test_a_mistake_exits_with_2_and_names_its_cause(cli, base, reviews, tmp_path
     code, output = cli(command, "--model", base, "--data", reviews, "--out", tmp_path / "out", *flags)
     assert code == 2 and message in output
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("code", "message"),
+    [
+        ("def f(text, rng):\n    return 1 / 0", "mine.py, line 2: ZeroDivisionError"),
+        ("import absent_package", "mine.py, line 1: ModuleNotFoundError"),
+        ("def f(:", "not valid Python"),
+        ("def f(): ...", "does not take the arguments"),
+    ],
+)
+def test_a_fault_in_a_users_function_is_no_failed_gate(cli, base, reviews, tmp_path, code, message):
+    (tmp_path / "mine.py").write_text(code)
+    status, output = cli(
+        "eval", "--model", base, "--data", reviews, f"--noise={tmp_path}/mine.py:f", "--dry-run"
+    )
+    assert status == 2 and message in output and "Traceback" not in output
+
+
+def test_a_fault_in_sio_is_no_failed_gate(cli, monkeypatch):
+    monkeypatch.setattr(sio, "compare", lambda *_, **__: 1 / 0, raising=False)
+    assert cli("compare", "a", "b")[0] == 3
+
+
+def test_two_demonstrations_have_two_orders(base, reviews, tmp_path):
+    sio.train(base, data=reviews, shots=2, variants=2, settings=QUICK, out=tmp_path)
+    assert len(sio.evaluate(tmp_path, limit=1).records[0].variants) == 2
+
+
+@pytest.mark.parametrize(("long", "code"), [(range(0, 200, 40), 0), (range(0, 200, 2), 2)])
+def test_a_few_rows_too_long_for_the_model_are_left_out_and_many_are_an_error(
+    cli, base, tmp_path, long, code
+):
+    rows = [row | {"text": row["text"] + " zq" * 900 * (n in long)} for n, row in enumerate(review_rows())]
+    flags = ["--model", base, "--shots", 3, "--data", write_rows(tmp_path / "a.jsonl", rows)]
+    short = ["--set=rollout.iterations=1", "--set=rollout.questions=100", "--set=optimizer.groups=100"]
+    trained = cli("train", *flags, *short, "--out", tmp_path / "run")
+    demos = write_rows(tmp_path / "demos.jsonl", [{"text": text, "label": "good"} for text in "abc"])
+    tested = cli(
+        "eval", *flags, "--test-data", tmp_path / "a.jsonl", "--demos", demos, "--out", tmp_path / "out"
+    )
+    assert all(
+        own[0] == code and re.search(r"a\.jsonl, line \d+ has \d+ tokens", own[1])
+        for own in (trained, tested)
+    )
+    assert code or "left out: 5 of 200" in tested[1]
+
+
+def test_a_demonstration_too_long_for_the_model_spoils_no_prompt(base, tmp_path):
+    rows = review_rows(100)
+    texts = (f"{n} " + "zq " * 900 for n in range(99))
+    rows.append({"text": next(t for t in texts if split_of(Question(t)) == "demonstration"), "label": "good"})
+    evaluation = sio.evaluate(base, data=write_rows(tmp_path / "a.jsonl", rows))
+    assert not evaluation.settings["left_out"] and "a.jsonl, line 101" in evaluation.warnings[0]
 
 
 def test_a_warning_about_the_data_is_given_once(cli, base, tmp_path):

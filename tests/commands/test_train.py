@@ -42,13 +42,26 @@ def test_without_labels_there_is_no_value_head_and_no_target_is_read(base, tmp_p
     spoiled = [
         row if split_of(Question(row["text"])) == "demonstration" else row | {"label": "b"} for row in rows
     ]
-    settings = QUICK | {"rollout.iterations": 30, "validation.every": 30, "optimizer.learning_rate": 0.01}
+    settings = QUICK | {"optimizer.learning_rate": 0.01}
     for name, own in {"a": rows, "b": spoiled}.items():
         data = write_rows(tmp_path / "rows.jsonl", own)
         run = sio.train(base, data=data, shots=3, no_labels=True, settings=settings, out=tmp_path / name)
     torch.testing.assert_close(weights(tmp_path / "a"), weights(tmp_path / "b"), atol=0, rtol=0)
     assert not any("value_head" in name for name in weights(tmp_path / "a"))
     assert run.after["accuracy"] is None
+
+
+def test_without_labels_a_model_learns_to_tell_questions_apart_in_every_order(base, tmp_path):
+    rows = [
+        {"text": f"{n} {' '.join([word] * 3)}", "label": word[0]}
+        for n in range(150)
+        for word in ("good", "bad")
+    ]
+    settings = {"rollout.iterations": 40, "validation.every": 40, "optimizer.learning_rate": 0.01}
+    data = write_rows(tmp_path / "a.jsonl", rows)
+    run = sio.train(base, data=data, shots=3, no_labels=True, settings=settings, out=tmp_path / "run")
+    assert run.before["collapsed"] and run.after["top_answer_share"] < 0.75
+    assert run.after["flip_rate"] < 0.1
     # The loss over the whole vocabulary: a random model gives the labels too little of it to judge by them.
     divergences = [step["si"] for step in log(run.folder, "step")]
     assert sum(divergences[-5:]) < sum(divergences[:5]) / 2
@@ -127,12 +140,16 @@ def test_a_folder_takes_one_run_and_one_process(base, reviews, run, tmp_path):
 
 
 def test_a_non_finite_gradient_never_reaches_the_weights(base, reviews, tmp_path, monkeypatch):
-    monkeypatch.setattr(
-        loop.processes, "sum_gradients", lambda parameters: parameters[0].grad.fill_(math.nan)
-    )
+    seen = []
+
+    def spoil(parameters):
+        seen[:] = [(tensor, tensor.detach().clone()) for tensor in parameters]
+        parameters[0].grad.fill_(math.nan)
+
+    monkeypatch.setattr(loop.processes, "sum_gradients", spoil)
     with pytest.raises(UserError, match="not finite"):
         sio.train(base, data=reviews, shots=3, settings=QUICK, out=tmp_path)
-    assert all(tensor.isfinite().all() for tensor in weights(tmp_path).values())
+    assert seen and all(torch.equal(*pair) for pair in seen)
 
 
 def test_tensorboard_gets_the_log_only_when_asked(base, reviews, run, tmp_path):

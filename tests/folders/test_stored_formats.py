@@ -37,7 +37,7 @@ def test_a_stored_evaluation_that_was_cut_short_goes_on(stored):
     # The fingerprint reads the weights' file times, which a checkout does not keep.
     settings.write_text(
         json.dumps(
-            json.loads(settings.read_text()) | {"model_fingerprint": Run("run").source().fingerprint()}
+            json.loads(settings.read_text()) | {"model_fingerprint": Run("run").source().dated_fingerprint()}
         )
     )
     records = stored / "evaluation" / "records.jsonl"

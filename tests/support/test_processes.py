@@ -82,14 +82,17 @@ during = len(processes.gather([None]))
     assert [(tmp_path / rank).read_text() for rank in "01"] == ["2 1", "2 1"]
 
 
-def test_a_process_that_fails_alone_ends_the_run(tmp_path):
+def test_a_process_that_fails_alone_ends_the_run(tmp_path, capfd):
     script = """
 import torch
 from sio.support import processes
 
 processes.join(torch.device("cpu"))
-processes.on_main(lambda: 1 / 0)
+processes.on_main(lambda: processes.count() / 0 if processes.count() == 2 else None)
+print("went on")
 """
     (tmp_path / "script.py").write_text(script)
     with pytest.raises(subprocess.CalledProcessError):  # and not the timeout
         torchrun(program=[tmp_path / "script.py"])
+    output = capfd.readouterr()
+    assert "ZeroDivisionError" in output.err and "went on" not in output.out

@@ -33,7 +33,9 @@ class TrainedRows:
                 self._holding[cell].append(row)
         self._by_rarest: dict[str, list[frozenset[str]]] = defaultdict(list)
         for row in self.rows:
-            self._by_rarest[self._rarest(row)].append(row)
+            # A lone cell that other rows share, such as an instruction, tells nothing of a longer row.
+            if len(self._holding[cell := self._rarest(row)]) == 1 or len(row) > 1:
+                self._by_rarest[cell].append(row)
 
     def like(self, question: Question, reworded: bool) -> set[frozenset[str]]:
         """Those that are this question. Under another wording, a prompt may show more of a row, or less."""

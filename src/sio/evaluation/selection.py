@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from sio.data.dataset import TaskData, load_task, load_tasks
-from sio.data.odd import first_few
+from sio.data.odd import are_few, first_few
 from sio.data.task import Task, build_task
 from sio.evaluation.leaks import TrainedRows, demonstrated, row_of
 from sio.folders.run import Run
@@ -39,6 +39,16 @@ class Past:
         )
         return list(map(TrainedRows, found))
 
+    def is_own(self, data: TaskData) -> bool:
+        """Whether these are the very questions of one of its tasks, in the same words."""
+        recipe = self.manifest.recipe
+        with suppress(UserError):
+            used = for_training(
+                data, recipe.use_labels, recipe.limit, recipe.validation.questions, recipe.seed
+            )
+            return used.fingerprint() in self.manifest.data_fingerprints
+        return False
+
     def check(self, task: Task, flags: Task) -> Task:
         """Refuses the run's task if it calls code unasked, or names a file that the run did not read."""
         for name in task.functions:
@@ -56,9 +66,8 @@ class Past:
     def _has_read(self, name: str, field: str) -> bool:
         if not Path(name).exists() or (self.manifest.files or {}).get(name) == _digest(Path(name)):
             return True
-        if (
-            self._runs_code
-            and [data.fingerprint() for data in self._loaded] == self.manifest.data_fingerprints
+        if self._runs_code and any(
+            self.is_own(data) for data in self._loaded if getattr(data.task, field) == name
         ):
             return True
         # Data grows and is corrected. It is still the run's while it holds most of the run's rows.
@@ -125,7 +134,7 @@ def choose_questions(data: TaskData, past: Past | None, limit: int | None, seed:
     if past is not None:
         keys, reworded = (
             set(past.manifest.trained_on),
-            data.fingerprint() not in past.manifest.data_fingerprints,
+            not past.is_own(data),
         )
         seen["the run was trained on"] = [
             q for q in drawn if q.key in keys or any(r.like(q, reworded) for r in past.rows)
@@ -144,15 +153,47 @@ def choose_questions(data: TaskData, past: Past | None, limit: int | None, seed:
     return Selection(questions, sorted(left_out), warnings)
 
 
+def for_training(
+    data: TaskData, use_labels: bool, limit: int | None, most_validated: int, seed: int
+) -> TaskData:
+    """The questions that a run uses. Without labels they lose their targets here, so none can leak."""
+
+    def usable(questions: list[Question]) -> list[Question]:
+        if use_labels:
+            return [question for question in questions if question.target is not None]
+        return [replace(question, target=None, solution=None, row={}) for question in questions]
+
+    train = sample(usable(data.train), limit, seed)
+    held_out = min(most_validated, max(8, limit or most_validated))
+    validation = sample(usable(data.validation), held_out, seed)
+    if not train or not validation:
+        advice = (
+            "Add rows." if usable(data.train) == data.train else "Add rows with targets, or pass --no-labels."
+        )
+        raise UserError(
+            f"{data.task.name} leaves {len(train)} questions to train on "
+            f"and {len(validation)} to validate on. {advice}"
+        )
+    return replace(data, train=train, validation=validation)
+
+
 def without_long_demonstrations(data: TaskData, source: Source) -> TaskData:
-    """One that fills the context alone would spoil every prompt that drew it."""
+    """One that leaves no room for a usual prompt around it would spoil every prompt that drew it."""
 
-    def fits(question: Question) -> bool:
-        text, room = question.text + (question.solution or ""), source.context or 2**62
-        return len(text.encode()) < room or len(source.tokenizer(text, verbose=False)["input_ids"]) < room
+    def tokens(text: str) -> int:
+        return len(source.tokenizer(text, verbose=False)["input_ids"])
 
-    long = [question for question in data.demonstration if not fits(question)]
-    if not long or data.task.demos or not 0 < data.task.shots <= len(data.demonstration) - len(long):
+    texts = [question.text + (question.solution or "") for question in data.demonstration]
+    if not (texts and source.context):
+        return data
+    room = source.context - data.task.shots * tokens(sorted(texts, key=len)[len(texts) // 2])
+    long = [
+        q
+        for q, text in zip(data.demonstration, texts, strict=True)
+        if len(text.encode()) > room and tokens(text) > room
+    ]
+    enough = 0 < data.task.shots <= len(texts) - len(long)
+    if data.task.demos or not (long and enough and are_few(len(long), len(texts))):
         return data
     warning = f"Too long for the model, so never demonstrations: {first_few([q.place for q in long])}."
     kept = [question for question in data.demonstration if question not in long]

@@ -186,8 +186,10 @@ class EvaluationFolder:
 
     def _changed(self, stored: Identity, asked: Identity, same_model: Collection[str]) -> str:
         """Among the fields that the folder has: an earlier release wrote fewer."""
-        if stored.controls is None:
-            stored.controls = any(own.repeats or own.numeric_floor is not None for own in self.records())
+        if stored.controls is None and any(
+            own.repeats or own.numeric_floor is not None for own in self.records()
+        ):
+            stored.controls = True
         if stored.model_fingerprint in same_model:
             stored.model_fingerprint = asked.model_fingerprint
         fields = stored.model_fields_set - {"left_out"}

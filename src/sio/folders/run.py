@@ -25,12 +25,20 @@ if TYPE_CHECKING:
 MANIFEST, SUMMARY, STATE, LOG = "run.json", "summary.json", "state.safetensors", "metrics.jsonl"
 
 
+class StoredValidation(BaseModel, extra="allow"):
+    questions: int
+
+
 class StoredRecipe(BaseModel, extra="allow"):
     """What using a run takes of its recipe. Only resuming reads the rest."""
 
     model: str
     tasks: tuple[Task, ...]
+    use_labels: bool
+    limit: int | None
+    seed: int
     adapter: Adapter
+    validation: StoredValidation
 
 
 class Manifest(Stored):

@@ -2,14 +2,13 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from sio.data.dataset import TaskData, load_tasks
 from sio.data.task import Task, build_task
+from sio.evaluation.selection import for_training
 from sio.prompts.drawing import usual_variants
-from sio.prompts.question import Question, sample
 from sio.support.errors import UserError
 from sio.support.progress import log
 from sio.support.settings import merge, nested, read_toml
@@ -34,6 +33,8 @@ def resolve(
     chosen.pop("reproduce", None)
     if "model" not in chosen:
         raise UserError("Say which model to train: --model NAME.")
+    if not isinstance(chosen.get("tasks", []), list | tuple):
+        raise UserError("Setting 'tasks' is a list of tables. Write each under [[tasks]] in a recipe.")
     listed = [Task.parse(entry) for entry in chosen.get("tasks", [])]
     if task is None and len(listed) > 1 and task_flags.data is not None:
         raise UserError("The recipe has several tasks, so --data is ambiguous. Pick one with --task.")
@@ -54,22 +55,26 @@ def resolve(
             usual_variants(task.noise, task.shots, recipe.validation.variants) for task in recipe.tasks
         )
         recipe = recipe.replace(validation={"variants": fewest})
-    if not recipe.use_labels:
-        rewarded, recipe = recipe.objective[Gspo].on, recipe.replace(objective={"gspo": 0.0})
-        if rewarded and name is not None and read_recipe(name).get("use_labels", True):
-            log.warning(
-                "Without labels there is no reward, so the recipe %s trains on %s.", name, in_effect(recipe)
-            )
+    unrewarded = recipe.objective[Gspo].on and not recipe.use_labels
+    if unrewarded:
+        recipe = recipe.replace(objective={"gspo": 0.0})
     if recipe.rollout.rewards and not recipe.objective[Gspo].on:
         raise UserError("rollout.rewards would have no effect: GSPO is off under --no-labels or gspo = 0.")
     _refuse_idle_options(checked.objective, recipe.objective)
     if not (recipe.objective[Gspo].on or recipe.objective.needs("gold")):
         # Without a reward nothing anchors z_v, and it would reach SI = 0 by always giving one answer.
         recipe = recipe.replace(adapter={"value_head": False})
-    loaded = [_select(data, recipe) for data in loaded]
+    loaded = [
+        for_training(data, recipe.use_labels, recipe.limit, recipe.validation.questions, recipe.seed)
+        for data in loaded
+    ]
     if recipe.limit is not None and "iterations" not in overrides.get("rollout", {}):
         one_pass = math.ceil(max(len(data.train) for data in loaded) / recipe.rollout.questions)
         recipe = recipe.replace(rollout={"iterations": min(recipe.rollout.iterations, one_pass)})
+    if unrewarded and name is not None and read_recipe(name).get("use_labels", True):
+        log.warning(
+            "Without labels there is no reward, so the recipe %s trains on %s.", name, in_effect(recipe)
+        )
     log.info("Objective: %s.", in_effect(recipe))
     # A shipped recipe serves every kind of task, so only a user's own settings are worth a warning.
     asked = overrides if name is None or not Path(name).is_file() or Path(name) == shipped("sio") else chosen
@@ -111,25 +116,3 @@ def _refuse_idle_options(asked: Objective, resolved: Objective) -> None:
                 raise UserError(
                     f"objective.{option} would have no effect: objective.{asked[kind].name} is 0."
                 )
-
-
-def _select(data: TaskData, recipe: Recipe) -> TaskData:
-    """The questions that the run uses. Without labels they lose their targets here, so none can leak."""
-
-    def usable(questions: list[Question]) -> list[Question]:
-        if recipe.use_labels:
-            return [question for question in questions if question.target is not None]
-        return [replace(question, target=None, solution=None, row={}) for question in questions]
-
-    train = sample(usable(data.train), recipe.limit, recipe.seed)
-    held_out = min(recipe.validation.questions, max(8, recipe.limit or recipe.validation.questions))
-    validation = sample(usable(data.validation), held_out, recipe.seed)
-    if not train or not validation:
-        advice = (
-            "Add rows." if usable(data.train) == data.train else "Add rows with targets, or pass --no-labels."
-        )
-        raise UserError(
-            f"{data.task.name} leaves {len(train)} questions to train on "
-            f"and {len(validation)} to validate on. {advice}"
-        )
-    return replace(data, train=train, validation=validation)
