@@ -164,7 +164,7 @@ def test_a_row_uses_as_many_positions_as_it_has_items(load):
         [*rows, {"question": "q", "choices": [], "answer": "A"}], reorder="choices", positions="A,B,C"
     )
     assert [data.rule_for(q).labels for q in data.test] == [("A",), ("A", "B"), ("A", "B", "C")]
-    assert data.warnings == ["Rows with an empty list were left out: 1, at rows.jsonl, line 4."]
+    assert data.warnings == ["Rows with an empty list were left out: 1, the first at rows.jsonl, line 4."]
     with pytest.raises(UserError, match="line 3 has 3 items, and --positions names 2"):
         load(rows, reorder="choices", positions="A,B")
 

@@ -27,8 +27,9 @@ def split_cells(text: str, name: str) -> list[Line]:
     delimiter = _delimiter(text[: 2**18])
     if delimiter == _NO_DELIMITER and ".tsv" in name.lower():
         delimiter = "\t"
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, strict=True, skipinitialspace=True)
     physical = text.split("\n")
+    ended = (f"{line}\n" for line in physical)
+    reader = csv.reader(ended, delimiter=delimiter, strict=True, skipinitialspace=True)
     lines: list[Line] = []
     start = 1
     try:

@@ -109,6 +109,8 @@ def _flattened(place: str, record: Any, as_written: Collection[str]) -> dict[str
         raise OddRow(f"{place} is not an object with named fields.")
     if scores := record.get("target_scores"):
         _best(place, scores)
+    if record.keys().isdisjoint(_CONVERSATIONS + _PROMPTS):
+        return record
 
     def first(names: Sequence[str]) -> str | None:
         return next(

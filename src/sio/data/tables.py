@@ -61,13 +61,15 @@ class Table:
 
 
 def cell_text(value: Any) -> str:
+    if isinstance(value, str):
+        return value.replace("\r\n", "\n").strip()
     if value is None or value != value:  # NaN is how pandas writes an empty cell
         return ""
     if isinstance(value, float) and value.is_integer():
         return str(int(value))
     if isinstance(value, dict | list | bool):
         return json.dumps(value, ensure_ascii=False, default=str, skipkeys=True)
-    return str(value).replace("\r\n", "\n").strip()
+    return str(value)
 
 
 def unpacked(value: Any) -> Any:

@@ -53,6 +53,8 @@ class Question:
     @cached_property
     def key(self) -> str:
         """The same for the same question, in whatever order its items come."""
+        if not (self.items or self.tools or self.system or self.history):
+            return key_of(self.text)
         order = sorted(range(len(self.items)), key=lambda index: key_of(self.items[index]))
         key = key_of(self.arrange(order) if self.arrange else self.text)
         tools = sorted(json.dumps(tool, sort_keys=True, default=str) for tool in self.tools)

@@ -70,10 +70,9 @@ def infer_columns(task: Task, tables: Sequence[Table]) -> dict[str, Any]:
     shown = [*inputs, *choices, *reorder, *(names_in(task.template) if task.template else ())]
     right_item = _right_item(task, tables, [*shown, target]) if reorder else None
     lists = lists_in(table, reorder) if reorder else []
-    taken = (*inputs, *choices, *reorder, target, right_item)
+    taken = (*inputs, *choices, *reorder, target, right_item, *context_columns(task, table))
     free = [c for c in table.columns if c not in taken and not _BOOKKEEPING.fullmatch(c)]
     free = [c for c in free if is_named_as_target(c) or not _repeats(table.texts(c), lists)]
-    free = [column for column in free if column not in context_columns(task, table)]
     if task.template is None:
         if not choices and not task.labels and not task.positions and task.answer is None:
             choices = _choices(table, free, target, only_if_needed=bool(inputs))

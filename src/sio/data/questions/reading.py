@@ -98,7 +98,7 @@ class QuestionReader:
     def warnings(self) -> list[str]:
         warnings = list(self.odd)
         for reason, places in self.left_out.items():
-            warnings.append(f"Rows {reason} were left out: {len(places)}, at {first_few(places)}.")
+            warnings.append(f"Rows {reason} were left out: {len(places)}, the first at {first_few(places)}.")
         if not self.seen:
             raise UserError(f"No row can be used. {' '.join(warnings)}")
         if self.hidden:
@@ -184,7 +184,7 @@ def _options(row: Row, columns: Sequence[str]) -> tuple[str, ...]:
 
 
 def _whole(question: Question) -> Question:
-    shown = [question.text, question.solution, question.system, question.history, question.tools]
-    if _HALF_A_CHARACTER.search(cell_text(shown)):
+    shown = (question.text, question.solution, question.system, *question.history, *question.tools)
+    if _HALF_A_CHARACTER.search("".join(map(cell_text, shown))):
         raise OddRow(f"{question.place} holds half a character, such as a cut emoji.")
     return question
