@@ -42,7 +42,7 @@ def _describe(timing: Timing, ours: Timing | None, rate: float) -> str:
         f"peak {timing.peak / 1e9:.2f} GB, {timing.working / 1e9:.2f} working",
     ]
     if timing.flops:
-        parts.append(f"{timing.flops / timing.seconds / rate:.0%} of the matrix-product rate")
+        parts.append(f"{timing.flops / timing.seconds / rate:.0%} of matrix-multiply throughput")
     if ours is not None:
         parts.append(f"{timing.seconds / ours.seconds:.2f}x sio's time")
     if ours is not None and timing.result is not None:
@@ -65,7 +65,7 @@ def main() -> None:
         parser.error(f"the benchmarks are {', '.join(known)}")
     product = _alone(matrix_product, size)
     rate = product.flops / product.seconds
-    print(f"Matrix products: {rate / 1e9:,.0f} GFLOP/s")
+    print(f"Matrix-multiply throughput: {rate / 1e9:,.0f} GFLOP/s")
     with TemporaryDirectory() as folder:
         size = replace(size, model=size.model or save_random_model(size, Path(folder)))
         torch.cuda.empty_cache()

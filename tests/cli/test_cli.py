@@ -138,6 +138,12 @@ def test_a_warning_about_the_data_is_given_once(cli, base, tmp_path):
     assert output.count("Rows with no input were left out: 1, the first at a.jsonl, line 1") == 1
 
 
+def test_grade_takes_an_encoding(cli, tmp_path):
+    (tmp_path / "a.csv").write_text("said,gold\ncafé,Café\n", encoding="cp1252")
+    command = ["grade", tmp_path / "a.csv", "--response=said", "--target=gold", "--answer=span"]
+    assert "--encoding" in cli(*command)[1] and "Token F1 1.0000" in cli(*command, "--encoding=cp1252")[1]
+
+
 def test_folders_of_the_wrong_kind(cli, tmp_path):
     assert cli("compare", tmp_path, tmp_path)[0] == cli("export", tmp_path, "--out", tmp_path / "out")[0] == 2
 

@@ -1,6 +1,7 @@
 """Folders that earlier releases wrote. Never regenerate them: add a folder for each new format."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -9,6 +10,8 @@ import pytest
 import sio
 from sio.evaluation.results import Evaluation
 from sio.folders.run import Run
+
+from conftest import QUICK, write_rows
 
 STORED = sorted((Path(__file__).parents[1] / "stored").iterdir())
 
@@ -62,3 +65,30 @@ def test_a_later_format_or_a_damaged_checkpoint_is_named(stored):
     (stored / "evaluation" / "metrics.json").write_text(json.dumps({"format": 99}))
     with pytest.raises(sio.UserError, match="Upgrade sio"):
         sio.compare("evaluation", "evaluation")
+
+
+def test_a_run_resumes_with_the_columns_that_its_release_inferred(base, tmp_path):
+    rows = [{"passage": f"It is about {n}.", "question": f"{n}?", "label": "ab"[n % 2]} for n in range(60)]
+    options = {
+        "data": write_rows(tmp_path / "a.jsonl", rows),
+        "shots": 3,
+        "settings": QUICK,
+        "out": tmp_path / "run",
+    }
+    run = sio.train(base, input="question", **options)
+    with pytest.raises(sio.UserError, match="input was"):
+        sio.train(base, **options)
+    manifest = json.loads((run.folder / "run.json").read_text())
+    (run.folder / "run.json").write_text(json.dumps(manifest | {"files": None}))
+    (run.folder / "report.html").unlink()
+    assert sio.train(base, **options) == run
+
+
+def test_a_run_resumes_if_its_release_misread_a_file_but_not_if_the_file_has_changed(stored, caplog):
+    manifest = stored / "run" / "run.json"
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"data_fingerprints": ["misread"]}))
+    os.utime(stored / "reviews.jsonl", (2**32, 2**32))
+    with pytest.raises(sio.UserError, match="data_fingerprints was"):
+        sio.train(recipe="recipe.toml", out="run")
+    os.utime(stored / "reviews.jsonl", (1, 1))
+    assert sio.train(recipe="recipe.toml", out="run").best == 2 and "read anew" in caplog.text

@@ -150,9 +150,16 @@ def grade(
         str, Option(help="math, text, span, json, tool or file.py:function.", metavar="RULE")
     ] = "math",
     out: Annotated[Path | None, Option(help="Write each row here, graded.", metavar="FILE")] = None,
+    encoding: o.Encoding = None,
+    sheet: o.Sheet = None,
 ) -> None:
     """Grade responses from anywhere with the rule that rewards and evaluations use."""
-    show(sio.grade(file, response=response, target=target, answer=answer, out=out), out)
+    show(
+        sio.grade(
+            file, response=response, target=target, answer=answer, out=out, encoding=encoding, sheet=sheet
+        ),
+        out,
+    )
 
 
 @app.command()

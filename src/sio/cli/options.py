@@ -24,6 +24,8 @@ Require = Annotated[
 ]
 Settings = Annotated[list[str] | None, Option("--set", help="Override a setting.", metavar="KEY=VALUE")]
 Base = Annotated[str | None, Option(help="Where the run's base model has moved to.", metavar="DIR")]
+Encoding = Annotated[str | None, _data("Of text files (default UTF-8).", "NAME")]
+Sheet = Annotated[str | None, _data("Of a workbook that has several.", "NAME")]
 Device = Annotated[str, machine("cpu, cuda or cuda:N.")]
 TrustRemoteCode = Annotated[
     bool, machine("Run code that the model or run folder names.", "--trust-remote-code")
@@ -49,8 +51,8 @@ class Data(NamedTuple):
         str | None, _data("The index, from 0, of the item that holds the answer.", "COLUMN")
     ] = None
     cluster: Annotated[str | None, _data("Rows that share its value are not independent.", "COLUMN")] = None
-    encoding: Annotated[str | None, _data("Of text files (default UTF-8).", "NAME")] = None
-    sheet: Annotated[str | None, _data("Of a workbook that has several.", "NAME")] = None
+    encoding: Encoding = None
+    sheet: Sheet = None
     kind: Annotated[str | None, _data("Score the labels, or sample responses.", "choice|generation")] = None
     answer: Annotated[
         str | None, _data("label, verdict, math, text, span, json, tool or file.py:function.", "RULE")

@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from sio.answers.rules import JsonRule, Rule, ToolRule, make_rule
-from sio.data.formats import read_table
+from sio.data.formats import Reading, read_table
 from sio.data.tables import Row, Table, cell_text
+from sio.data.task import Task
 from sio.support.errors import UserError
 from sio.support.files import read_jsonl, write_jsonl
 from sio.support.functions import is_function, name_of
@@ -37,13 +38,16 @@ def grade(
     target: str,
     answer: str | Callable[[str], str | None] = "math",
     out: str | Path | None = None,
+    encoding: str | None = None,
+    sheet: str | None = None,
 ) -> Grading:
     """Grades the column `response` against `target`. A dotted name reaches into nested objects."""
     if answer not in _RULES and not is_function(answer):
         raise UserError(f"--answer is {', '.join(_RULES)} or file.py:function, not '{answer}'.")
     answer = name_of(answer) if is_function(answer) else str(answer)
     file = Path(file)
-    table, rule = read_table(file), make_rule(answer)
+    Task.of(encoding=encoding)  # refuses one that is unknown
+    table, rule = read_table(file, Reading(encoding or "utf-8", sheet)), make_rule(answer)
     response_keys, target_keys = _keys(table, response), _keys(table, target)
     if out is not None:
         _check_out(Path(out).resolve(), file, {response_keys[0], target_keys[0]})

@@ -92,7 +92,11 @@ def train(
     run = None if out is None else RunWriter(out)
     if recipe is None and run and run.exists() and run.manifest.defaults is None:
         recipe = shipped("sio")
-    resolved, tasks = resolve(recipe, task, Task.of(**task_settings), given(**flags), settings or {})
+    # An earlier release may have inferred other columns from the same file.
+    begun = run.recipe.tasks if run and run.exists() and run.manifest.files is None else ()
+    resolved, tasks = resolve(
+        recipe, task, Task.of(**task_settings), given(**flags), settings or {}, begun=begun
+    )
     for data in tasks:
         data.announce()
     check_installed(resolved.log_with)

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from pathlib import Path
 
 import torch
 
@@ -25,6 +26,7 @@ from sio.model.source import Source
 from sio.support import processes
 from sio.support.errors import UserError
 from sio.support.files import append_jsonl, write_jsonl
+from sio.support.progress import log
 from sio.support.settings import differences
 from sio.training.groups import TrainingGroup, restore_group
 from sio.training.recipe import Recipe
@@ -40,12 +42,29 @@ class RunWriter(Run):
         stored, asked = _identity(self.manifest), _identity(manifest)
         if self.manifest.weights and not source.revision:
             stored |= {key: asked[key] for key in ("model", "model_revision")}
+        reread = self._is_read_anew(manifest)
+        if reread:
+            stored["data_fingerprints"] = asked["data_fingerprints"]
         if changed := differences(stored, asked):
             raise UserError(f"{self.folder} holds another run: {changed}. Choose another --out.")
         self.check_base(source)
-        if self.recipe.model != source.base:
+        if reread:
+            log.warning("The release that began this run read some rows otherwise. They are now read anew.")
+            self.manifest.data_fingerprints, self.manifest.files = manifest.data_fingerprints, manifest.files
+            self.manifest.trained_on = sorted({*self.manifest.trained_on, *manifest.trained_on})
+        if moved := self.recipe.model != source.base:
             self.recipe.model, self.manifest.model_revision = source.base, None
+        if reread or moved:
             self.manifest.write(self.folder / MANIFEST)
+
+    def _is_read_anew(self, manifest: Manifest) -> bool:
+        """Whether an earlier release's run has other questions now, from files that have not changed."""
+        if self.manifest.files is not None or self.manifest.data_fingerprints == manifest.data_fingerprints:
+            return False
+        began = (self.folder / MANIFEST).stat().st_mtime
+        files = (file for name in manifest.files or () for file in (Path(name), *Path(name).glob("*")))
+        own_code = any(task.functions for task in self.recipe.tasks)
+        return bool(manifest.files) and not own_code and all(file.stat().st_mtime <= began for file in files)
 
     def begin(self, manifest: Manifest, source: Source) -> None:
         """Once the weights are loaded, and so at hand."""

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from sio.training.recipe import Recipe, read_recipe, shipped
 from sio.training.terms import CalibratedDi, FineTuning, Gspo, Objective
 
 _DEFAULTS = Path(__file__).parent / "defaults"
+_INFERRED = ("input", "choices", "target", "labels", "kind", "answer", "system", "instruction")
 _REWARDS = {"rewards", "accuracy_reward", "format_reward", "gold_share"}
 _ONLY_THE_PAPERS = {"gspo", "di", "weights", "clip_low", "clip_high", *_REWARDS}
 
@@ -26,8 +28,12 @@ def resolve(
     task: str | Path | Task | None,
     task_flags: Task,
     *overriding: Mapping[str, object],
+    begun: Sequence[Task] = (),
 ) -> tuple[Recipe, list[TaskData]]:
-    """Layer over layer: the defaults for the kind of task, the recipe, then `overriding`, by dotted key."""
+    """Layer over layer: the defaults for the kind of task, the recipe, then `overriding`, by dotted key.
+
+    `begun` holds the tasks of a run to resume. What was inferred for them is not inferred again.
+    """
     overrides = merge(*map(nested, overriding))
     chosen = merge({} if name is None else read_recipe(name), overrides)
     chosen.pop("reproduce", None)
@@ -42,7 +48,9 @@ def resolve(
     chosen["tasks"] = [build_task(base, task_flags) for base in bases]
     checked = Recipe.parse(chosen)  # refuses a mistyped key before any data is read
 
-    loaded = load_tasks(checked.tasks)
+    loaded = load_tasks(
+        [_as_begun(*pair) for pair in zip_longest(checked.tasks, begun[: len(checked.tasks)])]
+    )
     defaults = default_layers([data.task for data in loaded], checked.use_labels)
     if name is None:
         default = _default_recipe(overrides, loaded, checked.use_labels)
@@ -81,6 +89,12 @@ def resolve(
     for key, reason in idle_settings(asked, recipe).items():
         log.warning("%s has no effect: %s.", key, reason)
     return recipe, loaded
+
+
+def _as_begun(task: Task, begun: Task | None) -> Task:
+    if begun is None or (task.data, task.template) != (begun.data, begun.template):
+        return task
+    return task.replace(**{key: getattr(begun, key) for key in _INFERRED if getattr(task, key) is None})
 
 
 def default_layers(tasks: Sequence[Task], use_labels: bool) -> list[dict[str, Any]]:
