@@ -1,4 +1,4 @@
-"""Measure how much a language model's answers depend on the order of its examples, and train that away."""
+"""Measure how much a language model's answers depend on the order of its prompt, and train that away."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
