@@ -12,8 +12,10 @@ from sio.folders.evaluation import COMPARISON, SETTINGS, Changes
 from sio.folders.records import Record
 from sio.reports.pages import write_comparison_report
 from sio.support.errors import UserError
+from sio.support.files import bulk_reading
 
 
+@bulk_reading()
 def compare(
     before: str | Path | Evaluation,
     after: str | Path | Evaluation,

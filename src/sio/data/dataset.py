@@ -21,6 +21,7 @@ from sio.prompts.question import Question, split_of
 from sio.prompts.variant import Variant
 from sio.support import functions
 from sio.support.errors import UserError
+from sio.support.files import bulk_reading
 from sio.support.progress import log
 from sio.support.seeds import digest
 
@@ -97,6 +98,7 @@ class TaskData:
             log.warning(warning)
 
 
+@bulk_reading()
 def load_task(task: Task) -> TaskData:
     if task.data is None and task.test_data is None:
         raise UserError("Say what to run on: --data FILE, or --task NAME.")

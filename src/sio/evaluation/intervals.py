@@ -56,7 +56,7 @@ def _bootstrap(
 ) -> tuple[float, float]:
     # Like clusters are weighted together, so the cost does not grow with their number.
     bins = np.round(sums / (np.abs(sums).max() or 1) * _BINS)
-    _, kind, counts = np.unique(np.stack([bins, sizes]), axis=1, return_inverse=True, return_counts=True)
+    _, kind, counts = np.unique(sizes * 4 * _BINS + bins, return_inverse=True, return_counts=True)
     totals = np.stack([np.bincount(kind, own) / counts for own in (sums, sizes)], 1)
     rng, draws = np.random.default_rng(0), int(np.clip(2**17 // len(counts), 4000, 20_000))
     seen, weight = (rng.standard_gamma(counts, (draws, len(counts))) @ totals).T
@@ -69,10 +69,9 @@ def _totals(values: np.ndarray, clusters: Clusters) -> tuple[np.ndarray, np.ndar
     """Each cluster's sum and size, over the questions that have a value."""
     numbers: dict[Hashable, int] = {}
     known = np.flatnonzero(~np.isnan(values))
-    names = (
-        index if clusters is None or clusters[index] is None else (clusters[index],)
-        for index in known.tolist()
-    )
+    if clusters is None or all(name is None for name in clusters):
+        return values[known], np.ones(len(known))
+    names = (index if clusters[index] is None else (clusters[index],) for index in known.tolist())
     members = np.array([numbers.setdefault(name, len(numbers)) for name in names], int)
     return np.bincount(members, values[known]), np.bincount(members).astype(float)
 

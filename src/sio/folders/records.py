@@ -13,10 +13,10 @@ class VariantRecord(BaseModel):
     """The exact text that the model was given."""
     answers: list[str | None]
     """One for each sample, None where unparsable. In a choice task, the likeliest label alone."""
-    order: list[int] = []
-    shown: list[str] = []
+    order: list[int] = Field(default_factory=list)
+    shown: list[str] = Field(default_factory=list)
     """The demonstrations' labels, as they come in the prompt."""
-    item_order: list[int] = []
+    item_order: list[int] = Field(default_factory=list)
     """Which of the question's items, or options, stands at each position."""
     said: list[str | None] | None = None
     """The positions that the model named. `answers` has each item under the position it was given in."""
@@ -39,6 +39,8 @@ class VariantRecord(BaseModel):
     @property
     def top_answer(self) -> str | None:
         """The commonest parsable answer. Ties go to the lexically first."""
+        if len(self.answers) == 1:
+            return self.answers[0]
         counts = Counter(answer for answer in self.answers if answer is not None)
         return min(counts, key=lambda answer: (-counts[answer], answer), default=None)
 
@@ -50,13 +52,18 @@ class VariantRecord(BaseModel):
     @property
     def ended(self) -> bool:
         """Whether the model had its say in at least one response."""
-        missing = zip_longest(self.cut_off or [False], self.refused or ())
-        return not all(cut_off or refused for cut_off, refused in missing)
+        if not self.refused:
+            return not (self.cut_off and all(self.cut_off))
+        return not all(
+            cut_off or refused for cut_off, refused in zip_longest(self.cut_off or (), self.refused)
+        )
 
     @property
     def heard(self) -> list[str | None]:
         """The answers to the requests that were not refused."""
-        return [answer for answer, refused in zip_longest(self.answers, self.refused or ()) if not refused]
+        if not self.refused:
+            return self.answers
+        return [answer for answer, refused in zip(self.answers, self.refused, strict=True) if not refused]
 
 
 class Record(BaseModel):
@@ -71,7 +78,7 @@ class Record(BaseModel):
     self_inconsistency: float | None = None
     own_self_inconsistency: float | None = None
     """On the model's own responses, where `self_inconsistency` is on another evaluation's."""
-    repeats: list[list[str | None]] = []
+    repeats: list[list[str | None]] = Field(default_factory=list)
     """The answers to the first variant, asked again in place of each of the others."""
     # For the first few questions:
     numeric_floor: float | None = None
@@ -80,21 +87,19 @@ class Record(BaseModel):
     @property
     def heard(self) -> list[VariantRecord]:
         """The variants that were not refused outright."""
-        return [variant for variant in self.variants if variant.heard]
+        return [variant for variant in self.variants if not (variant.refused and all(variant.refused))]
 
     @property
     def vote(self) -> str | None:
         """The top answer of most variants. Ties go to the likelier label, then to the lexically first."""
-        counts = Counter(answer for variant in self.variants if (answer := variant.top_answer) is not None)
-
-        def rank(answer: str) -> tuple[int, float, str]:
-            return (
-                -counts[answer],
-                -sum((v.probabilities or {}).get(answer, 0) for v in self.variants),
-                answer,
-            )
-
-        return min(counts, key=rank, default=None)
+        tops = [answer for variant in self.variants if (answer := variant.top_answer) is not None]
+        most = max(map(tops.count, set(tops)), default=0)
+        tied = sorted(answer for answer in set(tops) if tops.count(answer) == most)
+        if len(tied) < 2:
+            return tied[0] if tied else None
+        return max(
+            tied, key=lambda answer: sum((v.probabilities or {}).get(answer, 0) for v in self.variants)
+        )
 
     @property
     def flipped(self) -> bool | None:

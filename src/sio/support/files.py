@@ -1,5 +1,6 @@
 """Reading users' files, and writing ours so that a crash never leaves half of one."""
 
+import gc
 import gzip
 import hashlib
 import json
@@ -59,6 +60,18 @@ def parse_json(text: str, file: Path | str, line: int = 1) -> Any:
 def file_digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()[:32]
+
+
+@contextmanager
+def bulk_reading() -> Iterator[None]:
+    """Pauses the garbage collector, which would walk the rows read so far again and again, and free none."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def write_bytes(path: Path, content: bytes) -> None:
