@@ -93,8 +93,12 @@ def test_our_gspo_loss_is_trls_on_the_same_tensors(model, tmp_path, monkeypatch)
     assert 0 < wanted.any(1).sum() < 4, "some responses must be clipped, and some not"
 
 
-@pytest.mark.parametrize("lora", [False, True])
-def test_the_added_loss_and_its_gradient_are_si_and_di(model, tmp_path, lora):
+@pytest.mark.parametrize(
+    ("family", "lora", "tools"),
+    [("qwen3", False, False), ("qwen3", True, False), ("qwen3", False, True), ("llama4", True, False)],
+)
+def test_the_added_loss_and_its_gradient_are_si_and_di(tmp_path, family, lora, tools):
+    model = str(tiny.save(tmp_path / "model", family, stop_ids=[1, *range(300, 352)]))
     made = trainer(SIOTrainer, model, tmp_path, lora, si=2.0, di=0.7)
     made._head.chunk_logits = 2 * 3 * tiny.VOCABULARY
     trained = [parameter for parameter in made.model.parameters() if parameter.requires_grad]
@@ -102,6 +106,9 @@ def test_the_added_loss_and_its_gradient_are_si_and_di(model, tmp_path, lora):
         parameter.data += 0.05 * torch.randn_like(parameter)
     batch, base = batch_of(made), AutoModelForCausalLM.from_pretrained(model)
     batch["advantages"] *= 0
+    written = torch.arange(batch["completion_ids"].shape[1]) % (2 if tools else 1) == 0
+    if tools:
+        batch["tool_mask"] = written.long().expand_as(batch["completion_mask"])
     expected = 0
     for prompts, ids, mask in zip(
         batch["variant_ids"], batch["completion_ids"], batch["completion_mask"], strict=True
@@ -109,8 +116,12 @@ def test_the_added_loss_and_its_gradient_are_si_and_di(model, tmp_path, lora):
         assert prompts[0] != prompts[1] and sorted(prompts[0]) == sorted(prompts[1])
         rows = torch.tensor([prompt + ids[mask.bool()].tolist() for prompt in prompts])
         now, then = (m(rows).logits[:, len(prompts[0]) - 1 : -1].softmax(-1) for m in (made.model, base))
+        now, then = (own[:, written[mask.bool()]] for own in (now, then))
         expected += (2.0 * jsd(now).mean() + 0.7 * kl(now, then.detach().mean(0)).mean()) / 4
-    loss = made.compute_loss(made.model, batch)
+    if family == "llama4":  # TRL's own loss does not find this decoder
+        loss = made._consistency(batch) @ torch.tensor([2.0, 0.7])
+    else:
+        loss = made.compute_loss(made.model, batch)
     torch.testing.assert_close(loss, expected)
     torch.testing.assert_close(
         *(torch.autograd.grad(own, trained) for own in (loss, expected)), atol=1e-5, rtol=1e-3

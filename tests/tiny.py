@@ -12,6 +12,12 @@ CHAT_TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}<turn>{{ m.role }}\n{{ m.content | trim }}<end>\n{% endfor %}"
     "{% if add_generation_prompt %}<turn>assistant\n{% endif %}"
 )
+ALWAYS_THINKS = CHAT_TEMPLATE.replace("assistant\n", "assistant\n<think>\n")
+CHANNELS = (
+    "{{ bos_token }}{% for m in messages %}<turn>{{ m.role }}"
+    "{% if m.role == 'assistant' %}<channel>final{% endif %}<message>{{ m.content }}<end>{% endfor %}"
+    "{% if add_generation_prompt %}<turn>assistant{% endif %}"
+)
 
 _IDS = {"vocab_size": VOCABULARY, "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": 1}
 _SHAPE = _IDS | {
@@ -29,6 +35,17 @@ _WINDOWED = _SHAPE | {
     "layer_types": ["sliding_attention", "full_attention"],
 }
 _VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+_DELTA_NET = _SHAPE | {
+    "head_dim": 8,
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 2,
+}
+_EXPERTS = {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+SHORT_CONTEXT = 36
+_LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
 
 CONFIGS = {
     "llama": lambda: hf.LlamaConfig(**_SHAPE, tie_word_embeddings=True, attention_dropout=0.3),
@@ -44,12 +61,20 @@ CONFIGS = {
     "granite": lambda: hf.GraniteConfig(**_SHAPE, logits_scaling=3.0),
     "cohere": lambda: hf.CohereConfig(**_SHAPE, logit_scale=0.3),
     "mistral": lambda: hf.MistralConfig(**_SHAPE, sliding_window=5),
-    # These two cannot share prefixes: one has attention code of its own, the other convolutions.
+    "phi3": lambda: hf.Phi3Config(
+        **_SHAPE, original_max_position_embeddings=SHORT_CONTEXT, rope_parameters=dict(_LONG_ROPE)
+    ),
+    # These cannot share prefixes: they have attention code of their own, convolutions, chunks or recurrence.
+    "llama4": lambda: hf.Llama4TextConfig(
+        **_SHAPE, head_dim=8, intermediate_size_mlp=48, num_local_experts=2
+    ),
+    "qwen3_5": lambda: hf.Qwen3_5TextConfig(**_DELTA_NET),
+    "qwen3_next": lambda: hf.Qwen3NextConfig(**_DELTA_NET, **_EXPERTS, experts_implementation="eager"),
     "bloom": lambda: hf.BloomConfig(**_IDS, hidden_size=32, n_layer=2, n_head=4, initializer_range=0.15),
     "lfm2": lambda: hf.Lfm2Config(**_SHAPE, layer_types=["conv", "full_attention"], block_multiple_of=16),
 }
 MAIN_FAMILIES = ["llama", "qwen3", "gemma3", "gemma3_multimodal", "gpt2"]
-UNSHARED = ["bloom", "lfm2"]
+UNSHARED = ["bloom", "lfm2", "llama4", "qwen3_5", "qwen3_next"]
 ADAPTER = Adapter(rank=4, alpha=3)
 
 
@@ -104,5 +129,25 @@ def save(folder, family="llama", chat_template=CHAT_TEMPLATE, stop_ids=None, **s
     return folder
 
 
+def one_token_later(phi3):
+    """Moves LongRoPE's switch, for an oracle that also reads the token that it predicts."""
+    config = phi3.config
+    config.original_max_position_embeddings += 1
+    config.rope_parameters["original_max_position_embeddings"] += 1
+
+
 def ids(rng, length):
     return tuple(rng.randrange(4, VOCABULARY) for _ in range(length))
+
+
+class NoFloat64(torch.Tensor):
+    """As on Apple's GPUs, nothing made from it may be float64 until it has gone to the CPU."""
+
+    @classmethod
+    def __torch_function__(cls, function, types, args=(), kwargs=None):
+        result = super().__torch_function__(function, types, args, kwargs)
+        if function is torch.Tensor.cpu:
+            return result.as_subclass(torch.Tensor)
+        if isinstance(result, cls) and result.dtype == torch.float64:
+            raise TypeError("This device has no float64.")
+        return result

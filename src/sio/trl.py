@@ -20,6 +20,7 @@ from trl.trainer.utils import disable_dropout_in_model, use_adapter
 
 from sio.losses import distributional_inconsistency, generalized_jsd
 from sio.model.head import Head
+from sio.model.packed.body import decoder_of
 from sio.support.errors import UserError
 from sio.support.seeds import rng_of
 
@@ -63,10 +64,10 @@ class SIOTrainer(GRPOTrainer):
         if self.is_fsdp_enabled or self.is_deepspeed_enabled:
             raise UserError("SIOTrainer reads the model's head directly, so it cannot be sharded. Use DDP.")
         disable_dropout_in_model(self.model)  # or a prompt would disagree with itself
-        self._decoder, self._head = self.model.get_decoder(), Head(self.model)
+        self._decoder, self._head = decoder_of(self.model), Head(self.model)
         reference = self._decoder, self._head
         if di and self.ref_model is not None:
-            reference = self.ref_model.get_decoder(), Head(self.ref_model)
+            reference = decoder_of(self.ref_model), Head(self.ref_model)
         elif di and not is_peft_model(self.model):
             reference = deepcopy(reference)
         self._reference_decoder, self._reference_head = reference
@@ -99,8 +100,9 @@ class SIOTrainer(GRPOTrainer):
         raise UserError(f"A prompt has only {len(prompts)} distinct variants, not {self.variants}.")
 
     def _consistency(self, inputs: dict[str, Any]) -> Tensor:
-        """SI and DI, each a mean over a completion's tokens and then over completions."""
-        completions, mask = inputs["completion_ids"], inputs["completion_mask"].bool()
+        """SI and DI, each a mean over a completion's tokens, less tools' output, then over completions."""
+        completions = inputs["completion_ids"]
+        mask = (inputs["completion_mask"] * inputs.get("tool_mask", 1)).bool()
         shares = (mask / mask.sum(1, keepdim=True).clamp_min(1) / len(mask))[mask]
         hidden = self._states(self._decoder, inputs["variant_ids"], completions)[:, mask]
         reference = None

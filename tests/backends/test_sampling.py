@@ -1,11 +1,17 @@
 import math
+import os
 import random
+import sys
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 import torch
+from transformers import AutoConfig
 
+from sio import UserError
 from sio.backends.sampling import LocalSampler, Request
+from sio.backends.vllm import VllmSampler
 from sio.data.dataset import load_task
 from sio.data.task import Task
 from sio.model.codec import Codec
@@ -87,3 +93,50 @@ def test_the_whole_vocabulary_is_drawn_at_the_asked_temperature(codec):
     assert abs(chi_square - tiny.VOCABULARY) < 4 * math.sqrt(2 * tiny.VOCABULARY)
     assert max(drawn) >= len(codec.tokenizer)
     assert codec.decode((len(codec.tokenizer) + 1,)) == ""
+
+
+@torch.no_grad()
+def test_longrope_responses_match_a_plain_loop_on_both_sides_of_the_original_context(codec):
+    policy, rng, limit = tiny.policy("phi3"), random.Random(0), tiny.SHORT_CONTEXT
+    many = [Request(tiny.ids(rng, limit + n), [1.0, 0.0], [n, 0]) for n in (-20, -5, -4, -1, 0, 1, 9)]
+    oracle = Oracle("phi3", policy)
+    tiny.one_token_later(oracle.model)
+    expected = [
+        [plain_sample(oracle, codec, r.prompt, *own, 6) for own in zip(r.temperatures, r.seeds, strict=True)]
+        for r in many
+    ]
+    with policy.body.holding([request.prompt for request in many]):
+        assert LocalSampler(policy, 64).sample(many, codec, 6) == expected
+    assert policy.body.shares_prefixes
+
+
+def test_a_device_without_float64_draws_the_same_responses(codec, monkeypatch):
+    policy = tiny.policy("llama")
+    expected, posterior = LocalSampler(policy, 8).sample(requests(), codec, 5), policy.head.posterior
+    monkeypatch.setattr(
+        policy.head, "posterior", lambda hidden: posterior(hidden).as_subclass(tiny.NoFloat64)
+    )
+    assert LocalSampler(policy, 8).sample(requests(), codec, 5) == expected
+
+
+def engine_of(family, value_head, folder, monkeypatch):
+    """On a stand-in that starts as vLLM's Gemma 2 does, and is the config that it was left with."""
+
+    def start(model, hf_overrides=lambda config: config, **_):
+        config = hf_overrides(AutoConfig.from_pretrained(model))
+        assert config.model_type != "gemma2" or config.tie_word_embeddings, (
+            "assert config.tie_word_embeddings"
+        )
+        return config
+
+    monkeypatch.setitem(sys.modules, "vllm", SimpleNamespace(LLM=start))
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    policy = tiny.policy(family, tiny.ADAPTER.replace(value_head=value_head))
+    return VllmSampler(policy, Source(tiny.save(folder, family)), {}).engine
+
+
+def test_vllm_is_untied_only_for_a_value_head(tmp_path, monkeypatch):
+    assert not engine_of("llama", True, tmp_path / "a", monkeypatch).tie_word_embeddings
+    assert engine_of("gemma2", False, tmp_path / "b", monkeypatch).tie_word_embeddings
+    with pytest.raises(UserError, match=r"adapter\.value_head=false"):
+        engine_of("gemma2", True, tmp_path / "c", monkeypatch)

@@ -5,7 +5,9 @@ import copy
 import pytest
 import torch
 
+from sio import UserError
 from sio.model import hardware
+from sio.model.head import Head
 from sio.model.packed import operators
 from sio.model.policy import Policy
 
@@ -106,3 +108,36 @@ def test_a_cpu_gets_bfloat16_only_where_it_is_faster(name, features, gains):
     cpu = {key: value for key, value in torch.cpu.get_capabilities().items() if isinstance(value, str)}
     assert "cpu_name" in cpu
     assert hardware._gains_from_bfloat16(cpu | {"cpu_name": name} | dict.fromkeys(features, True)) is gains
+
+
+@pytest.mark.parametrize(("family", "projections"), [("qwen3_5", 5), ("qwen3_next", 3)])
+def test_linear_attention_is_adapted_and_every_adapter_takes_a_gradient(family, projections, caplog):
+    policy = tiny.policy(family)
+    assert sum("linear_attn" in name for name in policy.loras) == projections
+    logits(policy)[1].log_softmax(-1)[:, 0].sum().backward()
+    assert all(tensor.grad.any() for tensor in policy.trainable().values())
+    assert "No adapter" not in caplog.text
+
+
+def test_layers_left_without_an_adapter_are_named(caplog):
+    tiny.policy("lfm2")
+    assert "1 of the layers, such as model.layers.0" in caplog.text
+
+
+def test_a_checkpoint_from_before_linear_attention_was_adapted_still_loads():
+    trained, loaded = tiny.policy("qwen3_5"), Policy(tiny.model("qwen3_5"), tiny.ADAPTER)
+    tensors = {name: tensor.detach() for name, tensor in trained.trainable().items()}
+    for name in [name for name in tensors if "linear_attn" in name and "proj" in name]:
+        tensors.pop(name).zero_()
+    loaded.load(tensors)
+    assert torch.equal(logits(loaded)[1], logits(trained)[1])
+    with pytest.raises(UserError, match="does not fit"):
+        loaded.load({name: tensor for name, tensor in tensors.items() if "q_proj" not in name})
+
+
+@pytest.mark.parametrize(("family", "scale", "cap"), [("cohere", 0.3, None), ("gemma2", 1.0, 2.0)])
+def test_the_scale_and_cap_are_measured_on_a_device_without_float64(family, scale, cap):
+    model = tiny.model(family)
+    model.lm_head.register_forward_hook(lambda _, __, output: output.as_subclass(tiny.NoFloat64))
+    head = Head(model)
+    assert (head.scale, head.cap) == (scale, cap)

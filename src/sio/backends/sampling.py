@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from sio.model.codec import Codec
+from sio.model.hardware import where_float64_works
 from sio.model.merging import packed_for_decoding
 from sio.model.packed.attention import DecodingAttention
 from sio.model.packed.forest import Branch, Ids
@@ -59,9 +60,14 @@ class LocalSampler:
             for prompt, temperatures, seeds in requests
         ]
         rows = sorted((row for own in by_request for row in own), key=lambda row: row.prompt)
-        decode = self._decode_shared if self.policy.body.shares_prefixes else self._decode_plain
-        for start in range(0, len(rows), self.rows):
-            decode(rows[start : start + self.rows], codec, max_new_tokens)
+        body = self.policy.body
+        longest = body.short - max_new_tokens + 1 if body.shares_prefixes else 0
+        for decode, own in (
+            (self._decode_shared, [row for row in rows if len(row.prompt) <= longest]),
+            (self._decode_plain, [row for row in rows if len(row.prompt) > longest]),
+        ):
+            for start in range(0, len(own), self.rows):
+                decode(own[start : start + self.rows], codec, max_new_tokens)
         return [[Response(tuple(row.tokens), row.finished) for row in own] for own in by_request]
 
     def _decode_shared(self, rows: list[_Row], codec: Codec, max_new_tokens: int) -> None:
@@ -83,9 +89,10 @@ class LocalSampler:
         return DecodingAttention(prefixes.past, paths, [len(rows) for rows in by_prompt.values()])
 
     def _decode_plain(self, rows: list[_Row], codec: Codec, max_new_tokens: int) -> None:
-        """For architectures with a cache of their own: `generate` runs the model, and we pick the tokens."""
-        for prompt, own in _by_prompt(rows).items():
-            self._generate(prompt, own, codec, max_new_tokens)
+        """Where the model must keep its own cache: `generate` runs it, and we pick the tokens."""
+        with self.policy.body.unshared():
+            for prompt, own in _by_prompt(rows).items():
+                self._generate(prompt, own, codec, max_new_tokens)
 
     def _generate(self, prompt: Ids, rows: list[_Row], codec: Codec, max_new_tokens: int) -> None:
         policy = self.policy
@@ -122,6 +129,7 @@ def _by_prompt(rows: list[_Row]) -> dict[Ids, list[_Row]]:
 
 def _extend(rows: list[_Row], logits: Tensor, codec: Codec) -> None:
     """Draws each row's next token from the whole softmax, by inverting its cumulative distribution."""
+    logits = where_float64_works(logits)
     temperatures = logits.new_tensor([[row.temperature or 1.0] for row in rows])
     cumulative = (logits / temperatures).softmax(-1).cumsum(-1, dtype=torch.float64)
     points = cumulative.new_tensor([[row.rng.random()] for row in rows]) * cumulative[:, -1:]

@@ -8,13 +8,14 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
+from traceback import format_exception
 from typing import Any
 
 import torch
 
 from sio.backends.sampling import Request, Response
 from sio.model.codec import Codec
-from sio.model.merging import all_weights
+from sio.model.merging import all_weights, check_mergeable
 from sio.model.packed.forest import Ids
 from sio.model.policy import Policy
 from sio.model.source import Source
@@ -96,6 +97,7 @@ class VllmSampler:
     @cached_property
     def engine(self) -> Any:
         """Started on first use, so a choice task in one process never pays for it."""
+        check_mergeable(self.source.config, "Use --sampler local.")
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # weights are handed over in memory
         os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
         from vllm import LLM
@@ -109,19 +111,26 @@ class VllmSampler:
             "enable_sleep_mode": self._sleeps,
             "trust_remote_code": self.source.trust_remote_code,
         }
+        unties = self.policy.head.value is not None
         required = {
             "model": self.source.base,
             "revision": self.source.revision,
             "load_format": "dummy",  # `sync` brings every weight
-            "hf_overrides": _untied,
             "generation_config": "vllm",  # and not the model's own top-k and penalties
             "tensor_parallel_size": 1,
             "distributed_executor_backend": "external_launcher" if processes.count() > 1 else "uni",
-        }
+        } | ({"hf_overrides": _untied} if unties else {})
         try:
             return LLM(**defaults | dict(self.arguments) | required)
         except (TypeError, ValueError) as error:
             raise UserError(f"vLLM did not start: {error}") from None
+        except AssertionError as error:
+            if not (unties and "tie_word_embeddings" in "".join(format_exception(error))):
+                raise
+            raise UserError(
+                "vLLM runs this architecture only with a tied head, and the value head unties it. "
+                "Use --sampler local, or train with --set adapter.value_head=false."
+            ) from None
 
     @contextmanager
     def _awake(self) -> Iterator[None]:

@@ -4,10 +4,13 @@ import re
 
 import torch
 from peft import LoraConfig
+from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 from transformers import PreTrainedModel
+from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
 
+from sio.model.packed.body import decoder_of
 from sio.model.settings import Adapter
 from sio.support.errors import UserError
 
@@ -25,14 +28,13 @@ class NormOffset(nn.Module):
 
 
 def lora_config(model: PreTrainedModel, adapter: Adapter) -> LoraConfig:
-    """Targets every projection inside the language model's attention blocks."""
+    """Targets every projection inside the language model's attention blocks, linear attention included."""
     projections = {
         f"{block_name}.{name}": module
         for block_name, block in _language_modules(model).items()
-        if re.search("Attention|Attn|Mixer", type(block).__name__)
-        # A Mamba mixer multiplies by some of its layers' weights directly, past any adapter.
+        if re.search("Attention|Attn|Mixer", type(block).__name__) or is_delta_net(block)
         for name, module in block.named_children()
-        if isinstance(module, nn.Linear | Conv1D) and not (hasattr(block, "A_log") and "in_proj" not in name)
+        if isinstance(module, nn.Linear | Conv1D) and not _bypassed(block, name)
     }
     if not projections:
         raise UserError(f"Found no attention projections to train in {type(model).__name__}.")
@@ -45,6 +47,20 @@ def lora_config(model: PreTrainedModel, adapter: Adapter) -> LoraConfig:
     )
 
 
+def is_delta_net(block: nn.Module) -> bool:
+    return "DeltaNet" in type(block).__name__
+
+
+def bare_layers(model: PreTrainedModel) -> list[str]:
+    """The layers that hold no adapter."""
+    return [
+        name
+        for name, layer in _language_modules(model).items()
+        if isinstance(layer, GradientCheckpointingLayer)
+        and not any(isinstance(module, LoraLayer) for module in layer.modules())
+    ]
+
+
 def norms(model: PreTrainedModel) -> dict[str, nn.Module]:
     """Chosen by type: names miss most of them (Qwen3 has four a layer, Gemma 3 six)."""
     return {
@@ -55,7 +71,12 @@ def norms(model: PreTrainedModel) -> dict[str, nn.Module]:
     }
 
 
+def _bypassed(block: nn.Module, name: str) -> bool:
+    """A Mamba mixer multiplies by some of its layers' weights directly, past any adapter."""
+    return hasattr(block, "A_log") and not is_delta_net(block) and "in_proj" not in name
+
+
 def _language_modules(model: PreTrainedModel) -> dict[str, nn.Module]:
     """Leaves out a multimodal model's vision tower."""
-    inside = set(model.get_decoder().modules())
+    inside = set(decoder_of(model).modules())
     return {name: module for name, module in model.named_modules() if module in inside}

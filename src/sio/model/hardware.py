@@ -29,6 +29,11 @@ def choose_dtype(name: Dtype, device: torch.device) -> torch.dtype:
     return getattr(torch, name)
 
 
+def where_float64_works(tensor: torch.Tensor) -> torch.Tensor:
+    """Apple's GPUs, among others, have none."""
+    return tensor if tensor.is_cuda else tensor.cpu()
+
+
 def _best_device() -> str:
     return "cuda" if torch.cuda.is_available() else "cpu"
 

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from sio.losses.precision import precise
+from sio.model.hardware import where_float64_works
 from sio.model.packed.operators import frozen_linear
 
 
@@ -114,7 +115,7 @@ def _measure_transform(model: PreTrainedModel) -> tuple[float, float | None]:
     small, huge = 2.0**-20, 2.0**40
 
     def inject(_: nn.Module, __: object, logits: Tensor) -> Tensor:
-        known = torch.full_like(logits, small, dtype=torch.float64)
+        known = torch.full_like(where_float64_works(logits), small, dtype=torch.float64)
         known[..., 1] = huge
         return known
 

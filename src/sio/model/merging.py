@@ -1,47 +1,61 @@
 """The posterior as plain weights: a tensor at a time, as a whole model, or as a PEFT adapter."""
 
+import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import groupby
 from warnings import catch_warnings
 
 import torch
 from peft import PeftModel, get_peft_model
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.core_model_loading import revert_weight_conversion
 
 from sio.model.adapters import lora_config
 from sio.model.packed.operators import has_onednn, product
 from sio.model.policy import Policy
 from sio.model.settings import Adapter
+from sio.support.errors import UserError
 
 _MOST_PACKED_BYTES = 2**32
 
 
-@torch.no_grad()
-def changed_weights(policy: Policy) -> Iterator[tuple[str, Tensor]]:
-    """Each weight that training moves, by its name in the base model, in float32."""
-    for name, lora in policy.loras.items():
-        yield f"{name}.weight", lora.weight + lora.get_delta_weight("default")
-    for name, norm in policy.offsets.items():
-        original = policy.model.get_parameter(f"{name}.parametrizations.weight.original")
-        yield f"{name}.weight", original + norm.offset
-    if (value := policy.head.value) is not None:
-        head = policy.head.unembedding
-        name = next(name for name, module in policy.model.named_modules() if module is head)
-        yield f"{name}.weight", torch.addmm(head.weight.to(value.up), value.up, value.down, alpha=value.scale)
+def check_mergeable(config: PreTrainedConfig, advice: str) -> None:
+    """Other quantised formats are unpacked on loading."""
+    quantisation = getattr(config, "quantization_config", None)
+    method = quantisation and dict(quantisation).get("quant_method", "bitsandbytes")
+    if method in ("bitsandbytes", "gptq", "awq", "hqq", "quark"):
+        raise UserError(f"Adapters cannot be merged into a model quantised with {method}. {advice}")
 
 
 def all_weights(policy: Policy) -> Iterator[tuple[str, Tensor]]:
-    """Every weight of the posterior, with the head as a tensor of its own."""
-    changed = set()
-    for name, weight in changed_weights(policy):
-        changed.add(name)
-        yield name, weight
-    for name, weight in policy.model.named_parameters(remove_duplicate=False):
-        name = name.replace(".base_layer.", ".")
-        if name not in changed and ".lora_" not in name and ".parametrizations." not in name:
+    """Every weight of the posterior, under its name in the base model's files, which transformers changes.
+
+    A layer at a time, since a file may hold in one tensor what transformers holds in several.
+    """
+    for _, layer in groupby(_weights(policy), lambda item: re.sub(r"(\.\d+)\..*", r"\1", item[0])):
+        yield from revert_weight_conversion(policy.model, dict(layer)).items()
+
+
+@torch.no_grad()
+def _weights(policy: Policy) -> Iterator[tuple[str, Tensor]]:
+    """What training moves is in float32. A tied head is left out, unless the value head sets it apart."""
+    model, head, value = policy.model, policy.head.unembedding, policy.head.value
+    head_name = next(name for name, module in model.named_modules() if module is head)
+    tied = head.weight is model.get_input_embeddings().weight
+    for key, weight in model.named_parameters(remove_duplicate=False):
+        name = key.replace(".base_layer.", ".").replace(".parametrizations.weight.original", ".weight")
+        owner = name.removesuffix(".weight")
+        if owner in policy.loras:
+            yield name, weight + policy.loras[owner].get_delta_weight("default")
+        elif owner in policy.offsets:
+            yield name, weight + policy.offsets[owner].offset
+        elif owner == head_name and value is not None:
+            yield name, torch.addmm(weight.to(value.up), value.up, value.down, alpha=value.scale)
+        elif not (".lora_" in name or ".parametrizations." in name or (owner == head_name and tied)):
             yield name, weight.detach()
 
 

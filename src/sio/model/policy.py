@@ -15,12 +15,13 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 from transformers import PreTrainedModel
 
-from sio.model.adapters import NormOffset, lora_config, norms
+from sio.model.adapters import NormOffset, bare_layers, is_delta_net, lora_config, norms
 from sio.model.head import Head, ValueHead
 from sio.model.packed.body import Body, relative_error
 from sio.model.packed.operators import speed_up_products
 from sio.model.settings import Adapter
 from sio.support.errors import UserError
+from sio.support.progress import log
 
 
 class Policy:
@@ -53,6 +54,11 @@ class Policy:
     @torch.no_grad()
     def load(self, tensors: Mapping[str, Tensor]) -> None:
         own = self.trainable()
+        # Earlier runs did not adapt these blocks. Their adapters stay as they start, and change nothing.
+        blocks = tuple(f"{name}." for name, block in self.model.named_modules() if is_delta_net(block))
+        added = {name for name in own if name.startswith(blocks) and name.endswith((".down", ".up"))}
+        if added.isdisjoint(tensors):
+            own = {name: tensor for name, tensor in own.items() if name not in added}
         if {name: t.shape for name, t in own.items()} != {name: t.shape for name, t in tensors.items()}:
             raise UserError("The checkpoint does not fit the base model. Has the base model been replaced?")
         for name, tensor in own.items():
@@ -80,6 +86,10 @@ class Policy:
         trained_norms = norms(self.model) if adapter.norms else {}
         self.peft = get_peft_model(self.model, lora_config(self.model, adapter)).eval()
         self.loras = {name: m for name, m in self.model.named_modules() if isinstance(m, LoraLayer)}
+        if bare := bare_layers(self.model):
+            log.warning(
+                "No adapter fits %d of the layers, such as %s: they have no attention.", len(bare), bare[0]
+            )
         for name, norm in trained_norms.items():
             self.offsets[name] = NormOffset(norm.get_parameter("weight"))
             parametrize.register_parametrization(norm, "weight", self.offsets[name])

@@ -178,3 +178,24 @@ def test_fused_attention_on_a_cpu_matches_the_blocks_that_a_gpu_runs(dtype, tole
     got, expected = ([output, *torch.autograd.grad(output, inputs, slope)] for output in (fused, plain))
     for one, other in zip(got, expected, strict=True):
         assert (one - other).norm() < tolerance * other.norm()
+
+
+@pytest.mark.parametrize("budget", [10_000, 20])
+def test_a_longrope_sequence_is_not_moved_by_a_longer_neighbour(budget):
+    policy, rng = tiny.policy("phi3"), random.Random(0)
+    oracle, shared = Oracle("phi3", policy), tiny.ids(rng, 7)
+    tiny.one_token_later(oracle.model)
+    prompts = [shared + tiny.ids(rng, tiny.SHORT_CONTEXT - 7 + n) for n in (9, -20, -2, -1, 0, 1)]
+    labels = [tiny.ids(rng, n) for n in (3, 1, 2)]
+    for own in (prompts, prompts[:1]):
+        expected = oracle.label_log_probs(own, labels)
+        got = label_log_probs(policy, own, labels, budget)
+        torch.testing.assert_close(got.double(), expected.detach(), atol=2e-4, rtol=0)
+        for batch in teacher_force(policy.body, [Group(own, labels)], budget):
+            tokens = torch.tensor([token for response in batch.responses for token in response])
+            policy.head.posterior(batch.hidden).log_softmax(-1)[
+                :, range(len(tokens)), tokens
+            ].sum().backward()
+        expected.sum().backward()
+        for name, tensor in policy.trainable().items():
+            torch.testing.assert_close(tensor.grad.double(), oracle.trained[name].grad, atol=2e-3, rtol=1e-3)

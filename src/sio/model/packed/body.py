@@ -1,5 +1,6 @@
 """A causal model up to its last hidden states, run on packed rows where the architecture allows."""
 
+import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -8,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from sio.losses.precision import precise
@@ -20,12 +21,20 @@ Pair = tuple[Ids, Ids]
 """A prompt and a response."""
 
 
+def decoder_of(model: PreTrainedModel) -> PreTrainedModel:
+    """The language model less its head. Asked for that, Llama 4 gives the whole."""
+    decoder = model.get_decoder()
+    return getattr(decoder, "model", decoder) if hasattr(decoder, "lm_head") else decoder
+
+
 class Body:
     def __init__(self, model: PreTrainedModel) -> None:
-        self.decoder = model.get_decoder()
+        self.decoder = decoder_of(model)
         self.device: torch.device = model.device
         self._own_attention = self.decoder.config._attn_implementation
         self.shares_prefixes = False
+        self.short = _short_context(self.decoder.config)
+        """One longer sequence in a row changes the rotary frequencies of all, so the two kinds run apart."""
         self._held: Prefixes | None = None
 
     def plain(self, tokens: Ids) -> Tensor:
@@ -47,6 +56,17 @@ class Body:
         if not self.shares_prefixes:
             states = torch.cat([self.plain(prompt + reply[:-1])[-len(reply) :] for prompt, reply in pairs])
             return states, torch.arange(len(states), device=self.device)
+        long = [len(prompt) + len(reply) - 1 > self.short for prompt, reply in pairs]
+        if all(long) or not any(long):
+            return self._shared_states(pairs, None if long[0] else prefixes)
+        (states, rows), (more, later) = (
+            self.states([pair for pair, own in zip(pairs, long, strict=True) if own == kind], prefixes)
+            for kind in (False, True)
+        )
+        places = np.repeat(long, [len(reply) for _, reply in pairs]).argsort(kind="stable").argsort()
+        return torch.cat([states, more]), torch.cat([rows, later + len(states)])[places]
+
+    def _shared_states(self, pairs: Sequence[Pair], prefixes: "Prefixes | None") -> tuple[Tensor, Tensor]:
         if prefixes is None:
             branches = [Branch((), prompt + reply[:-1]) for prompt, reply in pairs]
             attention = ForestAttention(Forest(branches))
@@ -109,6 +129,16 @@ class Body:
         self.shares_prefixes = False
         self.decoder.config._attn_implementation = self._own_attention
 
+    @contextmanager
+    def unshared(self) -> Iterator[None]:
+        """The same, only for what runs inside, where no gradient is taken."""
+        before = self.shares_prefixes, self.decoder.config._attn_implementation
+        self.use_own_attention()
+        try:
+            yield
+        finally:
+            self.shares_prefixes, self.decoder.config._attn_implementation = before
+
     @torch.no_grad()
     def try_sharing_prefixes(self, tolerance: float) -> None:
         """Switches to forest attention if it reproduces the model's own on a probe."""
@@ -139,6 +169,7 @@ class Body:
             bool(probe.past)
             and kinds <= {"full_attention", "sliding_attention"}
             and windowed == any(probe.windows)
+            and not getattr(config, "attn_temperature_tuning", False)  # Llama 4 counts along the row
         )
 
 
@@ -149,7 +180,8 @@ class Prefixes:
     """
 
     def __init__(self, body: Body, prompts: Iterable[Ids]) -> None:
-        self.forest = Forest(Branch((), prompt[:-1]) for prompt in prompts)
+        # Only short sequences go on from these. A long prompt leaves one token, lest the row be empty.
+        self.forest = Forest(Branch((), p[:-1] if len(p) <= body.short else p[:1]) for p in prompts)
         attention = ForestAttention(self.forest, keep=True)
         body.packed(self.forest.tokens, self.forest.positions, attention)
         # Checkpointed layers call the attention again on the way back, and must not keep anything then.
@@ -171,6 +203,15 @@ class Prefixes:
         gradients = {layer: past.grad for layer, past in self.past.items() if past.grad is not None}
         outputs = [self._computed[layer] for layer in gradients]
         torch.autograd.backward(outputs, [grad.to(outputs[0].dtype) for grad in gradients.values()])
+
+
+def _short_context(config: PreTrainedConfig) -> float:
+    """LongRoPE's original context length. The settings may be by type of layer."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    scaled = [
+        own for own in (rope, *rope.values()) if isinstance(own, dict) and own.get("rope_type") == "longrope"
+    ]
+    return min((own["original_max_position_embeddings"] for own in scaled), default=math.inf)
 
 
 def relative_error(got: Tensor, expected: Tensor) -> float:
