@@ -1,25 +1,24 @@
 """Between a task's text and one model's tokens."""
 
-import re
+import json
 from collections.abc import Sequence
-from datetime import date
-from functools import cache
+from dataclasses import replace
+from functools import cache, cached_property
 from typing import NamedTuple
 
-from jinja2 import TemplateError
-
+from sio.answers.calls import NO_TOOL, canonical_calls, canonical_json
 from sio.data.dataset import TaskData
 from sio.data.odd import OddRow
+from sio.model.literals import Literals, Text
 from sio.model.packed.forest import Ids
 from sio.model.source import Source
-from sio.prompts.question import Message, Question
-from sio.prompts.variant import INPUT_CUE, SEPARATOR, Prompt, Variant, fold_system
-from sio.support.errors import UserError
+from sio.model.template import Template
+from sio.prompts.question import Question
+from sio.prompts.variant import INPUT_CUE, SEPARATOR, Prompt, Variant
+from sio.support.progress import log
 from sio.support.seeds import digest
 
-# Some chat templates write today's date into the prompt. They get a fixed one.
-_TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
-_DATE = date(2024, 7, 26)
+_HOW_TO_CALL = 'To call one, answer with <tool_call>{"name": ..., "arguments": ...}</tool_call>.'
 
 
 class Problem(NamedTuple):
@@ -46,29 +45,28 @@ class Problem(NamedTuple):
 class Codec:
     def __init__(self, source: Source, data: TaskData) -> None:
         self.tokenizer, self.context, self.data = source.tokenizer, source.context, data
-        self.chat = data.task.chat and self.tokenizer.chat_template is not None
-        template = self.tokenizer.get_chat_template() if self.chat else ""
-        self._template = _TODAY.sub(lambda call: repr(_DATE.strftime(call[2])), template)
-        self.stop_ids = source.stop_ids()
+        self.template = Template(source, data.task)
+        self.chat, self.stop_ids = self.template.chat, self.template.stop_ids
         self.stop_text = None if self.chat else SEPARATOR
+        self._literals = Literals(self.tokenizer, self.stop_ids)
         self._plain_text = cache(lambda token: self.tokenizer.decode([token]))
-        self._probe = self.render(Variant.of(data.task.frame, (), Question("Q")))
-        self._lead, self._end = self._around_a_turn() if self.chat else (" ", ())
-        self.stop_ids.update(self._end)
+        self._probe = self._escaped_prompt(Variant.of(data.task.frame, (), Question("Q")))
         self.labels = self._distinct(data.task.labels or (), "Two labels")
 
     def problem(self, question: Question, count: int, max_new_tokens: int, *draw: object) -> Problem:
         """`count` renderings that differ as the model sees them, each leaving room to respond."""
         labels = self.labels_for(question)
         room = max(map(len, labels)) if self.data.task.kind == "choice" else max_new_tokens
+        texts: dict[Ids, str] = {}
 
         def tokens(variant: Variant) -> Ids:
-            ids = self.encode(self.render(variant))
+            ids = self.encode(text := self.render(variant))
+            texts.setdefault(ids, text)
             self.check_fits(question, len(ids), room)
             return ids
 
         found = self.data.variants(question, count, draw, tokens)
-        prompts = [Prompt(variant, self.render(variant), ids) for ids, variant in found.items()]
+        prompts = [Prompt(variant, texts[ids], ids) for ids, variant in found.items()]
         return Problem(self, question, prompts, digest(*draw), labels)
 
     def labels_for(self, question: Question) -> list[Ids]:
@@ -85,20 +83,22 @@ class Codec:
             )
 
     def render(self, variant: Variant) -> str:
-        return self._apply_template(variant.messages(), open_turn=True) if self.chat else variant.text()
+        """Give `encode` this very object: a copy no longer knows the user's text from the template's."""
+        return Text.of(self._escaped_prompt(variant))
 
     def encode(self, text: str) -> Ids:
         # A chat template writes its own BOS.
-        return tuple(self.tokenizer(text, add_special_tokens=not self.chat, verbose=False)["input_ids"])
+        return self._literals.encode(text, add_special_tokens=not self.chat)
 
     def response(self, text: str) -> Ids:
         """A whole response with its terminator, tokenised as it would be after a prompt."""
-        text = self._lead + (text if self.chat else text + SEPARATOR + INPUT_CUE)
-        prompt, whole = self.encode(self._probe), self.encode(self._probe + text)
+        text = self._calling(text) or self.template.turn(self._escape(text, response=True))
+        text += "" if self.chat else SEPARATOR + INPUT_CUE
+        prompt, whole = (self.encode(Text.of(self._probe + own)) for own in ("", text))
         ids = whole[len(prompt) :]
         if whole[: len(prompt)] != prompt:
-            ids = tuple(self.tokenizer(text, add_special_tokens=False)["input_ids"])
-        ids += self._end
+            ids = self._literals.encode(Text.of(text), add_special_tokens=False)
+        ids += self.template.end
         return next((ids[:n] for n in range(1, len(ids)) if self.finished(ids[:n])), ids)
 
     def finished(self, ids: Ids | list[int]) -> bool:
@@ -109,7 +109,7 @@ class Codec:
 
     def decode(self, ids: Ids) -> str:
         text: str = self.tokenizer.decode([token for token in ids if token not in self.stop_ids])
-        return (text.split(self.stop_text)[0] if self.stop_text else text).strip()
+        return self.template.readable(text.split(self.stop_text)[0] if self.stop_text else text).strip()
 
     def _distinct(self, labels: Sequence[str], subject: str) -> list[Ids]:
         responses = [self.response(label) for label in labels]
@@ -117,36 +117,66 @@ class Codec:
             raise OddRow(f"{subject} have the same tokens in this model's vocabulary. Rename one.")
         return responses
 
-    def _apply_template(self, messages: list[Message], open_turn: bool) -> str:
-        def apply(turns: list[Message]) -> str:
-            return self.tokenizer.apply_chat_template(
-                turns,
-                tokenize=False,
-                add_generation_prompt=open_turn,
-                enable_thinking=self.data.task.thinking,
-                chat_template=self._template,
+    def _escaped_prompt(self, variant: Variant) -> str:
+        tools = variant.tools()
+        if tools and self._lists_tools:
+            variant, tools = self._with_listing(variant), []
+        if self.data.task.answer == "tool":
+            variant = variant.each(lambda shown: replace(shown, response=self._shown_call(shown.response)))
+        # These keep their tags even inside another turn, as in a block of demonstrations.
+        responses = {_HOW_TO_CALL, *(shown.response for shown in variant.demonstrations)}
+        kept = [(a, b) for text in responses if (a := self._escape(text)) != (b := self._escape(text, True))]
+
+        def escape(text: str, response: bool = False) -> str:
+            text = self._escape(text, response)
+            for plain, tagged in kept:
+                text = text.replace(plain, tagged)
+            return text
+
+        if not self.chat:
+            return escape(variant.text())
+        turns = [m | {"content": escape(m["content"], m["role"] == "assistant")} for m in variant.messages()]
+        return self.template.apply(turns, self._literals.escape(tools)) + self.template.prompt_lead
+
+    def _escape(self, text: str, response: bool = False) -> str:
+        return self._literals.escape(text, response and self.data.task.kind == "generation")
+
+    @cached_property
+    def _lists_tools(self) -> bool:
+        if not self.template.takes_tools:
+            log.warning("No chat template takes the tools, so they are listed as JSON in the system text.")
+        elif self.data.task.answer == "tool" and not self.template.writes_calls:
+            log.warning(
+                "The `tool` rule may not read this model's own form of a tool call. If it does not, pass "
+                "--raw, or a rule of your own as --answer."
             )
+        return not self.template.takes_tools
 
-        try:
-            text = apply(messages)
-            if messages[0]["content"] in text:
-                return text
-        except TemplateError:
-            pass  # some templates refuse a system turn, and others drop it
-        try:
-            return apply(fold_system(messages))
-        except TemplateError as error:
-            raise UserError(f"The model's chat template refused the prompt ({error}). Try --raw.") from None
+    def _with_listing(self, variant: Variant) -> Variant:
+        lines = ["You have these tools:", *map(_json, variant.tools())]
+        lines += [_HOW_TO_CALL] if self.data.task.answer == "tool" else []
+        system = SEPARATOR.join(filter(None, [variant.frame.system, "\n".join(lines)]))
+        return replace(variant, frame=variant.frame._replace(system=system))
 
-    def _around_a_turn(self) -> tuple[str, Ids]:
-        """The white space that the template puts before a response, and the token that it ends one with."""
-        marker = "SIO-RESPONSE"
-        turns = [
-            *Variant.of(self.data.task.frame, (), Question("Q")).messages(),
-            Message(role="assistant", content=marker),
-        ]
-        before, _, after = self._apply_template(turns, open_turn=False).rpartition(marker)
-        lead = before.removeprefix(self._probe)
-        special = self.stop_ids | set(self.tokenizer.added_tokens_decoder)
-        closing = [t for t in self.encode(after) if t in special and self._plain_text(t).strip()]
-        return lead if lead.isspace() else "", tuple((closing or sorted(self.stop_ids))[:1])
+    def _calling(self, text: str) -> str | None:
+        """Calls that are given as bare JSON, as a turn in the form that the prompt asks for."""
+        is_json = self.data.task.answer == "tool" and canonical_json(text) is not None
+        if not is_json or (found := canonical_calls(text)) in (None, NO_TOOL):
+            return None
+        calls = json.loads(found if found.startswith("[") else f"[{found}]")
+        calls = self._literals.escape([{"name": c["name"], "arguments": c["arguments"]} for c in calls])
+        if self.template.takes_tools:
+            return self.template.calling(calls) if self.template.writes_calls else None
+        return self.template.lead + "\n".join(f"<tool_call>{_json(call)}</tool_call>" for call in calls)
+
+    def _shown_call(self, text: str) -> str:
+        """A demonstration's call in that form, if it can stand as the content of a turn."""
+        turn, lead = self._calling(text), self.template.lead
+        if turn is None or not turn.startswith(lead):
+            return text
+        end = self.tokenizer.decode(self.template.end)
+        return Text.of(turn.removeprefix(lead).partition(end)[0] if end else turn.removeprefix(lead))
+
+
+def _json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)
