@@ -1,17 +1,22 @@
 import json
+import os
+import shutil
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import pytest
 import torch
 from peft import PeftModel
-from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM, GenerationConfig
 
 import sio
 from sio.folders.run import Run
 from sio.model.merging import all_weights
+from sio.model.policy import Policy
 from sio.model.settings import Adapter
+from sio.model.source import Source
 
 import tiny
 from conftest import QUICK
@@ -30,7 +35,7 @@ def trained_logits(family, run):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning:peft")
-@pytest.mark.parametrize("family", [*tiny.MAIN_FAMILIES, "cohere", "bloom"])
+@pytest.mark.parametrize("family", [*tiny.MAIN_FAMILIES, "cohere", "bloom", "llama4", "qwen3_5"])
 def test_both_exports_are_the_trained_policy(family, reviews, tmp_path):
     base = tiny.save(tmp_path / "base", family)
     settings = QUICK | {"rollout.iterations": 2, "validation.questions": 2, "optimizer.learning_rate": 0.02}
@@ -78,15 +83,73 @@ def test_the_attention_only_recipe_exports_nothing_but_attention_lora(base, revi
     assert saved and all("self_attn" in name and "lora_" in name for name in saved)
 
 
-@pytest.mark.parametrize("family", tiny.MAIN_FAMILIES)
-def test_the_weights_that_an_engine_is_handed_are_the_posterior(family):
-    policy = tiny.policy(family)
+@pytest.mark.parametrize("value_head", [True, False])
+@pytest.mark.parametrize("family", [*tiny.MAIN_FAMILIES, "llama4", "qwen3_next"])
+def test_an_engine_is_handed_the_posterior_under_the_names_in_the_base_files(family, value_head, tmp_path):
+    file = tiny.save(tmp_path, family) / "model.safetensors"
+    # As Gemma 3 was published. Transformers drops the inner name on loading.
+    stored = {k.replace("vision_tower.", "vision_tower.vision_model."): v for k, v in load_file(file).items()}
+    save_file(stored, file)
+    adapter = tiny.ADAPTER.replace(value_head=value_head)
+    policy = Policy(Source(tmp_path).base_model(torch.device("cpu"), torch.float32), adapter)
+    tiny.nudge(policy, 0.1, seed=1)
+    handed = {name: tensor.clone() for name, tensor in all_weights(policy)}
+    assert {name for name in handed if name in stored or not (value_head and "lm_head" in name)} == set(
+        stored
+    )
+
+    save_file({name: tensor.contiguous() for name, tensor in handed.items()}, tmp_path / "handed")
     config = tiny.CONFIGS[family]()
-    config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
-    engine = AutoModelForCausalLM.from_config(config).eval()
-    engine.load_state_dict(dict(all_weights(policy)))
+    if value_head:
+        config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
+    (tmp_path / "handed").replace(file)
+    engine = AutoModelForCausalLM.from_pretrained(tmp_path, config=config)
     expected = Oracle(family, policy).logits("posterior", PROMPT, RESPONSE)
     torch.testing.assert_close(logits(engine), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("adapter", [False, True])
+def test_an_export_stops_where_training_did_and_leaves_the_users_files_alone(run, adapter, tmp_path):
+    (tmp_path / ".partial").mkdir()
+    (tmp_path / ".partial" / "notes").write_text("mine")
+    before = os.umask(0o027)
+    try:
+        sio.export(run, out=tmp_path, adapter=adapter)
+    finally:
+        os.umask(before)
+    end = tiny.tokenizer().convert_tokens_to_ids("<end>")
+    assert GenerationConfig.from_pretrained(tmp_path).eos_token_id == [1, *range(330, 352), end]
+    assert [path.name for path in tmp_path.glob(".*/*")] == ["notes"] and len(list(tmp_path.glob(".*"))) == 1
+    if os.name == "posix":
+        assert {path.stat().st_mode & 0o777 for path in tmp_path.iterdir() if path.is_file()} == {0o640}
+
+
+def test_a_failed_export_leaves_nothing(run, tmp_path, monkeypatch):
+    monkeypatch.setattr(shutil, "copymode", Mock(side_effect=OSError(28, "No space left on device")))
+    with pytest.raises(sio.UserError, match="No space left"):
+        sio.export(run, out=tmp_path)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_quantised_base_is_refused_before_any_weight_is_read(run, base, tmp_path):
+    quantised = shutil.copytree(base, tmp_path / "base", ignore=shutil.ignore_patterns("*.safetensors"))
+    config = json.loads((base / "config.json").read_text())
+    config["quantization_config"] = {"quant_method": "bitsandbytes", "load_in_4bit": True}
+    (quantised / "config.json").write_text(json.dumps(config))
+    with pytest.raises(sio.UserError, match=r"quantised with bitsandbytes.*--adapter.*--base"):
+        sio.export(run, out=tmp_path / "out", base=quantised)
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("value_head", [False, True])
+def test_an_export_says_what_serving_it_takes(reviews, value_head, tmp_path):
+    base = tiny.save(tmp_path / "base", "gemma2", tiny.CHANNELS)
+    settings = QUICK | {"rollout.iterations": 1, "validation.questions": 2, "adapter.value_head": value_head}
+    run = sio.train(base, recipe="sio", data=reviews, shots=3, settings=settings, out=tmp_path / "run").folder
+    warnings = " ".join(sio.export(run, out=tmp_path / "out").warnings)
+    tied = json.loads((tmp_path / "out" / "config.json").read_text())["tie_word_embeddings"]
+    assert ("vLLM may refuse" in warnings) == value_head != tied
+    assert "trained after '<channel>final<message>'" in warnings
 
 
 def test_an_update_that_bfloat16_erases_is_reported(base, reviews, tmp_path):

@@ -4,23 +4,26 @@ import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Literal
 from warnings import catch_warnings
 
 import torch
 from peft import PeftModel
 from torch import Tensor
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, GenerationConfig
 
 from sio.folders import claim_folder
 from sio.folders.run import Run
-from sio.model.merging import as_peft, merged
+from sio.model.merging import as_peft, check_mergeable, merged
 from sio.model.source import Source
+from sio.model.template import Template
 from sio.reports.card import probe_text, write_card
 from sio.support.errors import UserError
 from sio.support.files import writing
 
 _CPU = torch.device("cpu")
+_TIED_IN_VLLM = ("cohere", "cohere2", "gemma2")
 
 
 @dataclass(frozen=True)
@@ -48,35 +51,41 @@ def export(
     stored, folder = Run(run), Path(out)
     summary = stored.summary()
     source = stored.source(trust_remote_code, base)
+    if not adapter:
+        check_mergeable(source.config, "Export with --adapter, or name the unquantised model with --base.")
+    templates = [Template(source, task) for task in stored.recipe.tasks]
     claim_folder(folder)
     probe = tuple(source.tokenizer(probe_text(stored))["input_ids"][: min(256, source.context or 256)])
     policy = source.policy(_CPU, torch.float32)
     policy.body.use_own_attention()
+    generation = policy.model.generation_config
+    _add_stop_ids(generation, {token for template in templates for token in template.stop_ids})
     with policy.reference():
         untrained = policy.head.prior(policy.body.plain(probe))
     with torch.no_grad():
         trained = policy.head.posterior(policy.body.plain(probe))
 
-    staging = folder / ".partial"  # so that a failed export is never mistaken for a model
-    try:
-        with writing(folder):
-            if adapter:
-                peft = as_peft(policy, stored.recipe.adapter, source.base_model(_CPU, torch.float32))
-                peft.save_pretrained(staging, save_embedding_layers=False)
-                del peft
-            else:
-                merged(policy).to(getattr(torch, dtype)).save_pretrained(staging)
-            del policy
-            source.tokenizer.save_pretrained(staging)
-            for file in source.processor_files():
-                shutil.copyfile(file, staging / file.name)
-            exported = _reloaded_logits(staging, source, adapter, probe, trust_remote_code)
-            gap, update = (float((logits - trained).abs().max()) for logits in (exported, untrained))
-            write_card(staging, stored, adapter, gap, source.tokenizer.chat_template is not None)
-            for file in staging.iterdir():
-                file.rename(folder / file.name)
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)
+    # Staged, so that a failed export is never mistaken for a model.
+    with writing(folder), TemporaryDirectory(prefix=".partial-", dir=folder) as name:
+        staging = Path(name)
+        if adapter:
+            peft = as_peft(policy, stored.recipe.adapter, source.base_model(_CPU, torch.float32))
+            peft.save_pretrained(staging, save_embedding_layers=False)
+            generation.to_json_file(staging / "generation_config.json")
+            del peft
+        else:
+            merged(policy).to(getattr(torch, dtype)).save_pretrained(staging)
+        del policy
+        source.tokenizer.save_pretrained(staging)
+        for file in source.processor_files():
+            shutil.copyfile(file, staging / file.name)
+        exported = _reloaded_logits(staging, source, adapter, probe, trust_remote_code)
+        gap, update = (float((logits - trained).abs().max()) for logits in (exported, untrained))
+        write_card(staging, stored, adapter, gap, source.tokenizer.chat_template is not None)
+        for file in staging.glob("*.safetensors"):  # written for their owner alone, whatever the umask
+            shutil.copymode(staging / "README.md", file)
+        for file in list(staging.iterdir()):
+            file.rename(folder / file.name)
 
     warnings = list(summary.warnings)
     if summary.completed < summary.iterations:
@@ -89,7 +98,21 @@ def export(
             f"The export is off by {gap:.2g} where training moved the logits by {update:.2g}, "
             f"so much of the update is lost to rounding.{advice}"
         )
+    if stored.recipe.adapter.value_head and source.config.model_type in _TIED_IN_VLLM:
+        warnings.append(
+            "vLLM may refuse this export: it expects a tied head in this architecture, and the value head "
+            "unties it. To serve with vLLM, train with --set adapter.value_head=false."
+        )
+    for lead in sorted({template.prompt_lead for template in templates} - {""}):
+        warnings.append(f"Labels were trained after {lead!r}. Add that to the chat template's prompt.")
     return Export(folder, gap, update, warnings)
+
+
+def _add_stop_ids(generation: GenerationConfig, trained: set[int]) -> None:
+    """A template may end a turn with a token that the base model does not declare."""
+    declared = generation.eos_token_id
+    ids = [] if declared is None else declared if isinstance(declared, list) else [declared]
+    generation.eos_token_id = [*ids, *sorted(trained.difference(ids))]
 
 
 @torch.no_grad()
