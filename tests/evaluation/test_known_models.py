@@ -223,3 +223,15 @@ def test_always_picking_the_first_option_is_collapse(tmp_path, noise):
     first = audit(lambda body: asked(body).split("\n- ")[1], **options)
     right = audit(lambda body: f"{'xyz'[number(body) % 3]} {number(body)}", **options)
     assert [any(w.startswith("Collapse") for w in own.warnings) for own in (first, right)] == [True, False]
+
+
+def test_passages_move_beside_options_that_stay(tmp_path):
+    rows = [
+        {"question": f"{n}?", "facts": [f"It is {c}." for c in "pqr"], "choices": ["p", "q"], "answer": "A"}
+        for n in range(4)
+    ]
+    options = {"test_data": write_rows(tmp_path / "a.jsonl", rows), "reorder": "facts", "choices": "choices"}
+    evaluation = audit(
+        lambda body: "pq"[asked(body).index("is p") > 9] * asked(body).endswith("?\n- p\n- q"), **options
+    )
+    assert values(evaluation, "accuracy", "flip_rate", "unparsable_share") == pytest.approx([1 / 3, 1, 0])

@@ -72,3 +72,13 @@ def test_tensors_that_were_read_do_not_keep_their_file_mapped(run, tmp_path):
     assert all(
         tensor.equal(tensors[name]) for name, tensor in read_tensors(run / "state.safetensors").items()
     )
+
+
+def test_a_record_of_another_prompt_is_not_resumed_from(base, reviews, tmp_path):
+    whole = sio.evaluate(base, data=reviews, limit=2, out=tmp_path)
+    records = tmp_path / "records.jsonl"
+    records.write_text(records.read_text().replace("Label the text", "Sort the text", 1))
+    resumed = sio.evaluate(base, data=reviews, limit=2, out=tmp_path).records
+    assert [[v.prompt for v in own.variants] for own in resumed] == [
+        [v.prompt for v in own.variants] for own in whole.records
+    ]

@@ -4,6 +4,7 @@ import pytest
 
 from sio import Task
 from sio.backends.sampling import Response
+from sio.data.dataset import load_task
 from sio.model.codec import Codec
 from sio.model.source import Source
 from sio.training.resolve import resolve
@@ -53,6 +54,11 @@ def test_rewards_discards_and_replay(setup):
     assert {item.codec.decode(ids) for ids in later.responses} == {item.question.solution, *script.texts[:2]}
     assert all(item.codec.finished(ids) for ids in later.responses)
     assert later.scored.int().argmax(0).tolist() == [0, 1, 0]
+
+
+def test_a_gold_response_without_a_thought_is_not_replayed_to_a_model_that_should_think(base, sums):
+    codec = Codec(Source(base), load_task(Task(data=sums, shots=2, thinking=True)))
+    assert Replay(3, {}).responses(codec, codec.data.train[0], 99) == []
 
 
 def test_a_group_with_nothing_left_is_dropped(setup):

@@ -171,6 +171,11 @@ def _records(
     records = {
         own.key: own for own in processes.gather(folder.records() if folder and processes.is_main() else [])
     }
+    # A correction to a prompt since the folder was begun must not leave the two kinds mixed.
+    prompts = {case.question.key: [prompt.text for prompt in case.prompts] for case in cases}
+    records = {
+        key: own for key, own in records.items() if [v.prompt for v in own.variants] == prompts.get(key)
+    }
     if folder and records:
         log.info("%s already holds %d of the %d questions.", folder.path, len(records), len(cases))
     for batch in examiner.measure(cases, "Measuring", texts, set(records)):

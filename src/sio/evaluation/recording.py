@@ -74,7 +74,7 @@ def recorded(case: Case, seen: Sequence[VariantRecord]) -> Record:
     """`seen` is the variants, and then any repeats of the first."""
     question, variants = case.question, list(seen[: len(case.prompts)])
     shares = [list(variant.probabilities.values()) for variant in variants if variant.probabilities]
-    in_options = question.target in question.options
+    in_options = question.target in question.options and not question.items
     return Record(
         question=question.text,
         target=question.target,
@@ -117,9 +117,9 @@ def _picked(shown: Shown, seen: VariantRecord) -> int | None:
     if seen.said is not None:
         said = seen.said[seen.answers.index(answer)]
         return question.positions.index(said) if said in question.positions else None
-    if question.options or question.tools:
+    if question.tools or not question.items:
         name = (called_tool(answer) or answer) if question.tools else answer
-        found = [index for index, own in enumerate(question.options or question.items) if own == name]
+        found = [index for index, own in enumerate(question.items or question.options) if own == name]
     elif answer == question.target and question.right_item is not None:
         found = [question.right_item]
     else:

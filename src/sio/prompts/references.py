@@ -20,7 +20,7 @@ _FILLS = {"all", "of", "the", "are", "is", "correct", "incorrect", "true", "fals
 def movable(question: Question) -> list[list[int]]:
     """Groups of positions whose items may trade places."""
     texts = question.items or question.options
-    if len(texts) < 3 or not (question.options or question.positions):
+    if len(texts) < 3 or (question.items and not question.positions):
         return [list(range(len(texts)))]
     names = [name.casefold() for name in question.positions] or ascii_lowercase[: len(texts)]
     walls, named = [], set[int]()

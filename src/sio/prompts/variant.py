@@ -46,7 +46,8 @@ class Shown:
     @property
     def text(self) -> str:
         options = self.source.options
-        return self.stem + listing([options[index] for index in self.item_order] if options else ())
+        moved = options and not self.source.items  # beside items, options stay as they are
+        return self.stem + listing([options[index] for index in self.item_order] if moved else options)
 
     def arranged(self, order: Sequence[int]) -> Self:
         """With its items in this order, and a response that still names the same one."""
@@ -54,7 +55,11 @@ class Shown:
         if source.target in source.positions:
             lead = shown.response.removesuffix(source.target)
             shown = replace(shown, response=lead + shown.spoken(source.target))
-        return replace(shown, stem=source.arrange(order)) if source.arrange else shown
+        return (
+            replace(shown, stem=source.arrange(order).removesuffix(listing(source.options)))
+            if source.arrange
+            else shown
+        )
 
     def spoken(self, answer: str) -> str:
         """What the model must say here to mean `answer`. An item's name is the position it was given in."""

@@ -86,12 +86,16 @@ class MicroBatchObjective:
         variants = len(self.hidden)
         rows = wanted.flatten().nonzero().squeeze(1)
         log_probs = torch.zeros(wanted.numel(), dtype=torch.float64)
-        log_probs[rows.cpu()] = self.head.log_probs(
-            self.hidden.flatten(0, 1),
-            rows,
-            self.ids.repeat(variants)[rows],
-            None if temperatures is None else temperatures.repeat(variants),
-        ).to("cpu", torch.float64)
+        log_probs[rows.cpu()] = (
+            self.head.log_probs(
+                self.hidden.flatten(0, 1),
+                rows,
+                self.ids.repeat(variants)[rows],
+                None if temperatures is None else temperatures.repeat(variants),
+            )
+            .cpu()
+            .double()
+        )
         sums = sum_by_response(log_probs.view(variants, -1), self.batch.responses)
         return sums.split([span.stop - span.start for _, span in self.parts], -1)
 

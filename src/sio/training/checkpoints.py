@@ -119,7 +119,7 @@ class RunWriter(Run):
             kind, _, name = key.partition("/")
             by_name.setdefault(name, {})[kind] = tensor
         policy.load({name: kinds.pop("weights") for name, kinds in by_name.items()})
-        moments = {index: by_name[name] for index, name in enumerate(policy.trainable()) if by_name[name]}
+        moments = {index: by_name[name] for index, name in enumerate(policy.trainable()) if by_name.get(name)}
         optimizer.load_state_dict(optimizer.state_dict() | {"state": moments})
         return state
 

@@ -34,8 +34,10 @@ class Replay:
     def responses(self, codec: Codec, question: Question, max_tokens: int) -> list[Ids]:
         """The gold solution, then earlier rollouts. Each ends in a stop token."""
         known = self.correct.get(question.key, [])
-        if question.solution is not None:
-            known = [codec.response(question.solution), *known]
+        solution, rule = question.solution, codec.data.rule_for(question)
+        # Where the task asks for a thought, a solution without one would teach the model to skip it.
+        if solution is not None and rule.grade(solution, question.target, codec.data.task.thinking).correct:
+            known = [codec.response(solution), *known]
         return [ids for ids in dict.fromkeys(known) if len(ids) <= max_tokens][: self.size]
 
 
@@ -162,7 +164,7 @@ class Roller:
         )
         for turn, ids in enumerate(known):
             graded = grade(codec.data, prompts[0].variant.question, codec.decode(ids), finished=True)
-            if graded.correct:  # a gold solution is not, where the task asks for a thought before it
+            if graded.correct:
                 # The first variant rotates with the question, so a lone gold does not always go to one.
                 members.append((ids, self._reward(graded), (place + turn) % len(prompts), 1.0))
         if not members:

@@ -111,6 +111,8 @@ def _checked(task: Task) -> Task:
         raise UserError(
             "A choice task scores its labels at once, with no room to think. Use --kind generation."
         )
+    if "options" in task.noise and task.reorder:
+        raise UserError("A question has one list to reorder. With --reorder, use --noise items.")
     if "options" in task.noise and not task.choices:
         raise UserError("--noise options reorders each row's own options. Name their column with `choices`.")
     return task
