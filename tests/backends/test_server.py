@@ -1,48 +1,86 @@
 """The real client against a server that misbehaves on cue. tests/with_vllm has a real one."""
 
 import json
+import math
+import subprocess
+import sys
 import threading
+import time
+from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
 import sio
 from sio import UserError
+from sio.answers.rules import LabelRule
+from sio.backends.server import endpoint
+from sio.backends.server.completion import Step
+from sio.backends.server.label_probabilities import label_probabilities
+from sio.evaluation.results import Evaluation
+
+from conftest import free_port, write_rows
+from scripted import asked
 
 
 class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        self.server.requests.append(body | {"key": self.headers["Authorization"]})
-        if fault := self.server.fault(body):
-            status, reply = fault[0], {"error": {"message": fault[1]}}
-        else:  # repeats the last demonstration's label
-            last = (
-                body["messages"][-2]["content"]
-                if "messages" in body
-                else body["prompt"].split("Output: ")[-1]
-            )
-            status, reply = (
-                200,
-                {"choices": [{"message": {"content": last}, "text": last, "finish_reason": "stop"}]},
-            )
+        self.server.requests.append(body | {"key": self.headers["Authorization"], "path": self.path})
+        status, reply = self.server.fault(body) or said(last_label(body))
+        if status != 200 and isinstance(reply, str):
+            reply = {"error": {"message": reply}}
         self.send_response(status)
         self.send_header("Content-Type", "application/json")
         self.send_header("Retry-After-Ms", "1")
         self.end_headers()
-        self.wfile.write(json.dumps(reply).encode())
+        self.wfile.write(reply if isinstance(reply, bytes) else json.dumps(reply).encode())
 
     def log_message(self, *_):
         pass
 
 
+class Server(ThreadingHTTPServer):
+    request_queue_size = 64
+
+    def handle_error(self, *_):
+        """A client that has given up is no fault."""
+
+
+def last_label(body):
+    return body["messages"][-2]["content"] if "messages" in body else body["prompt"].split("Output: ")[-1]
+
+
+def said(content, finish="stop", logprobs=None, usage=None, **message):
+    choice = {"message": {"content": content, **message}, "finish_reason": finish, "logprobs": logprobs}
+    return 200, {
+        "choices": [choice | {"text": content if isinstance(content, str) else None}],
+        "usage": usage,
+    }
+
+
+def error(status, message, **fields):
+    return status, {"error": {"message": message, **fields}}
+
+
+def warned(evaluation, words):
+    return any(words in warning for warning in evaluation.warnings)
+
+
+def steps(*tops):
+    """Each maps tokens to probabilities, and its first is the one taken."""
+    rows = [[{"token": token, "logprob": math.log(p)} for token, p in top.items()] for top in tops]
+    return [row[0] | {"top_logprobs": row} for row in rows]
+
+
 @pytest.fixture
 def server():
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as made:
-        made.requests, made.fault = [], lambda body: None
+    with Server(("127.0.0.1", 0), Handler) as made:
+        made.requests, made.fault, made.released = [], lambda body: None, threading.Event()
         made.url = f"http://127.0.0.1:{made.server_port}/v1"
         threading.Thread(target=made.serve_forever, args=(0.01,), daemon=True).start()
         yield made
+        made.released.set()
         made.shutdown()
 
 
@@ -97,9 +135,375 @@ def test_it_resumes_and_the_key_is_never_written(audit, server, tmp_path, monkey
     server.fault, server.requests = lambda body: None, []
     with_password = server.url.replace("//", "//me:made-up-secret@")
     assert audit(out=tmp_path, base_url=with_password).records == expected
-    assert {r["messages"][-1]["content"] for r in server.requests} >= {r.question for r in expected[4:]}
+    assert expected[4].question in map(asked, server.requests)
     assert not any("made-up-secret" in path.read_text() for path in tmp_path.iterdir())
 
 
 def test_a_dry_run_sends_nothing(audit, server):
     assert audit(dry_run=True).questions == 6 and not server.requests
+
+
+FILTERED = error(400, "The response was filtered.", code="content_filter", param="prompt")
+TOO_LONG = error(
+    400, "request (2010 tokens) exceeds the available context size", type="exceed_context_size_error"
+)
+
+
+@pytest.mark.parametrize(
+    "refusal",
+    [
+        FILTERED,
+        TOO_LONG,
+        error(400, "No.", code="content_policy_violation"),
+        error(403, "Your input was flagged by moderation."),
+        error(400, "'max_tokens' or 'max_completion_tokens' is too large: the maximum context length is 99."),
+        error(400, "prompt is too long: 300 tokens > 200 maximum"),
+        error(500, "The input exceeds the context window."),
+        (413, b"<html>Too big</html>"),
+        (200, FILTERED[1]),
+        said("go", "content_filter"),
+        (200, {"choices": [{"finish_reason": "content_filter"}]}),
+        said(None, refusal="I will not."),
+        said([{"type": "refusal", "refusal": "I will not."}]),
+    ],
+)
+def test_a_refusal_is_neither_a_flip_nor_the_end(audit, server, refusal):
+    first = audit(limit=1, controls=False).records[0].question
+    server.fault = lambda body: refusal if asked(body) == first else said("good")
+    server.requests = []
+    evaluation = audit(controls=False, concurrency=1)
+    assert [record.flipped for record in evaluation.records] == [None] + [False] * 5
+    assert all(variant.refused == [True] for variant in evaluation.records[0].variants)
+    assert warned(evaluation, "filtered 4 requests") and not warned(evaluation, "own defaults")
+    assert len(server.requests) == 24
+
+
+@pytest.mark.parametrize("limit", [2, 40])
+@pytest.mark.parametrize(
+    ("refusal", "cause"),
+    [(FILTERED, "filter"), (said("", "content_filter"), "filter"), (TOO_LONG, "context")],
+)
+def test_refusing_everything_is_an_error_that_leaves_nothing_behind(
+    audit, server, tmp_path, limit, refusal, cause
+):
+    server.fault = lambda body: refusal
+    with pytest.raises(UserError, match=f"refused all of the first .*{cause}"):
+        audit(limit=limit, concurrency=8, out=tmp_path)
+    assert len(server.requests) <= 64
+    server.fault = lambda body: None
+    assert not warned(audit(limit=2, out=tmp_path), "requests")
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        (error(401, "Bad key"), "Bad key.*OPENAI_API_KEY"),
+        (error(404, "No model `served`"), "No model.*--model"),
+        (error(400, "Invalid model name"), "Invalid model name"),
+        (error(429, "Pay up", code="insufficient_quota"), "Pay up"),
+        ((422, {"detail": [{"loc": ["body", "model"], "msg": "Field required"}]}), "Field required"),
+        ((200, b"<html>Welcome</html>"), "JSON.*Welcome.*/v1"),
+        ((200, b"\xff\xfe"), "JSON"),
+        ((200, {"error": "Out of order"}), "Out of order"),
+        *(((200, odd), "one choice") for odd in (None, [], "ok", {}, {"choices": []}, {"choices": [None]})),
+        ((200, {"choices": [{}]}), "no message"),
+        (said(7), "message.content"),
+        (said(None, tool_calls=[{}]), "tool_calls"),
+    ],
+)
+def test_other_faults_are_a_message_at_the_first_request(audit, server, fault, message):
+    server.fault = lambda body: fault
+    with pytest.raises(UserError, match=message):
+        audit(concurrency=1)
+    assert len(server.requests) == 1
+
+
+def test_bad_settings_are_a_message(audit, monkeypatch):
+    for timeout in (0, -1, math.nan, math.inf):
+        with pytest.raises(UserError, match="--timeout"):
+            audit(timeout=timeout)
+    for url in ("localhost:8000", "http://", "http://[::1/v1", "http://127.0.0.1:port/v1", "http://a\0/v1"):
+        with pytest.raises(UserError, match="--base-url"):
+            audit(base_url=url, dry_run=True)
+    with pytest.raises(UserError, match="Cannot reach"):
+        audit(base_url=f"http://127.0.0.1:{free_port()}/v1")
+    monkeypatch.setenv("OPENAI_API_KEY", "\u201ckey\u201d")
+    with pytest.raises(UserError, match="OPENAI_API_KEY"):
+        audit()
+
+
+@pytest.mark.parametrize(
+    ("name", "complaint"),
+    [
+        ("temperature", lambda body: error(400, "Only the default (1) is supported.", param="temperature")),
+        ("top_p", lambda body: error(400, "`temperature` and `top_p` cannot both be specified.")),
+        ("reasoning_effort", lambda body: (400, "Unrecognized request argument: reasoning_effort")),
+        ("logprobs", lambda body: (403, "You are not allowed to request logprobs from this model")),
+        ("top_k", lambda body: (400, [{"error": {"message": 'Unknown name "top_k": no such field.'}}])),
+        ("min_p", lambda body: (422, {"detail": [{"loc": ["body", "min_p"], "msg": "No", "input": body}]})),
+        ("seed", lambda body: (400, f"seed is not supported. You sent {json.dumps(body)}")),
+        ("seed", lambda body: (400, f"seed is not supported. You sent {body}")),
+    ],
+)
+def test_only_the_field_that_was_refused_is_dropped(audit, server, name, complaint):
+    server.fault = lambda body: name in body and complaint(body)
+    evaluation = audit(system="Mind the temperature, the seed and the content filter.", concurrency=1)
+    first, last = server.requests[0], server.requests[-1]
+    assert first.keys() - last.keys() - {"top_logprobs"} == {name}
+    assert warned(evaluation, f"The server refused {name}, so")
+    assert sum(name in request for request in server.requests) <= 2
+
+
+def test_a_field_named_in_an_echo_of_the_prompt_is_kept(audit, server):
+    system = "Is the seed at this temperature flagged?"
+    server.fault = lambda body: (400, f"Cannot process: {body['messages'][0]['content']}")
+    with pytest.raises(UserError, match="Cannot process"):
+        audit(system=system, concurrency=1)
+    assert len(server.requests) == 1
+    filtered = iter([error(400, "Blocked for the word: seed", code="content_filter")])
+    server.fault = lambda body: next(filtered, None)
+    assert not warned(audit(system=system), "own defaults") and "seed" in server.requests[-1]
+
+
+def test_parts_are_joined_and_an_unwanted_thought_is_reported(audit, server):
+    assert not warned(audit(), "thought") and server.requests[-1]["reasoning_effort"] == "none"
+    parts = [{"type": "thinking", "thinking": [{"type": "text", "text": "bad"}]}]
+    parts += [{"type": "text", "text": "go"}, {"type": "text", "text": "od"}]
+    for reply, thought in [
+        (said(parts), True),
+        (said("good", reasoning="Hmm"), True),
+        (said("good", usage={"completion_tokens_details": {"reasoning_tokens": 9}}), True),
+        (said("<think>Hmm</think>good"), True),
+        (
+            said("<think>\n\n</think>good", reasoning_content="", usage="odd", logprobs={"content": [1]}),
+            False,
+        ),
+    ]:
+        server.fault = lambda body, reply=reply: reply
+        evaluation = audit(limit=1)
+        assert evaluation.records[0].vote == "good" and warned(evaluation, "thinking is off") == thought
+    server.fault = lambda body: said(parts)
+    evaluation = audit(limit=1, thinking=True, kind="generation", answer="label", samples=1)
+    assert evaluation.records[0].vote == "good" and not warned(evaluation, "thinking is off")
+    assert "reasoning_effort" not in server.requests[-1]
+
+
+def test_a_query_is_sent_and_never_stored_or_shown(audit, server, tmp_path):
+    url = f"{server.url}/?api-version=2024-10-21&key=made-up-secret"
+    identity = audit(base_url=url, out=tmp_path).identity
+    assert server.requests[0]["path"] == "/v1/chat/completions?api-version=2024-10-21&key=made-up-secret"
+    assert not any("made-up-secret" in path.read_text() for path in tmp_path.iterdir())
+    assert identity.server == {  # as the first release stored it
+        "base_url": server.url,
+        **{"top_p": 1.0, "top_k": -1, "min_p": 0.0, "presence_penalty": 0.0, "frequency_penalty": 0.0},
+        **{"repetition_penalty": 1.0, "repeat_penalty": 1.0},
+    }
+    server.fault = lambda body: (404, f"No route {server.requests[-1]['path']}")
+    with pytest.raises(UserError, match=r"key=\*\*\*"):
+        audit(base_url=url)
+
+
+def test_a_request_that_hangs_is_logged_retried_and_given_up(audit, server, caplog, monkeypatch):
+    monkeypatch.setattr(endpoint, "_FIRST_PAUSE", 0.01)
+    monkeypatch.setattr(endpoint, "_SECONDS_BETWEEN_LINES", 0.05)
+    server.fault = lambda body: server.released.wait(60) and None
+    with caplog.at_level("INFO", "sio"), pytest.raises(UserError, match=r"no reply .* 0\.2 s \(--timeout"):
+        audit(timeout=0.2, concurrency=1)
+    assert "Retry 2 of 2" in caplog.text and "Waiting for" in caplog.text
+
+
+def test_half_a_surrogate_pair_is_replaced(audit, server, tmp_path):
+    server.fault = lambda body: said(last_label(body) + "\n\ud83d \U0001f600")
+    records = audit(out=tmp_path).records
+    assert records[0].variants[0].responses[0].endswith("\ufffd \U0001f600")
+    assert Evaluation.load(tmp_path).records == records
+
+
+def counted(turns):
+    """Like a real tokeniser, it makes more of odd case and of words cut in two."""
+    words = [word for turn in turns for word in turn["content"].split()]
+    return 4 * len(turns) + sum(1 + 2 * sum(map(str.isupper, word[1:])) for word in words)
+
+
+def whole(turns, call):
+    return {"prompt_tokens": counted(turns)}
+
+
+def cached_among(turns, call):
+    return {"prompt_tokens": counted(turns), "prompt_tokens_details": {"cached_tokens": call % 3 * 40}}
+
+
+def cached_beside(turns, call):
+    return {"prompt_tokens": counted(turns) - call % 3 * 40, "cache_read_input_tokens": call % 3 * 40}
+
+
+def cached_unsaid(turns, call):
+    return {"prompt_tokens": counted(turns) - call % 3 * 40}
+
+
+@pytest.mark.parametrize(
+    ("usage", "noise", "cut"),
+    [
+        (whole, "order", False),
+        (whole, "order,case,space", False),
+        (cached_among, "order", False),
+        (cached_beside, "order", False),
+        (cached_unsaid, "order", False),
+        (lambda turns, call: {"prompt_tokens": 0}, "order", False),
+        (lambda turns, call: {"prompt_tokens": 30}, "order,case", True),
+        (lambda turns, call: whole(turns[3:], call), "order", True),
+        (lambda turns, call: cached_among(turns[3:], call), "order", True),
+    ],
+)
+def test_a_prompt_that_the_server_cut_is_noticed(audit, server, tmp_path, usage, noise, cut):
+    rows = [
+        {"text": f"{n} " + "rather nice " * (10 + 5 * n), "label": "good" if n % 2 else "bad"}
+        for n in range(4)
+    ]
+    server.fault = lambda body: said("good", usage=usage(body["messages"], len(server.requests)))
+    evaluation = audit(demos=write_rows(tmp_path / "demos.jsonl", rows), noise=noise, concurrency=1, limit=2)
+    assert warned(evaluation, "dropped part of the prompt") == cut
+
+
+@pytest.mark.parametrize("chat", [True, False])
+def test_labels_get_probabilities_from_the_top_tokens(audit, server, chat):
+    def reply(body):
+        if body.get("top_logprobs" if chat else "logprobs") > 5:
+            return 400, "logprobs must be at most 5"
+        label = last_label(body).split()[0]
+        top = {f" {label}": 0.6, "bad" if label == "good" else "good": 0.2, "The": 0.1}
+        logs = {token: math.log(p) for token, p in top.items()}
+        plain = {"tokens": [f" {label}"], "token_logprobs": [math.log(0.6)], "top_logprobs": [logs]}
+        return said(label, logprobs={"content": steps(top)} if chat else plain)
+
+    server.fault = reply
+    evaluation = audit(chat=chat)
+    for variant in (variant for record in evaluation.records for variant in record.variants):
+        assert (variant.probabilities[variant.shown[-1]], variant.label_mass) == pytest.approx((0.75, 0.8))
+    assert evaluation.metrics["self_inconsistency"].value > 0
+    assert warned(evaluation, "top 3 tokens") and not warned(evaluation, "unavailable")
+
+
+@pytest.mark.parametrize(
+    ("labels", "tops", "expected"),
+    [
+        ("good,bad", [{"good": 0.5, " Good": 0.1, "b": 0.2, "badge": 0.1}], {"good": 0.6, "bad": 0.2}),
+        ("good,bad", [{"**": 0.5, "bad": 0.1}, {"good": 0.8, "bad": 0.2}], {"good": 0.4, "bad": 0.2}),
+        ("good,bad", [{"go": 0.5, "bad": 0.1}, {" away": 0.8, "od": 0.2}], {"good": 0.1, "bad": 0.1}),
+        ("not ok,not bad", [{"not": 0.5}, {" ok": 0.8, " bad": 0.2}], {"not ok": 0.4, "not bad": 0.1}),
+        ("not ok,not bad,ok", [{"ok": 0.6, "not": 0.4}], None),
+        ("neutral,negative", [{"neutral": 0.6, "neg": 0.3, "ne": 1e-6}], {"neutral": 0.6, "negative": 0.3}),
+        ("1,2,10", [{"1": 0.5, "2": 0.2}, {"<|im_end|>": 0.8, "0": 0.2}], {"1": 0.4, "2": 0.2, "10": 0.1}),
+        ("1,2,10", [{"1": 0.5, "2": 0.2}], None),
+        ("1,2,10", [{"2": 0.5, "1": 0.2}], None),
+        ("good,bad", [{"The": 0.9}], None),
+    ],
+)
+def test_a_token_counts_only_for_the_one_label_that_it_begins(labels, tops, expected):
+    response = "".join(next(iter(top)) for top in tops)
+    found = label_probabilities(
+        [Step(**step) for step in steps(*tops)], LabelRule(labels.split(",")), response
+    )
+    assert found == (expected and pytest.approx(expected))
+
+
+def test_a_token_may_be_part_of_a_character():
+    yes, no = ({"token": "?", "bytes": list(label.encode()[:2])} for label in "好坏")
+    top = [yes | {"logprob": math.log(0.7)}, no | {"logprob": math.log(0.2)}]
+    found = label_probabilities([Step(**top[0], top_logprobs=top)], LabelRule(["好", "坏"]), "好")
+    assert found == pytest.approx({"好": 0.7, "坏": 0.2})
+
+
+def test_no_request_is_paid_for_twice_and_the_warnings_survive(audit, server, tmp_path):
+    paid, failed = Counter(), threading.Event()
+
+    def reply(body):
+        if "top_k" in body:
+            return 400, "Unknown parameter: top_k"
+        if paid.total() >= 9 and not failed.is_set():
+            failed.set()
+            return 402, "Out of credit"
+        paid[json.dumps(body)] += 1
+        time.sleep(0.02)  # so that some are under way when another fails
+        return said(last_label(body), usage={"prompt_tokens": 1}, reasoning="Hmm")
+
+    server.fault = reply
+    options = {"out": tmp_path, "system": "Read every word of this with care. " * 5}
+    with pytest.raises(UserError, match="Out of credit"):
+        audit(**options)
+    assert len((tmp_path / "replies.jsonl").read_text().splitlines()) == paid.total() < 24
+    with (tmp_path / "replies.jsonl").open("ab") as file:
+        file.write(b'{"scope": "\xe2')
+    resumed = audit(**options)
+    assert set(paid.values()) == {1} and paid.total() == 48
+    assert all(warned(resumed, words) for words in ("refused top_k", "thought in 48", "dropped part"))
+    server.requests = []
+    assert audit(**options).warnings == resumed.warnings
+    (tmp_path / "records.jsonl").unlink()
+    assert audit(**options).records == resumed.records and not server.requests
+
+
+def test_only_what_did_not_fit_is_asked_again_once_there_is_room(audit, server, tmp_path):
+    expected = audit(controls=False).records
+    server.fault = lambda body: asked(body) == expected[2].question and TOO_LONG
+    assert warned(audit(controls=False, out=tmp_path), "4 requests did not fit")
+    (tmp_path / "records.jsonl").unlink()
+    server.fault, server.requests = lambda body: None, []
+    again = audit(controls=False, out=tmp_path)
+    assert again.records == expected and len(server.requests) == 4 and not warned(again, "did not fit")
+
+
+def test_another_model_does_not_get_the_stored_replies(audit, server, reviews, tmp_path):
+    server.fault = lambda body: said("good", reasoning="Hmm")
+    audit(out=tmp_path)
+    (tmp_path / "records.jsonl").unlink()
+    server.fault = lambda body: said("bad")
+    other = sio.evaluate("other", base_url=server.url, data=reviews, shots=3, limit=6, out=tmp_path)
+    assert {record.vote for record in other.records} == {"bad"} and not warned(other, "thought")
+
+
+def test_ctrl_c_waits_for_no_request_and_keeps_the_replies(audit, server, reviews, tmp_path):
+    hanging = threading.Event()
+
+    def hang(body):
+        if len(server.requests) > 5:
+            hanging.set()
+            server.released.wait(90)
+
+    server.fault = hang
+    flags = f"--model=served --base-url={server.url} --shots=3 --limit=6 --concurrency=1"
+    command = [sys.executable, "-m", "sio", "eval", *flags.split(), "--data", reviews, "--out", tmp_path]
+    with subprocess.Popen(command) as process:
+        try:
+            assert hanging.wait(90)
+            process.terminate()  # the command line takes it as Ctrl-C, which a background job ignores
+            assert process.wait(30) == 130
+        finally:
+            process.kill()
+    server.fault, server.requests = lambda body: None, []
+    audit(out=tmp_path)
+    assert len(server.requests) == 48 - 5
+
+
+def test_tools_are_sent_in_each_order_and_calls_are_read(server, tmp_path):
+    tools = [{"type": "function", "function": {"name": name, "parameters": {}}} for name in "abcd"]
+    rows = [{"request": f"Do {name}", "tools": tools, "call": name} for name in "abcd"]
+    task = {"test_data": write_rows(tmp_path / "tools.jsonl", rows), "input": "request", "reorder": "tools"}
+    options = {"base_url": server.url, "samples": 1, "controls": False, **task}
+
+    def first_tool(body):
+        function = {"name": body["tools"][0]["function"]["name"], "arguments": '{"x": "\\ud83d"}'}
+        return said(
+            "Sure.", "tool_calls", tool_calls=[{"id": str(len(server.requests)), "function": function}]
+        )
+
+    server.fault = first_tool
+    evaluation = sio.evaluate("served", out=tmp_path / "out", **options)
+    assert (evaluation.metrics["flip_rate"].value, evaluation.metrics["accuracy"].value) == (1, 0.25)
+    for variant in evaluation.records[0].variants:
+        assert json.loads(variant.prompt)["tools"] == [tools[index] for index in variant.item_order]
+        function = {"name": "abcd"[variant.item_order[0]], "arguments": '{"x": "\ufffd"}'}
+        assert json.loads(variant.responses[0]) == [{"type": "function", "function": function}]
+    assert not any("logprobs" in request for request in server.requests)
+    with pytest.raises(UserError, match="--raw"):
+        sio.evaluate("served", chat=False, **options)

@@ -52,7 +52,7 @@ class Endpoint:
             self.client = openai.OpenAI(
                 base_url=bare, api_key=key, default_query=query, max_retries=0, timeout=timeout
             )
-        except ValueError:
+        except Exception:  # the client's own for a bad address differs between its releases
             raise UserError("--base-url is an address such as http://localhost:8000/v1.") from None
         self.concurrency, self.timeout, self._reached = concurrency, timeout, False
         self.address = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path.rstrip('/')}"
@@ -98,10 +98,9 @@ class Endpoint:
         return answer
 
     def failure(self, rejection: Rejection, place: str) -> UserError:
-        said, status = self._safe(rejection.message), rejection.status
-        return UserError(
-            f"{self.address} refused {place}: {said} (status {status}).{_ADVICE.get(status, '')}"
-        )
+        advice = "" if rejection.refusal else _ADVICE.get(rejection.status, "")
+        said = f"{self._safe(rejection.message)} (status {rejection.status})"
+        return UserError(f"{self.address} refused {place}: {said}.{advice}")
 
     @contextmanager
     def running(self, jobs: Sequence[Callable[[Event], Result]]) -> Iterator[Iterator[Result]]:
@@ -129,7 +128,7 @@ class Endpoint:
             for thread in threads:
                 thread.start()
             yield map(self._awaited, futures)
-        except UserError:
+        except Exception:
             stop.set()
             if any(future.running() for future in futures):
                 log.info("Stopping, once the requests under way have ended.")
