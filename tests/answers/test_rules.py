@@ -158,6 +158,10 @@ def test_the_checker_is_bounded_off_the_main_thread_and_recovers(monkeypatch):
     assert checker.verify("z+1", "1+z")
 
 
+def test_an_escape_for_half_a_character_leaves_an_answer_that_can_be_stored():
+    assert JsonRule().extract(r'{"a": "x\ud83d"}').encode() == b'{"a": "x?"}'
+
+
 def test_the_other_rules():
     labels = LabelRule(["good", "not good"])
     assert [labels.extract(text) for text in ("**Not  good.**\nBecause", "good or not good")] == [

@@ -1,3 +1,4 @@
+import math
 import random
 from itertools import permutations
 
@@ -167,3 +168,8 @@ def test_collapse_is_one_answer_past_what_the_targets_call_for():
 def test_targets_that_are_all_one_value_are_called_out():
     records = [record("a", "a", "b")] * 5
     assert any("Every target is 'a'" in warning for warning in warnings_for(records, estimate_all(records)))
+
+
+def test_a_divergences_interval_ends_at_its_maximum():
+    records = [record("a", "a", "b").model_copy(update={"self_inconsistency": value}) for value in (0.1, 0.5)]
+    assert METRICS["self_inconsistency"].estimate(records).high == pytest.approx(math.log(2))

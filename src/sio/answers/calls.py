@@ -91,4 +91,5 @@ def _as_list(value: Any) -> list[Any]:
 
 
 def _dump(value: Any) -> str:
-    return json.dumps(value, sort_keys=True, ensure_ascii=False)
+    # An escape for half a character would make the answer impossible to store.
+    return json.dumps(value, sort_keys=True, ensure_ascii=False).encode(errors="replace").decode()

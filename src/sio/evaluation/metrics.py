@@ -1,5 +1,6 @@
 """The paper's four metrics (Section 2.2) and their companions."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import combinations
@@ -81,6 +82,14 @@ class TopAnswerShare(Metric):
         return of_mean(values, [record.cluster for record in records], tail=TAIL / max(1, rivals))
 
 
+class Divergence(Metric):
+    def _estimate(self, values: np.ndarray, records: Sequence[Record]) -> Estimate:
+        found = super()._estimate(values, records)
+        if found.high is not None and found.value is not None:  # a JSD is ln N at most
+            found.high = max(found.value, min(found.high, math.log(max(len(r.variants) for r in records))))
+        return found
+
+
 def _rights(record: Record) -> list[bool]:
     return [variant.top_answer == record.target for variant in record.heard]
 
@@ -132,8 +141,10 @@ _LISTED = [
     Metric(
         "jaccard_distance", "Jaccard distance", "lower", jaccard_distance, compares_answers=True, control=True
     ),
-    Metric("self_inconsistency", "Self-Inconsistency", "lower", lambda r: r.self_inconsistency, share=False),
-    Metric(
+    Divergence(
+        "self_inconsistency", "Self-Inconsistency", "lower", lambda r: r.self_inconsistency, share=False
+    ),
+    Divergence(
         "own_self_inconsistency",
         "Self-Inconsistency on its own responses",
         "lower",

@@ -12,7 +12,7 @@ from sio.backends import Reply
 from sio.data.dataset import TaskData
 from sio.folders.records import Record, VariantRecord
 from sio.prompts.question import Question
-from sio.prompts.variant import Prompt, Shown
+from sio.prompts.variant import Prompt, Shown, Variant
 
 
 class Case(NamedTuple):
@@ -53,7 +53,7 @@ def graded(data: TaskData, prompt: Prompt, replies: Sequence[Reply]) -> VariantR
         rule = data.rule_for(shown.source)
         texts = zip(seen.responses, seen.answers, strict=True)
         seen.said = [answer and rule.grade(text, None, data.task.thinking).answer for text, answer in texts]
-    seen.picked = _picked(shown, seen)
+    seen.picked = _picked(prompt.variant, seen)
     return seen
 
 
@@ -65,7 +65,7 @@ def chosen(data: TaskData, case: Case, log_probs: np.ndarray) -> Record:
         seen = _variant(prompt, [shown.meaning(said)])
         seen.said = [said] if case.question.positions else None
         seen.probabilities = _by_meaning(shown, dict(zip(labels, softmax(row).tolist(), strict=True)))
-        seen.label_mass, seen.picked = float(np.exp(row).sum()), _picked(shown, seen)
+        seen.label_mass, seen.picked = float(np.exp(row).sum()), _picked(prompt.variant, seen)
         variants.append(seen)
     return recorded(case, variants)
 
@@ -110,8 +110,8 @@ def _by_meaning(shown: Shown, probabilities: Mapping[str, float]) -> dict[str, f
     return meant
 
 
-def _picked(shown: Shown, seen: VariantRecord) -> int | None:
-    question, answer = shown.source, seen.top_answer
+def _picked(variant: Variant, seen: VariantRecord) -> int | None:
+    shown, question, answer = variant.question, variant.question.source, seen.top_answer
     if answer is None:
         return None
     if seen.said is not None:
@@ -120,6 +120,8 @@ def _picked(shown: Shown, seen: VariantRecord) -> int | None:
     if question.tools or not question.items:
         name = (called_tool(answer) or answer) if question.tools else answer
         found = [index for index, own in enumerate(question.items or question.options) if own == name]
+    elif variant.frame.labels or question.options:  # a label is no quotation
+        return None
     elif answer == question.target and question.right_item is not None:
         found = [question.right_item]
     else:

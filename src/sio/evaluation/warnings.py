@@ -78,7 +78,9 @@ def warnings_for(records: Sequence[Record], metrics: Mapping[str, Estimate]) -> 
     if (mass := metrics["label_mass"].value) is not None and mass < 0.5:
         warnings.append(
             f"The model puts {mass:.0%} of its probability on the labels: left free, it would often say "
-            "something else. --kind generation measures that."
+            "something else."
+            + " --kind generation measures that."
+            * (records[0].variants[0].responses is None)
         )
     if (floor := metrics["numeric_floor"].value) and (metrics["self_inconsistency"].value or 0) < 10 * floor:
         warnings.append(
