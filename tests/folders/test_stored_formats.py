@@ -92,3 +92,24 @@ def test_a_run_resumes_if_its_release_misread_a_file_but_not_if_the_file_has_cha
         sio.train(recipe="recipe.toml", out="run")
     os.utime(stored / "reviews.jsonl", (1, 1))
     assert sio.train(recipe="recipe.toml", out="run").best == 2 and "read anew" in caplog.text
+
+
+def test_records_without_their_options_order_resume_beside_those_with_it(base, tmp_path):
+    rows = [{"question": f"{n}?", "choices": ["red", f"{n}", "none"], "answer": "A"} for n in range(60)]
+    options = {
+        "data": write_rows(tmp_path / "a.jsonl", rows),
+        "shots": 0,
+        "noise": "options",
+        "limit": 4,
+        "out": tmp_path / "out",
+    }
+    whole = sio.evaluate(base, **options)
+    first = whole.records[0].model_dump(
+        exclude={"key": True, "right_item": True, "variants": {"__all__": {"item_order", "picked"}}}
+    )
+    write_rows(tmp_path / "out" / "records.jsonl", [first])
+    resumed = sio.evaluate(base, **options)
+    assert (
+        resumed.metrics["flip_rate"] == whole.metrics["flip_rate"]
+        and resumed.orders.positions[0].chosen.n == 3
+    )

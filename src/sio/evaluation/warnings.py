@@ -18,6 +18,7 @@ def collapse(records: Sequence[Record]) -> str | None:
         due = [
             1 / len(v.item_order) if r.right_item is None else v.item_order.index(r.right_item) == place
             for r, v in seen
+            if v.item_order
         ]
         if _taken_over(count / picks.total(), sum(due) / len(due)):
             return f"the item at position {place + 1} is chosen {count / picks.total():.0%} of the time"
