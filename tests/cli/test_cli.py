@@ -67,6 +67,8 @@ def test_gates(cli, base, reviews, tmp_path, gate, code):
         (["train", "--set", "objective.sii=1"], "Did you mean 'objective.si'"),
         (["train", "--set", "objective.si=-1"], "'objective.si'"),
         (["train", "--set", "objective=3"], "'objective'"),
+        (["train", "--seed", 10**30], "'seed'"),
+        (["train", "--set", "objective.terms=[]"], "own key"),
         (["train", "--set", "tasks=3"], "tasks"),
         (["train", "nothing"], "No recipe 'nothing'"),
     ],
@@ -122,6 +124,12 @@ def test_a_few_rows_too_long_for_the_model_are_left_out_and_many_are_an_error(
         for own in (trained, tested)
     )
     assert code or "left out: 5 of 200" in tested[1]
+
+
+def test_a_row_that_the_noise_cannot_change_is_left_out(base, tmp_path):
+    rows = [row | {"text": row["text"] + " and some more plain words"} for row in review_rows(20)]
+    data = write_rows(tmp_path / "a.jsonl", [*rows, {"text": "42", "label": "good"}])
+    assert sio.evaluate(base, test_data=data, shots=0, noise="case", dry_run=True).questions == 20
 
 
 def test_a_demonstration_too_long_for_the_model_spoils_no_prompt(base, tmp_path):

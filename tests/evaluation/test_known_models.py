@@ -235,3 +235,12 @@ def test_passages_move_beside_options_that_stay(tmp_path):
         lambda body: "pq"[asked(body).index("is p") > 9] * asked(body).endswith("?\n- p\n- q"), **options
     )
     assert values(evaluation, "accuracy", "flip_rate", "unparsable_share") == pytest.approx([1 / 3, 1, 0])
+
+
+def test_a_gate_on_accuracy_fails_if_most_requests_were_refused(task):
+    write_rows(task["test_data"], review_rows(20))
+    filtered = {"message": {"content": ""}, "finish_reason": "content_filter"}
+    evaluation = audit(
+        lambda body: truth(body) if number(body) % 3 == 0 else filtered, **task, require="accuracy>=0.9"
+    )
+    assert values(evaluation, "accuracy", "flip_rate") == [1, 0] and "only 7 of 20" in evaluation.unmet[0]

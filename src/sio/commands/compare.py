@@ -40,7 +40,7 @@ def compare(
     ]
     models = (old.identity.model, new.identity.model)
     pairs = list(zip(old_records, new_records, strict=True))
-    comparison = Comparison(changes, warnings, unmet(requirements, estimates, len(pairs)), models, pairs)
+    comparison = Comparison(changes, warnings, unmet(requirements, estimates, new_records), models, pairs)
     if out is not None:
         _save(Path(out), comparison)
     return comparison

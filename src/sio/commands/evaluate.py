@@ -141,7 +141,7 @@ def evaluate(
         records = _records(examiner, cases, texts, folder)
         metrics = estimate_all(records)
         warnings += [*warnings_for(records, metrics), *backend.warnings()]
-        failed = unmet(requirements, metrics, len(records))
+        failed = unmet(requirements, metrics, records)
         evaluation = Evaluation(metrics, warnings, records, identity, sampling_controls(records), failed)
         if folder is not None:
             processes.on_main(lambda: _save(evaluation, folder))

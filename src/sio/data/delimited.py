@@ -8,9 +8,8 @@ from collections.abc import Collection, Iterator, Sequence
 from itertools import islice
 from string import ascii_uppercase
 
-from sio.data.odd import OddRow
 from sio.data.tables import INPUTS, TARGETS, Records, fold
-from sio.support.errors import UserError
+from sio.support.errors import OddRow, UserError
 
 Line = tuple[int, list[str]]
 

@@ -11,10 +11,9 @@ from typing import Any
 from zipfile import ZipFile
 
 from sio.data.delimited import Line, is_usual, split_cells, under_header
-from sio.data.odd import OddRow
 from sio.data.shapes import make_table, rows_within
 from sio.data.tables import Records, Table, cell_text, fold, numbered
-from sio.support.errors import UserError
+from sio.support.errors import OddRow, UserError
 from sio.support.files import MAX_BYTES, parse_json, read_text
 
 _FENCE = re.compile(r"^```\w*$", re.MULTILINE)  # rows copied from a chat keep it

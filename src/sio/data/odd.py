@@ -5,10 +5,6 @@ from collections.abc import Sequence
 from sio.support.errors import UserError
 
 
-class OddRow(UserError):
-    """A row that cannot be used, though the others may be. The message begins with its place."""
-
-
 def are_few(odd: int, total: int) -> bool:
     return odd <= max(2, total // 20) and 5 * odd <= total
 

@@ -3,10 +3,9 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from sio.data.odd import OddRow
 from sio.data.tables import HISTORY_TURNS, INPUTS, SYSTEM_TURN, Records, Row, Table, cell_text, unpacked
 from sio.prompts.question import Message
-from sio.support.errors import UserError
+from sio.support.errors import OddRow, UserError
 
 MAX_CELL = 4_000_000
 """In characters: about a million tokens."""

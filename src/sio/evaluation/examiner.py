@@ -9,7 +9,6 @@ import numpy as np
 
 from sio.backends import Ask, Backend, ScoringBackend
 from sio.data.dataset import TaskData
-from sio.data.odd import OddRow
 from sio.evaluation.recording import Case, chosen, graded, jsd, recorded
 from sio.folders.evaluation import Protocol
 from sio.folders.records import Record, VariantRecord
@@ -17,6 +16,7 @@ from sio.model.packed.forest import Ids
 from sio.prompts.question import Question
 from sio.prompts.variant import Prompt
 from sio.support import processes
+from sio.support.errors import OddRow
 from sio.support.progress import bar
 from sio.support.seeds import seed_of
 

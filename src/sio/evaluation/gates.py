@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from sio.evaluation.metrics import METRICS
 from sio.folders.evaluation import Estimate
+from sio.folders.records import Record
 from sio.support.errors import UserError
 
 _OPERATORS = {"<=": operator.le, ">=": operator.ge, "<": operator.lt, ">": operator.gt}
@@ -38,16 +39,16 @@ def parse_requirements(texts: str | Iterable[str], suffixes: Sequence[str] = ())
 
 
 def unmet(
-    requirements: Iterable[Requirement], estimates: Mapping[str, Estimate], questions: int
+    requirements: Iterable[Requirement], estimates: Mapping[str, Estimate], records: Sequence[Record]
 ) -> list[str]:
     failures = []
     for text, subject, end, comparison, bound in requirements:
         value, known = getattr(estimates[subject], end), estimates[subject].n or 0
         metric = METRICS[subject.partition(".")[0]]
-        if metric.compares_answers and known < questions / 2 and (known or not metric.needs_target):
+        asked = sum(record.target is not None or not metric.needs_target for record in records)
+        if known < asked / 2 and (metric.compares_answers or (metric.needs_target and known)):
             failures.append(
-                f"{text}: there is too little evidence, as only {known} of {questions} questions have "
-                f"answers to compare{' with a target' * metric.needs_target}"
+                f"{text}: too little evidence, as only {known} of {asked} questions have answers to compare"
             )
         elif value is None or not _OPERATORS[comparison](value, bound):
             failures.append(f"{text}: it is {'unavailable' if value is None else format(value, '.4g')}")

@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 from sio.answers.calls import NO_TOOL, canonical_calls, canonical_json
 from sio.data.dataset import TaskData
-from sio.data.odd import OddRow
 from sio.model.literals import Literals, Text
 from sio.model.packed.forest import Ids
 from sio.model.source import Source
 from sio.model.template import Template
 from sio.prompts.question import Question
 from sio.prompts.variant import INPUT_CUE, SEPARATOR, Prompt, Variant
+from sio.support.errors import OddRow
 from sio.support.progress import log
 from sio.support.seeds import digest
 

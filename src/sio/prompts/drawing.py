@@ -10,7 +10,7 @@ from sio.prompts.noise import OwnFunctions, Spelling
 from sio.prompts.orders import DemonstrationOrder, ItemOrder, OptionOrder
 from sio.prompts.question import Question
 from sio.prompts.variant import Randomness, Variant, VariantKind
-from sio.support.errors import UserError
+from sio.support.errors import OddRow, UserError
 from sio.support.seeds import rng_of
 
 KINDS: tuple[type[VariantKind], ...] = (
@@ -56,7 +56,7 @@ def distinct_variants(
             return found
     if any(kind.may_run_out for kind in kinds):
         return found
-    raise UserError(
+    raise OddRow(
         f"{first.question.source.place} has only {len(found)} distinct variants, not {wanted}. "
         "Lower --variants, raise --shots, or add another kind of --noise."
     )

@@ -78,7 +78,7 @@ class Recipe(Settings):
     use_labels: bool = True
     """If false, only the demonstrations' targets are ever read."""
     limit: int | None = Field(None, ge=1)
-    seed: int = 0
+    seed: int = Field(0, ge=-(2**63), lt=2**64)
     dtype: Dtype = "auto"
     adapter: Adapter = Adapter()
     rollout: Rollout = Rollout()

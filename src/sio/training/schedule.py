@@ -4,10 +4,10 @@ import math
 from collections.abc import Sequence
 from itertools import cycle, islice
 
-from sio.data.odd import OddRow
 from sio.model.codec import Codec, Problem
 from sio.prompts.orders import shuffled
 from sio.prompts.question import Question, sample
+from sio.support.errors import OddRow
 from sio.support.seeds import rng_of
 from sio.training.recipe import Optimizer, Recipe
 

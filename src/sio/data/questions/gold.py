@@ -7,7 +7,7 @@ from dataclasses import replace
 from sio.answers.calls import called_tools
 from sio.answers.labels import as_integer, label_key, loose_key, name_values
 from sio.answers.rules import Rule
-from sio.data.odd import OddRow, first_few, leave_out
+from sio.data.odd import first_few, leave_out
 from sio.data.questions.inference import target_cells
 from sio.data.questions.items import lists_in
 from sio.data.questions.options import option_texts, picked
@@ -15,7 +15,7 @@ from sio.data.questions.targets import listed_answers
 from sio.data.tables import Table, cell_text
 from sio.data.task import Task
 from sio.prompts.question import Question
-from sio.support.errors import UserError
+from sio.support.errors import OddRow, UserError
 
 Gold = tuple[str, str]
 """An answer, and the response that earns the full reward for it."""

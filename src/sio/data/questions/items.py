@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from sio.data.odd import OddRow
 from sio.data.tables import Row, Table, cell_text, fold, unpacked
-from sio.support.errors import UserError
+from sio.support.errors import OddRow, UserError
 
 MAX_ITEMS = 1000
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from sio.answers.rules import Rule
-from sio.data.odd import OddRow, first_few, leave_out
+from sio.data.odd import first_few, leave_out
 from sio.data.questions import templates
 from sio.data.questions.columns import context_columns, counterpart
 from sio.data.questions.gold import GoldReader
@@ -18,7 +18,7 @@ from sio.data.shapes import read_turns
 from sio.data.tables import Row, Table, cell_text
 from sio.data.task import Task
 from sio.prompts.question import Question, key_of, listing
-from sio.support.errors import UserError
+from sio.support.errors import OddRow, UserError
 
 _HALF_A_CHARACTER = re.compile("[\\ud800-\\udfff]")
 

@@ -49,6 +49,8 @@ class Objective(Settings):
         terms = [
             kind.model_validate({k: left.pop(k) for k in kind.recipe_keys() if k in left}) for kind in TERMS
         ]
+        if "terms" in left:
+            raise ValueError("name each term's own key, such as si")
         return {"terms": terms, **left}
 
     @model_serializer
