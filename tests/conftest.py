@@ -1,3 +1,4 @@
+import itertools
 import json
 import random
 import socket
@@ -14,6 +15,7 @@ from sio.cli import main
 from sio.model import hardware
 from sio.model.packed import operators
 from sio.support.progress import log as logger
+from sio.training.batch import Batch
 
 import tiny
 
@@ -112,6 +114,23 @@ def run(tmp_path_factory, base, reviews):
     return sio.train(
         base, data=reviews, shots=3, settings=settings, out=tmp_path_factory.mktemp("run")
     ).folder
+
+
+@pytest.fixture
+def interrupt(monkeypatch):
+    """`interrupt(n)` is Ctrl-C at the n-th step from now, counted from 0."""
+
+    def at(step):
+        backward, calls = Batch.backward, itertools.count()
+
+        def interrupted(*args, **kwargs):
+            if next(calls) == step:
+                raise KeyboardInterrupt
+            return backward(*args, **kwargs)
+
+        monkeypatch.setattr(Batch, "backward", interrupted)
+
+    return at
 
 
 @pytest.fixture

@@ -111,16 +111,10 @@ def test_a_generation_run_logs_its_rewards_and_clips_only_after_a_step(generatio
 
 
 def test_a_run_stopped_in_the_middle_of_epoch_2_resumes_to_the_same_weights(
-    base, generation, tmp_path, monkeypatch
+    base, generation, tmp_path, interrupt
 ):
-    (options, unbroken), backward, calls = generation, Batch.backward, iter(range(99))
-
-    def interrupted(*args, **kwargs):
-        if next(calls) == 7:
-            raise KeyboardInterrupt
-        return backward(*args, **kwargs)
-
-    monkeypatch.setattr(Batch, "backward", interrupted)
+    options, unbroken = generation
+    interrupt(7)
     with pytest.raises(KeyboardInterrupt):
         sio.train(base, **options, out=tmp_path)
     sio.train(base, **options | {"settings": options["settings"] | {"memory.reference_gb": 0}}, out=tmp_path)
@@ -229,17 +223,10 @@ def test_one_order_a_question_logs_no_training_consistency(base, reviews, tmp_pa
 
 
 @pytest.mark.parametrize("recipe", ["sio", "sft", "labelled", "unlabelled"])
-def test_a_choice_run_resumes_between_epochs(base, reviews, tmp_path, monkeypatch, recipe):
+def test_a_choice_run_resumes_between_epochs(base, reviews, tmp_path, interrupt, recipe):
     options = {"recipe": recipe, "data": reviews, "shots": 3, "settings": QUICK | {"optimizer.epochs": 2}}
     run = sio.train(base, **options, out=tmp_path / "unbroken")
-    backward, calls = Batch.backward, iter(range(99))
-
-    def interrupted(*args, **kwargs):
-        if next(calls) == 3:
-            raise KeyboardInterrupt
-        return backward(*args, **kwargs)
-
-    monkeypatch.setattr(Batch, "backward", interrupted)
+    interrupt(3)
     with pytest.raises(KeyboardInterrupt):
         sio.train(base, **options, out=tmp_path / "resumed")
     sio.train(base, **options, out=tmp_path / "resumed")

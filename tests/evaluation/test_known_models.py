@@ -244,3 +244,11 @@ def test_a_gate_on_accuracy_fails_if_most_requests_were_refused(task):
         lambda body: truth(body) if number(body) % 3 == 0 else filtered, **task, require="accuracy>=0.9"
     )
     assert values(evaluation, "accuracy", "flip_rate") == [1, 0] and "only 7 of 20" in evaluation.unmet[0]
+
+
+def test_a_reader_that_quotes_a_passage_only_when_it_comes_first_exceeds_its_fair_share(tmp_path):
+    options = passages(tmp_path / "a.jsonl", [4] * 20)
+    first, *_ = audit(
+        lambda body: town if (town := first_passage(body)).endswith("x0") else "Who knows", **options
+    ).orders.positions
+    assert (first.chosen.value, first.fair_share) == (1, 0.25) and first.excess.low > 0

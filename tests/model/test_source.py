@@ -12,7 +12,6 @@ from transformers import AutoConfig
 import sio
 from sio import UserError
 from sio.model.source import Source
-from sio.training.batch import Batch
 
 from conftest import QUICK
 
@@ -30,16 +29,9 @@ def nudge(tensors):
 
 
 @pytest.fixture
-def train(reviews, tmp_path, monkeypatch):
+def train(reviews, tmp_path, interrupt):
     """Its first call stops after the first checkpoint."""
-    backward, calls = Batch.backward, iter(range(99))
-
-    def interrupted(*args, **kwargs):
-        if next(calls) == 3:
-            raise KeyboardInterrupt
-        return backward(*args, **kwargs)
-
-    monkeypatch.setattr(Batch, "backward", interrupted)
+    interrupt(3)
     return lambda model, **more: sio.train(
         model, data=reviews, shots=3, settings=QUICK, out=tmp_path / "run", **more
     )

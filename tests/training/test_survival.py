@@ -14,7 +14,6 @@ from safetensors.torch import load_file
 
 import sio
 from sio import UserError
-from sio.training.batch import Batch
 
 import victim
 from conftest import LOOPBACK, QUICK, QUICK_GENERATION, free_port, log, weights
@@ -133,20 +132,14 @@ def test_ctrl_c_and_sigterm_save_every_step_taken(options, reviews, tmp_path, ki
 
 
 @pytest.fixture
-def stopped(base, reviews, tmp_path, monkeypatch):
+def stopped(base, reviews, tmp_path, interrupt):
     """The `run` fixture's command, and its folder after three of four iterations."""
     settings = QUICK | {"optimizer.learning_rate": 0.01}
-    backward, calls = Batch.backward, iter(range(99))
-
-    def interrupted(*args, **kwargs):
-        if next(calls) == 3:
-            raise KeyboardInterrupt
-        return backward(*args, **kwargs)
+    interrupt(3)
 
     def command():
         return sio.train(base, data=reviews, shots=3, settings=settings, out=tmp_path / "run")
 
-    monkeypatch.setattr(Batch, "backward", interrupted)
     with pytest.raises(KeyboardInterrupt):
         command()
     return command, tmp_path / "run"

@@ -58,14 +58,12 @@ def study_positions(records: Sequence[Record]) -> list[Position]:
 
 def _chosen_at(record: Record, place: int) -> tuple[float | None, float | None]:
     """The share of a question's choices that fell on this position; and the share that would, had each of its
-    choices been made in each of those orders."""
-    picks = [(v.item_order, v.item_order[v.picked]) for v in record.variants if v.picked is not None]
-    if not picks or len(picks[0][0]) <= max(1, place):
+    choices been made in each of its orders."""
+    picks = [(v.picked, v.item_order[v.picked]) for v in record.variants if v.picked is not None]
+    if not picks or len(record.variants[0].item_order) <= max(1, place):
         return None, None
-    times = Counter(item for _, item in picks)
-    return fmean(order[place] == item for order, item in picks), fmean(
-        times[order[place]] for order, _ in picks
-    ) / len(picks)
+    there = Counter(variant.item_order[place] for variant in record.heard)
+    return fmean(own == place for own, _ in picks), fmean(there[item] for _, item in picks) / there.total()
 
 
 def _accuracy_at(record: Record, place: int) -> float | None:
