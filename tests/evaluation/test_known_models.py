@@ -203,6 +203,9 @@ def test_lists_may_differ_in_length_and_one_item_shows_no_flip(tmp_path):
 def test_a_flip_between_wrong_answers_decides_nothing(tmp_path):
     evaluation = audit(lambda body: f"not {first_passage(body)}", **passages(tmp_path / "a.jsonl", [3] * 6))
     assert values(evaluation, "flip_rate", "decisive_flip_rate") == [1, 0]
+    assert any(
+        warning.startswith("33% of responses hold the right answer") for warning in evaluation.warnings
+    )
 
 
 def test_a_reader_that_is_blind_to_order_gets_its_fair_share_in_unbalanced_orders(tmp_path):

@@ -76,6 +76,12 @@ def warnings_for(records: Sequence[Record], metrics: Mapping[str, Estimate]) -> 
         )
     if (unparsable := metrics["unparsable_share"].value or 0) > 0.2:
         warnings.append(f"{unparsable:.0%} of responses have no parsable answer.")
+    spans = [(r.target, answer) for r in records for v in r.variants if v.overlaps for answer in v.heard]
+    if (wordy := sum(said != gold and f" {gold} " in f" {said} " for gold, said in spans)) > len(spans) / 10:
+        warnings.append(
+            f"{wordy / len(spans):.0%} of responses hold the right answer among other words, which exact "
+            "match counts as wrong. Demonstrations (--shots) show a model how short to be."
+        )
     if (mass := metrics["label_mass"].value) is not None and mass < 0.5:
         warnings.append(
             f"The model puts {mass:.0%} of its probability on the labels: left free, it would often say "
