@@ -185,7 +185,12 @@ def test_the_schedule_can_restart_each_iteration(base, reviews, tmp_path):
 
 
 def result(iteration, accuracy, divergence, collapsed=False):
-    fixed = {"questions": 100, "top_answer_share": 1.0 if collapsed else 0.5, "collapsed": collapsed}
+    fixed = {
+        "questions": 100,
+        "flip_rate": 0.1,
+        "top_answer_share": 1.0 if collapsed else 0.5,
+        "collapsed": collapsed,
+    }
     return fixed | {"iteration": iteration, "accuracy": accuracy, "self_inconsistency": divergence}
 
 
@@ -201,6 +206,8 @@ def test_the_best_checkpoint_is_consistent_but_not_at_accuracys_cost():
     assert best([result(1, None, 0.01), result(2, None, 0.02), result(3, None, 0, True)])["iteration"] == 2
     assert regressions(base, trained[1]) == []
     assert len(regressions(base, result(1, 0.5, 0.06, collapsed=True))) == 3
+    (unsure,) = regressions(base | {"flip_rate": 1}, trained[1] | {"flip_rate": 1})
+    assert "flip as often as before" in unsure
 
 
 SIXTY_STEPS = {"rollout.iterations": 30, "optimizer.epochs": 2}

@@ -73,6 +73,11 @@ def regressions(base: Validated, chosen: Validated) -> list[str]:
             f"Validation Self-Inconsistency did not fall: {base['self_inconsistency']:.3g} before, "
             f"{chosen['self_inconsistency']:.3g} after."
         )
+    elif (chosen["flip_rate"] or 0) >= (base["flip_rate"] or 0) >= 0.5:
+        warnings.append(
+            f"Answers flip as often as before, on {chosen['flip_rate']:.0%} of validation questions. "
+            "Self-Inconsistency may have fallen only because the model is less sure."
+        )
     return warnings
 
 
