@@ -10,7 +10,6 @@ from sio.evaluation.results import Comparison, Evaluation
 from sio.folders import REPORT, claim_folder
 from sio.folders.evaluation import COMPARISON, SETTINGS, Changes
 from sio.folders.records import Record
-from sio.reports.pages import write_comparison_report
 from sio.support.errors import UserError
 from sio.support.files import bulk_reading
 
@@ -107,6 +106,8 @@ def _caveats(old: Evaluation, new: Evaluation, a: list[Record], b: list[Record])
 
 
 def _save(folder: Path, comparison: Comparison) -> None:
+    from sio.reports.pages import write_comparison_report  # matplotlib is slow to import
+
     if (folder / SETTINGS).exists() or not (folder / COMPARISON).exists():
         claim_folder(folder)
     Changes(
