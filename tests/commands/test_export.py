@@ -141,6 +141,14 @@ def test_a_quantised_base_is_refused_before_any_weight_is_read(run, base, tmp_pa
     assert not (tmp_path / "out").exists()
 
 
+def test_a_run_on_a_quantised_base_merges_into_the_unquantised_one(run, base, tmp_path, caplog):
+    moved = shutil.copytree(run, tmp_path / "run")
+    manifest = json.loads((moved / "run.json").read_text()) | {"quantised": True, "weights": "others"}
+    (moved / "run.json").write_text(json.dumps(manifest))
+    assert sio.export(moved, out=tmp_path / "out", base=base).gap < 1e-4
+    assert "cannot tell" in caplog.text
+
+
 @pytest.mark.parametrize("value_head", [False, True])
 def test_an_export_says_what_serving_it_takes(reviews, value_head, tmp_path):
     base = tiny.save(tmp_path / "base", "gemma2", tiny.CHANNELS)

@@ -5,19 +5,21 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from sio.data.dataset import TaskData, load_task, load_tasks
 from sio.data.odd import are_few, first_few
 from sio.data.task import Task, build_task
 from sio.evaluation.leaks import TrainedRows, demonstrated, row_of
 from sio.folders.run import Run
-from sio.model.source import Source
 from sio.prompts.question import Question, sample
 from sio.support.errors import UserError
 from sio.support.files import MAX_BYTES, file_digest
 from sio.support.functions import is_function, was_passed
 from sio.support.seeds import digest
+
+if TYPE_CHECKING:
+    from sio.model.source import Source
 
 _FILES = ("data", "test_data", "demos")
 
@@ -177,7 +179,7 @@ def for_training(
     return replace(data, train=train, validation=validation)
 
 
-def without_long_demonstrations(data: TaskData, source: Source) -> TaskData:
+def without_long_demonstrations(data: TaskData, source: "Source") -> TaskData:
     """One that leaves no room for a usual prompt around it would spoil every prompt that drew it."""
 
     def tokens(text: str) -> int:

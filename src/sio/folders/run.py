@@ -56,6 +56,7 @@ class Manifest(Stored):
     # Earlier runs lack these.
     weights: str | None = None
     """A digest of the base model's."""
+    quantised: bool = False
     files: dict[str, str] | None = None
     """A digest of each local file or folder that the tasks name."""
     rows: list[list[str]] | None = None
@@ -187,7 +188,10 @@ class Run:
         revision = self.manifest.model_revision if name == self.recipe.model else None
         best = Checkpoint(self.folder, path, self.recipe.adapter, lambda: read_tensors(path))
         source = Source(name, trust_remote_code, revision, best)
-        self.check_base(source)
+        if base is not None and source.quantised != self.manifest.quantised:  # the way to merge such a run
+            log.warning(f"One of the two is quantised, so sio cannot tell if {name} is the run's base model.")
+        else:
+            self.check_base(source)
         return source
 
     def check_base(self, source: "Source") -> None:

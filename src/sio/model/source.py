@@ -72,6 +72,10 @@ class Source:
         files = sorted(self._folder.glob("model*.safetensors")) or sorted(self._folder.glob("*.safetensors"))
         return digest(list(map(file_digest, files))) if files else None
 
+    @property
+    def quantised(self) -> bool:
+        return getattr(self.config, "quantization_config", None) is not None
+
     def fingerprint(self) -> str:
         """Changes when anything behind the name does: weights, config, tokenizer or checkpoint."""
         patterns = () if self.revision else ("*config.json", "tokenizer.*", "chat_template.*")

@@ -69,7 +69,9 @@ class RunWriter(Run):
     def begin(self, manifest: Manifest, source: Source) -> None:
         """Once the weights are loaded, and so at hand."""
         if not self.exists():
-            manifest.model_copy(update={"weights": source.weights}).write(self.folder / MANIFEST)
+            manifest.model_copy(update={"weights": source.weights, "quantised": source.quantised}).write(
+                self.folder / MANIFEST
+            )
 
     def finished(self) -> bool:
         """The report is written last."""
