@@ -32,6 +32,7 @@ def test_a_reward_recipe_without_labels_says_what_it_trains_on(said):
         ("labelled", {"objective.clip_low": 0.1, "objective.weights": "reward_aligned"}, {}),
         ("labelled", {"rollout.gold_share": 0.5, "objective.off_label": 1, "rollout.accuracy_reward": 2}, {}),
         ("sio", {"rollout.samples": 3, "validation.temperature": 1, "objective.clip_high": 0.1}, {}),
+        ("sio", {"rollout.field_reward": 1}, {"kind": "generation"}),
         ("sio", {"objective.calibrated_di": 1, "objective.extra": 2}, {"kind": "generation"}),
         ("unlabelled", {"objective.gspo": 2, "objective.l2": 1, "adapter.value_head": True}, {}),
     ],

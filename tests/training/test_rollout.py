@@ -11,6 +11,8 @@ from sio.training.resolve import resolve
 from sio.training.rollout import Replay, Roller
 from sio.training.schedule import Schedule
 
+from conftest import write_rows
+
 
 class Script:
     """A sampler that says the same things under every variant. None runs over the length limit."""
@@ -80,3 +82,17 @@ def test_every_question_is_asked_before_any_recurs(setup):
     train = item.codec.data.train
     asked = [item.question for iteration in range(len(train)) for (item,) in schedule.batches(iteration)]
     assert set(asked[: len(train)]) == set(asked[len(train) : 2 * len(train)]) == set(train)
+
+
+@pytest.mark.parametrize(("weight", "rewards"), [(None, [1.2, 0.2, 0]), (0.5, [1.7, 0.45, 0])])
+def test_a_json_answer_earns_its_share_of_right_fields(base, tmp_path, weight, rewards):
+    rows = [{"text": f"{n}", "slots": f'{{"a": {n}, "b": 1}}'} for n in range(60)]
+    task = Task(data=write_rows(tmp_path / "a.jsonl", rows), target="slots", answer="json", shots=2)
+    settings = {"rollout.samples": 3, "rollout.replay": 0} | (
+        {"rollout.field_reward": weight} if weight else {}
+    )
+    recipe, (data,) = resolve("sio", None, task, {"model": str(base)}, settings)
+    item = Schedule(recipe, [Codec(Source(base), data)]).batches(0)[0][0]
+    script = Script(item.question.target, '{"a": -1, "b": 1}', "b is 1")
+    ((group,),) = Roller(recipe, None, script, Replay(0, {}), 0).roll_out([[item]])
+    assert group.rewards.tolist() == pytest.approx(rewards * 2)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from sio.answers import calls, expressions, maths, spans
+from sio.answers import calls, expressions, fields, maths, spans
 from sio.answers.calls import called_tool as called_tool
 from sio.answers.labels import label_key
 from sio.answers.verdicts import Verdicts
@@ -31,6 +31,7 @@ class Grade(NamedTuple):
     formatted: bool
     checker_failed: bool = False
     overlap: float | None = None  # token F1, under the span rule
+    right_fields: float | None = None  # their share, under the json rule
 
 
 class Rule:
@@ -167,6 +168,10 @@ class JsonRule(Rule):
 
     def extract(self, response: str) -> str | None:
         return calls.canonical_json(response)
+
+    def _complete(self, grade: Grade, said: str | None, targets: Sequence[str]) -> Grade:
+        shares = (fields.share_right(grade.answer, target) for target in targets)
+        return grade._replace(right_fields=max(shares, default=None))
 
 
 class MathRule(Rule):

@@ -17,3 +17,8 @@ def normalise(text: str) -> str:
 def token_f1(answer: str, target: str) -> float:
     ours, theirs = Counter(answer.split()), Counter(target.split())
     return 2 * (ours & theirs).total() / (ours.total() + theirs.total())
+
+
+def contains(answer: str, target: str) -> bool:
+    """As whole words. Both are normalised."""
+    return f" {target} " in f" {answer} "

@@ -11,7 +11,7 @@ from sio.backends import Ask, Backend, ScoringBackend
 from sio.data.dataset import TaskData
 from sio.evaluation.recording import Case, chosen, graded, jsd, recorded
 from sio.folders.evaluation import Protocol
-from sio.folders.records import Record, VariantRecord
+from sio.folders.records import Record, VariantRecord, answer_form
 from sio.model.packed.forest import Ids
 from sio.prompts.question import Question
 from sio.prompts.variant import Prompt
@@ -93,6 +93,8 @@ class Examiner:
                 self._check(
                     [pair for pair in zip(own, records, strict=True) if pair[0].question in checked], checked
                 )
+                for record in records:
+                    record.form = answer_form(self.data.task)
                 records = processes.gather(records)
                 advance(len(records))
                 yield records

@@ -8,6 +8,7 @@ from itertools import combinations
 import numpy as np
 
 from sio.evaluation import Metric
+from sio.evaluation.fields import field_accuracy, field_flip_rate, valid_json_share
 from sio.evaluation.intervals import TAIL, of_mean
 from sio.folders.evaluation import Estimate
 from sio.folders.records import Record
@@ -32,6 +33,10 @@ def pass_at_1(record: Record) -> float | None:
 
 def token_f1(record: Record) -> float | None:
     return _mean(overlap for variant in record.variants for overlap in variant.overlaps or ())
+
+
+def contains_answer(record: Record) -> float | None:
+    return _mean(flag for variant in record.variants for flag in variant.contained or ())
 
 
 def worst_variant_accuracy(record: Record) -> float | None:
@@ -110,6 +115,10 @@ _LISTED = [
     Metric("pass_at_1", "pass@1", "higher", pass_at_1, needs_target=True),
     Metric("token_f1", "Token F1", "higher", token_f1, needs_target=True),
     Metric(
+        "contains_answer", "Responses that contain the answer", "higher", contains_answer, needs_target=True
+    ),
+    Metric("field_accuracy", "Field accuracy", "higher", field_accuracy, needs_target=True),
+    Metric(
         "worst_variant_accuracy",
         "Worst-variant accuracy",
         "higher",
@@ -128,6 +137,9 @@ _LISTED = [
         decisive_flip_rate,
         needs_target=True,
         compares_answers=True,
+    ),
+    Metric(
+        "field_flip_rate", "Field flip rate", "lower", field_flip_rate, compares_answers=True, control=True
     ),
     Metric(
         "accuracy_difference",
@@ -156,6 +168,7 @@ _LISTED = [
     TopAnswerShare("top_answer_share", "Top answer's share", None, lambda r: None),
     Metric("first_position_share", "First position's share", None, first_position_share),
     Metric("label_mass", "Probability on the labels", "higher", label_mass),
+    Metric("valid_json_share", "Valid JSON", "higher", valid_json_share),
     Metric("unparsable_share", "Unparsable responses", "lower", unparsable_share),
     Metric("cut_off_share", "Cut-off responses", "lower", cut_off_share),
 ]

@@ -45,6 +45,7 @@ def graded(data: TaskData, prompt: Prompt, replies: Sequence[Reply]) -> VariantR
         seen.overlaps = [
             own.overlap or 0 for own, reply in zip(grades, replies, strict=True) if not reply.refused
         ]
+        seen.contained = [_contains(data, shown.source, reply.text) for reply in replies if not reply.refused]
     if (glimpsed := replies[0].probabilities) and (mass := sum(glimpsed.values())):
         labels = data.rule_for(shown.source).labels
         seen.probabilities = _by_meaning(shown, {label: glimpsed.get(label, 0) / mass for label in labels})
@@ -89,6 +90,12 @@ def recorded(case: Case, seen: Sequence[VariantRecord]) -> Record:
 
 def jsd(shares: np.ndarray) -> float:
     return max(0.0, float(rel_entr(shares, shares.mean(0)).sum(-1).mean()))
+
+
+def _contains(data: TaskData, question: Question, text: str) -> bool:
+    """A response that was cut off counts too, since nothing that follows can take its words back."""
+    words = data.rule_for(question).grade(text, None, data.task.thinking).answer or ""
+    return any(right and spans.contains(words, right) for right in (question.target, *question.accepted))
 
 
 def _variant(prompt: Prompt, answers: list[str | None]) -> VariantRecord:

@@ -27,4 +27,6 @@ def sampling_controls(records: Sequence[Record]) -> dict[str, Control]:
 
 def _same_prompt(record: Record) -> Record:
     repeats = [VariantRecord(prompt="", answers=answers) for answers in record.repeats]
-    return Record(question="", target=record.target, variants=[record.variants[0], *repeats])
+    return Record(
+        question="", target=record.target, form=record.form, variants=[record.variants[0], *repeats]
+    )

@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field, ValidationError
 from sio.backends import ModelIdentity
 from sio.data.task import Task
 from sio.folders import REPORT, Stored, claim_folder
-from sio.folders.records import Record
+from sio.folders.records import Record, answer_form
 from sio.support.errors import UserError
 from sio.support.files import append_jsonl, read_text, write_jsonl
 from sio.support.settings import Settings, differences
@@ -110,6 +110,13 @@ class Orders(BaseModel):
     """The lowest and highest accuracy of any order."""
 
 
+class FieldFigures(BaseModel):
+    """Of one field of a JSON answer."""
+
+    accuracy: Estimate
+    flip_rate: Estimate
+
+
 class Figures(Stored):
     """metrics.json"""
 
@@ -118,6 +125,7 @@ class Figures(Stored):
     warnings: list[str]
     controls: dict[str, Control] = Field({}, exclude_if=lambda controls: not controls)
     orders: Orders = Field(Orders(), exclude_if=lambda orders: orders == Orders())
+    fields: dict[str, FieldFigures] = Field({}, exclude_if=lambda fields: not fields)
 
 
 class Changes(Stored):
@@ -176,6 +184,9 @@ class EvaluationFolder:
             with suppress(ValidationError):
                 for line in read_text(self.path / RECORDS).split("\n"):
                     records.append(Record.model_validate_json(line))
+        if records and (identity := self.identity()):
+            for record in records:  # earlier releases did not store it
+                record.form = answer_form(identity.task)
         return records
 
     def append(self, records: Sequence[Record]) -> None:

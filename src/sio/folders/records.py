@@ -2,10 +2,21 @@
 
 from collections import Counter
 from itertools import zip_longest
+from typing import Literal
 
 from pydantic import BaseModel, Field
 
+from sio.data.task import Task
 from sio.prompts.question import key_of
+
+Form = Literal["label", "json", None]
+
+
+def answer_form(task: Task) -> Form:
+    """Options that are each row's own are no labels."""
+    if task.answer in ("label", "verdict") and not task.choices:
+        return "label"
+    return "json" if task.answer == "json" else None
 
 
 class VariantRecord(BaseModel):
@@ -34,6 +45,8 @@ class VariantRecord(BaseModel):
     refused: list[bool] | None = None
     overlaps: list[float] | None = None
     """Token F1 with the target, under the span rule."""
+    contained: list[bool] | None = None
+    """Whether the response holds an accepted answer among its words, under the span rule."""
     checker_failures: int = 0
 
     @property
@@ -72,6 +85,8 @@ class Record(BaseModel):
     variants: list[VariantRecord]
     key: str = Field(default_factory=lambda fields: key_of(fields.get("question", "")))
     """The question's, which its text alone gives unless the prompt holds more of its row."""
+    form: Form = None
+    """What every answer of the task is, where some metrics are for that alone."""
     right_item: int | None = None
     cluster: str | None = None
     """Shared by questions that are not independent, such as those of one draw of demonstrations."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from sio.evaluation.fields import study_fields
 from sio.evaluation.metrics import METRICS
 from sio.evaluation.results import Comparison, Evaluation
 from sio.evaluation.warnings import collapse
@@ -62,6 +63,11 @@ def evaluation_tables(evaluation: Evaluation) -> dict[str, Table]:
     tables, orders = {"Metrics": metrics_table(evaluation)}, evaluation.orders
     if evaluation.identity.task.positions:
         tables["As a judge"] = _judge_table(evaluation.metrics)
+    if fields := study_fields(evaluation.records):
+        tables["Each field"] = [
+            ["Field", "Accuracy", "95% interval", "Questions", "Flip rate", "95% interval", "Questions"],
+            *([name, *_cells(own.accuracy), *_cells(own.flip_rate)] for name, own in fields.items()),
+        ]
     if any(own.chosen.n for own in orders.positions):
         tables["How often the answer is, or comes from, the item at each position"] = [
             ["Position", "Share", "95% interval", "Fair share", "Excess (95%)", "Questions"],

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from sio.training.recipe import Recipe
 from sio.training.terms import Gspo
 
-_SAMPLING = ("samples", "temperatures", "replay", "format_reward")
+_SAMPLING = ("samples", "temperatures", "replay", "format_reward", "field_reward")
 
 
 def in_effect(recipe: Recipe) -> str:
@@ -35,7 +35,9 @@ def _reasons(recipe: Recipe) -> dict[str, str]:
     for term in objective.terms:
         cause = "objective.token_loss is not set" if term.weight else f"objective.{term.name} is 0"
         idle(not term.on, cause, "objective", *term.recipe_keys())
-    idle(not objective[Gspo].on, "objective.gspo is 0", "rollout", "accuracy_reward", "format_reward")
+    rewards = "accuracy_reward", "format_reward", "field_reward"
+    idle(not objective[Gspo].on, "objective.gspo is 0", "rollout", *rewards)
+    idle(all(task.answer != "json" for task in recipe.tasks), "no answer is JSON", "rollout", "field_reward")
     idle(gold or not recipe.use_labels, "no label is rewarded", "rollout", "gold_share", "replay")
     idle(gold, "objective.sft trains on the gold response alone", "objective", "off_label")
     idle(gold, "objective.sft samples nothing", "rollout", *_SAMPLING)

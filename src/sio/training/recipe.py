@@ -35,8 +35,10 @@ class Rollout(Settings):
     """Replay in a choice task: the share of a group that is given to the gold label."""
     format_reward: float = Field(0.2, ge=0)
     accuracy_reward: float = Field(1.0, ge=0)
+    field_reward: float = Field(0.0, ge=0)
+    """Times the share of fields that are right, where the answer is JSON."""
     rewards: tuple[Function, ...] = ()
-    """Functions with TRL's signature, whose values are added to those two."""
+    """Functions with TRL's signature, whose values are added to those."""
 
     @field_validator("rewards", mode="before")
     @classmethod

@@ -175,7 +175,11 @@ class Roller:
         return SampledGroup(problem.ids, kept, rewards, drawn_under, temperatures)
 
     def _reward(self, graded: Grade) -> float:
-        return self.settings.accuracy_reward * graded.correct + self.settings.format_reward * graded.formatted
+        return (
+            self.settings.accuracy_reward * graded.correct
+            + self.settings.format_reward * graded.formatted
+            + self.settings.field_reward * (graded.right_fields or 0)
+        )
 
 
 def users_rewards(
