@@ -90,6 +90,9 @@ class LocalBackend(ScoringBackend):
         drawn = self.model.sampler.sample(requests, self.codec, max_new_tokens)
         return [[Reply(self.codec.decode(ids), finished, ids) for ids, finished in own] for own in drawn]
 
+    def warnings(self) -> list[str]:
+        return self.codec.unused
+
     def labels(self, question: Question) -> list[Ids]:
         return self.codec.labels_for(question)
 

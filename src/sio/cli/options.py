@@ -37,6 +37,7 @@ class Data(NamedTuple):
     data: Annotated[str | None, _data("A file, a folder or a hub id.", "SOURCE")] = None
     test_data: Annotated[str | None, _data("Test questions. Without it, a fifth of --data.", "FILE")] = None
     demos: Annotated[str | None, _data("Demonstrations to use for every question.", "FILE")] = None
+    prompt: Annotated[str | None, _data("Your own prompt: messages or a request body.", "FILE.json")] = None
     input: Annotated[str | None, _data("The question's column, or several with commas.", "COLUMN")] = None
     target: Annotated[str | None, _data("The answer's column.", "COLUMN")] = None
     labels: Annotated[str | None, _data("The labels. They name integer targets, in order.", "A,B,...")] = None

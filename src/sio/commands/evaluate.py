@@ -11,6 +11,7 @@ from sio.backends import Backend
 from sio.backends.local import LocalBackend, LocalModel
 from sio.backends.server import ServerBackend
 from sio.data.odd import leave_out
+from sio.data.prompt import resumed
 from sio.data.task import Task, TaskKeywords
 from sio.evaluation.examiner import Examiner
 from sio.evaluation.gates import parse_requirements, unmet
@@ -87,6 +88,8 @@ def evaluate(
         raise UserError("--base is for a run folder, and --revision for a model on the hub.")
     folder = None if out is None else EvaluationFolder(Path(out))
     past = Past(run, trust_remote_code) if run else None
+    begun = folder.identity() if folder and not overwrite else None
+    task_settings["prompt"] = resumed(task_settings.get("prompt"), [begun.task.prompt] if begun else [])
     data = choose_task(past, task, Task.of(**task_settings))
     data.announce()
     selection = choose_questions(data, past, limit, seed)
@@ -97,7 +100,6 @@ def evaluate(
         data, dated = replace(data, task=data.task.replace(kind="generation")), []
         backend = ServerBackend(data, base_url, str(model), concurrency, timeout)
     else:
-        begun = folder.identity() if folder and not overwrite else None
         if begun and begun.model == str(model):  # the hub's branch may have moved since
             revision = revision or begun.revision
         source = run.source(trust_remote_code, base) if run else Source(model, trust_remote_code, revision)
@@ -158,7 +160,7 @@ def _protocol(asked: Protocol, task: Task, questions: Sequence[Question], served
     if task.noise == ("items",) and "variants" not in asked.model_fields_set:
         most = max(2, *(len(question.items) for question in questions))
         usual = usual.replace(variants=min(most, _MOST_BALANCED), balanced=True)
-    return usual.replace(**asked.model_dump(exclude_unset=True))
+    return usual.replace(**task.sampling | asked.model_dump(exclude_unset=True))
 
 
 def _records(

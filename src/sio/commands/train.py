@@ -11,6 +11,7 @@ import torch
 
 from sio.backends.local import LocalModel
 from sio.data.odd import leave_out
+from sio.data.prompt import resumed
 from sio.data.task import Task, TaskKeywords
 from sio.evaluation.leaks import row_of
 from sio.evaluation.results import Plan
@@ -94,11 +95,15 @@ def train(
         recipe = shipped("sio")
     # An earlier release may have inferred other columns from the same file.
     begun = run.recipe.tasks if run and run.exists() and run.manifest.files is None else ()
+    held = [own.prompt for own in run.recipe.tasks] if run and run.exists() else []
+    task_settings["prompt"] = resumed(task_settings.get("prompt"), held)
     resolved, tasks = resolve(
         recipe, task, Task.of(**task_settings), given(**flags), settings or {}, begun=begun
     )
     for data in tasks:
         data.announce()
+        if data.task.sampling and data.task.kind == "generation":
+            log.warning("Training samples as its recipe says, whatever temperature or limit the prompt sets.")
     check_installed(resolved.log_with)
     if Run(resolved.model).exists():
         raise UserError(

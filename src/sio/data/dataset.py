@@ -9,13 +9,14 @@ from pathlib import Path
 from sio.answers.rules import LabelRule, Rule, make_rule
 from sio.data.formats import Reading, read_table
 from sio.data.odd import first_few
+from sio.data.prompt.reading import demonstrations, doubts
 from sio.data.questions.columns import is_named_as_target, varies_like_prose
 from sio.data.questions.inference import infer, target_cells
 from sio.data.questions.reading import QuestionReader
 from sio.data.questions.templates import names_in
 from sio.data.sources import Source, read_source
 from sio.data.tables import Table
-from sio.data.task import MAX_SHOTS, Task
+from sio.data.task import IN_PROMPT, MAX_SHOTS, Task
 from sio.prompts.drawing import Seen, distinct_variants, draw_demonstrations
 from sio.prompts.question import Question, split_of
 from sio.prompts.variant import Variant
@@ -77,6 +78,7 @@ class TaskData:
         labels = first_few([f"{label} ({counts[label]})" for label in task.labels or ()], ", ", 20)
         parts = {
             "input": "from the template" if task.template is not None else ", ".join(task.input or ()),
+            "prompt from": task.prompt and task.prompt.name,
             "options in": ", ".join(task.choices or ()),
             "items in": ", ".join(task.reorder or ()),
             "right item in": task.right_item,
@@ -90,6 +92,7 @@ class TaskData:
         lines = [
             f"{task.name}: {task.kind} task; " + "; ".join(f"{k} {v}" for k, v in parts.items() if v),
             *self.notes,
+            *(task.prompt.notes if task.prompt else ()),
             f"Splits: {len(self.demonstration)} demonstration, {len(self.train)} train, "
             f"{len(self.validation)} validation, {len(self.test)} test",
         ]
@@ -115,6 +118,8 @@ def load_task(task: Task) -> TaskData:
     rule = make_rule(task.answer or "text", task.labels or ())
     reader = QuestionReader(task, rule, tables)
 
+    written = demonstrations(task, rule)
+    reader.seen |= {question.key: question.target for question in written}
     splits = {
         "demonstration": reader.questions(fixed, fixed=True),
         "test": reader.questions(test),
@@ -123,8 +128,9 @@ def load_task(task: Task) -> TaskData:
     }
     if unanswered := [question for question in splits["demonstration"] if question.target is None]:
         raise UserError(f"{unanswered[0].place} has no target, and every demonstration needs one.")
+    splits["demonstration"] += written
     tested = {question.cluster for question in splits["test"]} - {None}
-    needless = {"test": test, "demonstration": fixed or (task.reorder and not task.shots)}
+    needless = {"test": test, "demonstration": task.demos or task.prompt or (task.reorder and not task.shots)}
     for question in reader.questions(main):
         split = split_of(question)
         if question.cluster in tested:
@@ -134,18 +140,19 @@ def load_task(task: Task) -> TaskData:
         else:
             splits[split].append(question)
     warnings += [note for table in tables for note in table.notes] + reader.warnings()
-    if not asked.labels and not task.positions:
+    warnings += doubts(asked, task, tables)
+    if not asked.labels and not task.positions and (task.target or not written):
         warnings += _lone_labels(task, [question for split in splits.values() for question in split])
     if not asked.input and task.input and not task.reorder:
         warnings += _lost_text(tables[0], reader)
 
     pool = len(splits["demonstration"])
-    if task.shots and not fixed and not any(q.target for split in splits.values() for q in split):
+    if task.shots and not task.demos and not any(q.target for split in splits.values() for q in split):
         raise UserError(
             f"No row of {tables[0].name} has a target (its columns: {', '.join(tables[0].columns)}), so none "
             "can be a demonstration. Name the column with --target, or give --demos FILE."
         )
-    if not fixed and pool < task.shots:
+    if not task.demos and pool < task.shots:
         raise UserError(
             f"Too few rows for {task.shots} shots: a fifth of the rows with a target are set aside as "
             f"demonstrations, and that is {pool} here. Lower --shots, add rows, or give --demos FILE."
@@ -196,7 +203,7 @@ def _read(task: Task) -> tuple[list[Table], Source]:
         source = Source(
             source.main, own.test or own.main, own.spare, [*source.unread, *own.unread, *passed_over]
         )
-    fixed = [read_table(Path(task.demos), reading)] if task.demos else []
+    fixed = [read_table(Path(task.demos), reading)] if task.demos and task.demos != IN_PROMPT else []
     if fixed and len(fixed[0].rows) > MAX_SHOTS:
         raise UserError(
             f"{fixed[0].name} is over the limit of {MAX_SHOTS} demonstrations. Give it as --data."

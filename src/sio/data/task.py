@@ -9,12 +9,16 @@ from typing import Any, Literal, Self, TypedDict
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from sio.answers.rules import RULES, make_rule
+from sio.data.prompt import PromptFile
+from sio.data.prompt.placeholders import as_jinja
 from sio.prompts.drawing import KINDS
 from sio.prompts.variant import Frame
 from sio.support.functions import beside, is_function, name_of
 from sio.support.settings import Settings, find_toml, read_toml
 
 MAX_SHOTS = 1024
+IN_PROMPT = "<prompt>"
+"""`Task.demos`, where the prompt file holds them."""
 
 _BUILT_IN = Path(__file__).parent / "builtin"
 _SOURCES = ("data", "test_data", "demos")
@@ -32,6 +36,8 @@ class Task(Settings):
     test_data: str | None = None
     demos: str | None = None
     """A file of demonstrations for every question. Its own order is the first variant."""
+    prompt: PromptFile | None = None
+    """A JSON file with a messages array or a request body, or that JSON itself. It is the first variant."""
     encoding: str | None = None
     """Of text files, if it is not UTF-8."""
     sheet: str | None = None
@@ -72,14 +78,24 @@ class Task(Settings):
 
     def model_post_init(self, context: Any) -> None:
         # These stay unset, so that as flags they override nothing.
-        if self.reorder:
-            vars(self).update({k: v for k, v in _WITH_ITEMS.items() if k not in self.model_fields_set})
+        usual: dict[str, Any] = dict(_WITH_ITEMS) if self.reorder else {}
+        count = len(self.prompt.script.pairs) if self.prompt else 0
+        if self.prompt:
+            request = self.prompt.request
+            usual |= {"shots": count, "thinking": request.template_arguments.get("enable_thinking") is True}
+            if request.template and self.template is None:
+                vars(self)["template"] = as_jinja(request.template, self.input or ())
+        if self.demos in (None, IN_PROMPT):
+            vars(self)["demos"] = IN_PROMPT if count else None
+        vars(self).update({k: v for k, v in usual.items() if k not in self.model_fields_set})
 
     def replace(self, **changes: Any) -> Self:
         return self.parse(self.model_dump(exclude_unset=True) | changes)
 
     @property
     def default_instruction(self) -> str:
+        if self.prompt:
+            return ""
         if self.choices:
             return "Answer with one of the options."
         answer = self.answer if self.answer in RULES else "text"
@@ -96,7 +112,13 @@ class Task(Settings):
 
     @property
     def frame(self) -> Frame:
-        return Frame(self.system, self.instruction, self.layout, self.chat, self.thinking, self.labels or ())
+        labels, script = self.labels or (), self.prompt.script if self.prompt else None
+        return Frame(self.system, self.instruction, self.layout, self.chat, self.thinking, labels, script)
+
+    @property
+    def sampling(self) -> dict[str, Any]:
+        """The `temperature` and `max_new_tokens` that its prompt file sets. Flags override them."""
+        return self.prompt.request.sampling if self.prompt else {}
 
     @property
     def columns(self) -> list[str]:
@@ -156,6 +178,14 @@ class Task(Settings):
                 raise ValueError(f"cannot open it: {getattr(error, 'strerror', error)}") from None
         return value
 
+    @field_validator("prompt", mode="before")
+    @classmethod
+    def _read_prompt(cls, value: Any) -> PromptFile | None:
+        prompt = None if value is None else PromptFile.given(value)
+        if prompt and len(prompt.script.pairs) > MAX_SHOTS:
+            raise ValueError(f"{prompt.name} is over the limit of {MAX_SHOTS} demonstrations")
+        return prompt
+
     @field_validator("positions", "labels")
     @classmethod
     def _distinct(cls, labels: tuple[str, ...] | None, info: ValidationInfo) -> tuple[str, ...] | None:
@@ -186,6 +216,7 @@ class TaskKeywords(TypedDict, total=False):
     data: str | Path | None
     test_data: str | Path | None
     demos: str | Path | None
+    prompt: str | Path | Sequence[Mapping[str, Any]] | Mapping[str, Any] | PromptFile | None
     encoding: str | None
     sheet: str | None
     input: _Names
@@ -222,7 +253,7 @@ def task_fields(name: str | Path) -> dict[str, Any]:
 
 def anchored(fields: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     """Paths in a file are relative to that file."""
-    paths = {key: folder / fields[key] for key in _SOURCES if isinstance(fields.get(key), str)}
+    paths = {key: folder / fields[key] for key in (*_SOURCES, "prompt") if isinstance(fields.get(key), str)}
     functions = {key: beside(fields[key], folder) for key in ("answer", "noise") if key in fields}
     return {**fields, **functions, **{key: path for key, path in paths.items() if path.exists()}}
 
@@ -235,9 +266,14 @@ def build_task(task: str | Path | Task | None, flags: Task) -> Task:
     asked = flags.model_fields_set
     if "data" in asked:
         fields.pop("test_data", None)
+    if "prompt" in asked:  # it words the whole prompt
+        replaced = ["system", "instruction", "layout", "shots"]
+        replaced += ["input", "template"] if flags.template or fields.get("prompt") else []
+        replaced += [key for key in ("demos", "thinking") if getattr(flags, key)]
+        fields = {key: value for key, value in fields.items() if key not in replaced}
     lists_labels = isinstance(task, Task) and task.labels and task.instruction == task.default_instruction
     if lists_labels and asked & {"labels", "positions"}:
-        fields.pop("instruction")
+        fields.pop("instruction", None)
     if "positions" in asked and (old := fields.get("positions")) and isinstance(task, Task):
         fields["labels"] = [*(flags.positions or ()), *(x for x in task.labels or () if x not in old)] or None
     if "labels" in asked:

@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from sio.data.dataset import TaskData, load_task, load_tasks
 from sio.data.odd import are_few, first_few
-from sio.data.task import Task, build_task
+from sio.data.task import IN_PROMPT, Task, build_task
 from sio.evaluation.leaks import TrainedRows, demonstrated, row_of
 from sio.folders.run import Run
 from sio.prompts.question import Question, sample
 from sio.support.errors import UserError
 from sio.support.files import MAX_BYTES, file_digest
 from sio.support.functions import is_function, was_passed
+from sio.support.progress import log
 from sio.support.seeds import digest
 
 if TYPE_CHECKING:
@@ -58,11 +59,19 @@ class Past:
                 raise UserError(f"The run's task calls {name}. Pass --trust-remote-code to run that code.")
         for field in _FILES:
             name = getattr(task, field)
-            if name and field not in flags.model_fields_set and not self._has_read(name, field):
+            if (
+                name
+                and name != IN_PROMPT
+                and field not in flags.model_fields_set
+                and not self._has_read(name, field)
+            ):
                 raise UserError(
                     f"The run names {name} as its {field}, and that is not what it held during training. "
                     f"To use it as it is now, name it yourself: --{field.replace('_', '-')} FILE."
                 )
+        if task.prompt and "prompt" not in flags.model_fields_set:
+            for warning in task.prompt.changed():
+                log.warning(warning)
         return task
 
     def _has_read(self, name: str, field: str) -> bool:
@@ -119,6 +128,11 @@ def choose_task(past: Past | None, task: str | Path | Task | None, flags: Task) 
         return load_task(past.check(build_task(matching[0], flags), flags))
     # Other data is the same task only if the run's columns and every one of its labels are there.
     first = next(iter(own.values()))
+    if first.prompt:  # the prompt is the task, whatever the rows call their columns
+        asked = past.check(build_task(first.replace(name=None), flags), flags)
+        with suppress(UserError):
+            return load_task(asked)
+        return load_task(build_task(first.replace(name=None, input=None, template=None, target=None), flags))
     if flags.labels in (None, first.labels):
         asked = past.check(build_task(first.replace(name=None), flags), flags)
         with suppress(UserError):

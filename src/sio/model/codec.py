@@ -52,6 +52,12 @@ class Codec:
         self._plain_text = cache(lambda token: self.tokenizer.decode([token]))
         self._probe = self._escaped_prompt(Variant.of(data.task.frame, (), Question("Q")))
         self.labels = self._distinct(data.task.labels or (), "Two labels")
+        self.unused = data.task.prompt.unused(served=False) if data.task.prompt else []
+        """Warnings of what the task's prompt file asks for, and this model is not given."""
+        if data.task.prompt and (change := self._departure()):
+            self.unused.append(f"{data.task.prompt.name} cannot be given as it is written: {change}.")
+        for warning in self.unused:
+            log.warning(warning)
 
     def problem(self, question: Question, count: int, max_new_tokens: int, *draw: object) -> Problem:
         """`count` renderings that differ as the model sees them, each leaving room to respond."""
@@ -110,6 +116,15 @@ class Codec:
     def decode(self, ids: Ids) -> str:
         text: str = self.tokenizer.decode([token for token in ids if token not in self.stop_ids])
         return self.template.readable(text.split(self.stop_text)[0] if self.stop_text else text).strip()
+
+    def _departure(self) -> str | None:
+        if not self.chat:
+            return "the model has no chat template, so it goes as plain text" if self.data.task.chat else None
+        if self.template.folds(
+            Variant.of(self.data.task.frame, self.data.demonstration, Question("Q")).messages()
+        ):
+            return "the chat template does not take its system messages, so their text joins the user's"
+        return None
 
     def _distinct(self, labels: Sequence[str], subject: str) -> list[Ids]:
         responses = [self.response(label) for label in labels]

@@ -16,7 +16,7 @@ from sio.data.task import Task
 from sio.model.packed.forest import Ids
 from sio.model.source import Source
 from sio.prompts.question import Question
-from sio.prompts.variant import Variant, fold_system
+from sio.prompts.variant import SYSTEM_ROLES, Variant, fold_system
 from sio.support.errors import UserError
 
 Json = Mapping[str, Any]
@@ -59,24 +59,14 @@ class Template:
             self._read_a_turn()
 
     def apply(self, messages: Sequence[Any], tools: Sequence[Json] = (), open_turn: bool = True) -> str:
-        def apply(turns: Sequence[Any]) -> str:
-            return self.tokenizer.apply_chat_template(
-                turns,
-                tools=list(tools) or None,
-                tokenize=False,
-                add_generation_prompt=open_turn,
-                enable_thinking=self.task.thinking,
-                chat_template=self._jinja(bool(tools)),
-            )
-
-        with suppress(TemplateError, TypeError):  # some templates refuse a system turn, and others drop it
-            text = apply(messages)
-            if messages[0]["content"] in text:
-                return text
         try:
-            return apply(fold_system(list(messages)))
+            text = self._unfolded(messages, tools, open_turn)
+            return self._apply(fold_system(list(messages)), tools, open_turn) if text is None else text
         except (TemplateError, TypeError) as error:
             raise UserError(f"The model's chat template refused the prompt ({error}). Try --raw.") from None
+
+    def folds(self, messages: Sequence[Any]) -> bool:
+        return self._unfolded(messages, (), True) is None
 
     def turn(self, text: str) -> str:
         """What follows the prompt, to give this response. It may bring a thought of its own."""
@@ -118,6 +108,27 @@ class Template:
                 if whole.startswith(start):
                     return lead + whole.removeprefix(start)
         return None
+
+    def _unfolded(self, messages: Sequence[Any], tools: Sequence[Json], open_turn: bool) -> str | None:
+        """Some templates refuse a system turn, and others drop it. Few know the developer role."""
+        if "developer" not in self._jinja(bool(tools)):
+            messages = [own | {"role": "system"} if own["role"] == "developer" else own for own in messages]
+        with suppress(TemplateError, TypeError):
+            text = self._apply(messages, tools, open_turn)
+            if all(own["content"].strip() in text for own in messages if own["role"] in SYSTEM_ROLES):
+                return text
+        return None
+
+    def _apply(self, messages: Sequence[Any], tools: Sequence[Json], open_turn: bool) -> str:
+        arguments = self.task.prompt.request.template_arguments if self.task.prompt else {}
+        return self.tokenizer.apply_chat_template(
+            messages,
+            tools=list(tools) or None,
+            tokenize=False,
+            add_generation_prompt=open_turn,
+            chat_template=self._jinja(bool(tools)),
+            **{**arguments, "enable_thinking": self.task.thinking},
+        )
 
     def _read_a_turn(self) -> None:
         prompt = self.apply(self._question)

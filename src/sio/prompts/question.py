@@ -49,6 +49,8 @@ class Question:
     """The turns before `text`."""
     inputs: tuple[Any, ...] = field(default=(), compare=False, repr=False)
     """The cells that reach the prompt, by which a row is known under another wording."""
+    written: tuple[Mapping[str, Any], ...] = field(default=(), compare=False, repr=False)
+    """Its two messages, if it is a prompt file's demonstration."""
 
     @cached_property
     def key(self) -> str:

@@ -7,10 +7,12 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 from sio.prompts.question import Message, Question, listing
+from sio.prompts.script import Json, Script, saying, text_of
 
 INPUT_CUE, OUTPUT_CUE = "Input:", "Output:"
 SEPARATOR = "\n\n"
 """Between demonstrations; so in plain text, a blank line ends a response."""
+SYSTEM_ROLES = ("system", "developer")
 
 
 class Frame(NamedTuple):
@@ -22,6 +24,7 @@ class Frame(NamedTuple):
     chat: bool
     thinking: bool
     labels: tuple[str, ...]
+    script: Script | None = None
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,11 @@ class Shown:
         options = self.source.options
         moved = options and not self.source.items  # beside items, options stay as they are
         return self.stem + listing([options[index] for index in self.item_order] if moved else options)
+
+    def turns(self) -> list[Json]:
+        """As a demonstration in a script."""
+        asked, said = self.source.written or ({"role": role, "content": ""} for role in ("user", "assistant"))
+        return [saying(asked, self.text), saying(said, self.response)]
 
     def arranged(self, order: Sequence[int]) -> Self:
         """With its items in this order, and a response that still names the same one."""
@@ -107,13 +115,29 @@ class Variant:
         return None if tuple(wrong) == self.demonstrations else replace(self, demonstrations=tuple(wrong))
 
     def tools(self) -> list[Mapping[str, Any]]:
-        tools = self.question.source.tools
-        return [tools[index] for index in self.question.item_order] if tools else []
+        if tools := self.question.source.tools:
+            return [tools[index] for index in self.question.item_order]
+        return list(self.frame.script.tools) if self.frame.script else []
 
     def text(self) -> str:
-        return _join(self._system, self._block())
+        fixed = map(text_of, self.frame.script.fixed) if self.frame.script else ()
+        return _join(*fixed, self._system, self._block())
+
+    def as_written(self) -> Sequence[Json]:
+        """The messages for a server. A script's keep their parts, and any other fields."""
+        if (script := self.frame.script) is None:
+            return self.messages()
+        question = saying(script.messages[script.question], self.question.text)
+        messages = script.filled([shown.turns() for shown in self.demonstrations], question)
+        if not self.frame.system:
+            return messages
+        if messages[0]["role"] not in SYSTEM_ROLES:
+            return [{"role": "system", "content": self.frame.system}, *messages]
+        return [saying(messages[0], _join(text_of(messages[0]), self.frame.system)), *messages[1:]]
 
     def messages(self) -> list[Message]:
+        if self.frame.script:
+            return [Message(role=own["role"], content=text_of(own)) for own in self.as_written()]
         if self.frame.layout == "block":
             turns = [("system", self._system), ("user", self._block())]
         else:
@@ -176,11 +200,16 @@ class VariantKind(ABC):
 
 
 def fold_system(messages: list[Message]) -> list[Message]:
-    """For chat templates with no system role: the text opens the first user turn."""
-    if messages[0]["role"] != "system":
-        return messages
-    system, first, *rest = messages
-    return [Message(role="user", content=_join(system["content"], first["content"])), *rest]
+    """For chat templates with no system role: the text joins the user turn beside it."""
+    folded: list[Message] = []
+    for index, message in enumerate(messages):
+        if message["role"] in SYSTEM_ROLES:
+            message = Message(role="user", content=message["content"])
+        beside = any(own["role"] in SYSTEM_ROLES for own in messages[index - 1 : index + 1])
+        if beside and folded and folded[-1]["role"] == message["role"] == "user":
+            message = Message(role="user", content=_join(folded.pop()["content"], message["content"]))
+        folded.append(message)
+    return folded
 
 
 def _join(*parts: str | None) -> str:

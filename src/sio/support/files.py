@@ -17,6 +17,11 @@ MAX_BYTES = 512 * 2**20
 """Of a user's file, unpacked."""
 
 
+def user_path(path: str | Path) -> Path:
+    """With `~` expanded. One that names no user stays as it is."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
 def read_text(path: Path, encoding: str | None = None) -> str:
     """Pass an `encoding` only where the user can choose another. A .gz file is unpacked."""
     try:

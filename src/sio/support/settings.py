@@ -39,7 +39,7 @@ class Settings(BaseModel):
             near = [known for known in cls._keys() if known.endswith(f".{key}")]
             near = near or difflib.get_close_matches(key, cls._keys(), n=1)
             return f"Unknown setting '{key}'." + (f" Did you mean '{near[0]}'?" if near else "")
-        message = problem["msg"].removeprefix("Value error, ")
+        message = problem["msg"].removeprefix("Value error, ").removesuffix(".")
         return f"Setting '{key}': {message}." if key else f"{message}."
 
     @classmethod

@@ -33,13 +33,21 @@ class ServerBackend(Backend):
     def __init__(self, data: TaskData, base_url: str, model: str, concurrency: int, timeout: float) -> None:
         self.data, self.model, self.fields = data, model, Fields()
         self.endpoint = Endpoint(base_url, concurrency, timeout)
-        self.journal = Journal(digest(self.endpoint.address, model, data.task.frame))
+        prompt, frame = data.task.prompt, data.task.frame
+        wording = [frame[:-1], prompt.content] if prompt else [frame[:-1]]  # the last is the prompt's script
+        self.journal = Journal(digest(self.endpoint.address, model, *wording))
+        self._own = prompt.script.fields if prompt else {}
+        self._limit_name = prompt.request.limit_name if prompt else None
+        self._unused = prompt.unused(served=True) if prompt else []
+        for warning in self._unused:
+            log.warning(warning)
         self._questions: set[str] = set()
         self._refused: list[str] = []
         """The question of each request, until one is answered."""
 
     def identity(self) -> ModelIdentity:
         server: dict[str, str | int | float] = {"base_url": self.endpoint.address, **NEUTRAL}
+        server = {name: value for name, value in server.items() if name not in self._own}
         return ModelIdentity(model=self.model, dtype=None, server=server)
 
     def rows(self) -> int:
@@ -56,7 +64,7 @@ class ServerBackend(Backend):
         self.journal.open(file)
 
     def warnings(self) -> list[str]:
-        return self.journal.warnings()
+        return [*self._unused, *self.journal.warnings()]
 
     def generate(self, asks: Sequence[Ask], max_new_tokens: int) -> list[list[Reply]]:
         """One response a request, since some servers refuse `n` and others ignore it."""
@@ -95,12 +103,12 @@ class ServerBackend(Backend):
         if stored := self.journal.find(request):
             return stored
         variant, frame, question = prompt.variant, prompt.variant.frame, prompt.variant.question.source
-        rule, body = self.data.rule_for(question), {"model": self.model, **_content(variant)}
+        rule, body = self.data.rule_for(question), {"model": self.model, **self._own, **_content(variant)}
         labelled = isinstance(rule, LabelRule) and not frame.thinking
         entry = Entry(scope=self.journal.scope, request=request, question=question.key)
         try:
             answer, entry.dropped = self.fields.negotiate(
-                Fields.wanted(frame, temperature, seed, limit, labelled),
+                Fields.wanted(frame, temperature, seed, limit, labelled, self._limit_name),
                 lambda fields: self.endpoint.post(body | fields, question.place, stop),
             )
         except Rejection as rejection:
@@ -126,7 +134,7 @@ class ServerBackend(Backend):
 def _content(variant: Variant) -> dict[str, Any]:
     tools = variant.tools()
     if variant.frame.chat:
-        return {"messages": variant.messages(), **({"tools": tools} if tools else {})}
+        return {"messages": variant.as_written(), **({"tools": tools} if tools else {})}
     if tools:
         raise UserError("Tools go in a chat request, and --raw sends plain text. Leave --raw out.")
     return {"prompt": variant.text(), "stop": SEPARATOR}

@@ -30,7 +30,14 @@ class Fields:
         """How many of each field's forms the server would not take."""
 
     @staticmethod
-    def wanted(frame: Frame, temperature: float, seed: int, limit: int, log_probs: bool) -> Forms:
+    def wanted(
+        frame: Frame,
+        temperature: float,
+        seed: int,
+        limit: int,
+        log_probs: bool,
+        limit_name: str | None = None,
+    ) -> Forms:
         plain: dict[str, Any] = {**NEUTRAL, "temperature": temperature, "seed": seed % 2**31}
         if frame.chat:
             plain["chat_template_kwargs"] = {"enable_thinking": frame.thinking}
@@ -41,7 +48,10 @@ class Fields:
             forms["logprobs"] = [
                 {"logprobs": True, "top_logprobs": top} if frame.chat else {"logprobs": top} for top in _TOP
             ]
-        return forms | {"max_tokens": [{"max_tokens": limit}, {"max_completion_tokens": limit}]}
+        own = frame.script.fields if frame.script else {}  # these go as they are, and are never dropped
+        forms = {name: form for name, form in forms.items() if name not in own}
+        names = ["max_tokens", "max_completion_tokens"][limit_name == "max_completion_tokens" :]
+        return forms | {"max_tokens": [{name: limit} for name in names]}
 
     def negotiate(self, forms: Forms, send: Callable[[dict[str, Any]], Any]) -> tuple[Any, list[str]]:
         """The answer, and the fields dropped. One counts as refused only once a request passes without it."""
@@ -52,7 +62,10 @@ class Fields:
                 answer = send({name: value for form in sent.values() for name, value in form.items()})
             except Rejection as rejection:
                 named = {_ALSO_CALLED.get(word, word) for word in rejection.names} & sent.keys()
-                if refused["max_tokens"] or "max_completion_tokens" not in rejection.words:
+                if (
+                    refused["max_tokens"] + 1 == len(forms["max_tokens"])
+                    or "max_completion_tokens" not in rejection.words
+                ):
                     named.discard("max_tokens")  # it may be renamed, but never dropped
                 if not named:
                     raise

@@ -6,14 +6,15 @@ from itertools import combinations
 from string import ascii_lowercase
 from typing import Any
 
-from sio.answers.labels import as_integer
+from sio.answers.labels import as_integer, loose_key
+from sio.data.prompt import PromptFile
 from sio.data.questions.items import Items, are_tools, lists_in
 from sio.data.questions.options import picked
-from sio.data.questions.targets import answer_rule
+from sio.data.questions.targets import answer_rule, demonstrated_rule
 from sio.data.questions.templates import names_in
 from sio.data.shapes import holds_turns
 from sio.data.tables import HISTORY_TURNS, INPUTS, SYSTEM_TURN, TARGETS, Table, cell_text, unpacked
-from sio.data.task import Task
+from sio.data.task import IN_PROMPT, Task
 from sio.support.errors import UserError
 
 _OTHER_TARGETS = {"answers", "targets", "winner", "verdict", "preference", "call", "tool_call", "tool_calls"}
@@ -41,6 +42,8 @@ def is_named_as_target(column: str) -> bool:
 
 def context_columns(task: Task, table: Table) -> tuple[str | None, str | None]:
     """Those with a row's own system text and earlier turns."""
+    if task.prompt:  # it is the whole conversation
+        return None, None
     asked = set(map(str.casefold, task.columns)) | set(map(str.casefold, names_in(task.template or "")))
     system, history = (
         next((found for name in names if name not in asked and (found := table.find(name))), None)
@@ -78,7 +81,10 @@ def infer_columns(task: Task, tables: Sequence[Table]) -> dict[str, Any]:
             choices = _choices(table, free, target, only_if_needed=bool(inputs))
             free = [column for column in free if column not in choices]
         inputs = inputs or _with_context(table, _inputs(table, free, bool(reorder)), free)
-    target = target or _target(task, table, [column for column in free if column not in inputs], lists)
+    if task.prompt and task.demos in (None, IN_PROMPT) and not (target or choices or task.positions):
+        target = _like_the_demonstrations(task, task.prompt, tables, [*shown, *inputs, right_item])
+    else:
+        target = target or _target(task, table, [column for column in free if column not in inputs], lists)
     _refuse_double_parts(inputs, choices, reorder, [target], [right_item])
     found = {"input": inputs, "choices": choices, "reorder": reorder, "target": target}
     return {key: value or None for key, value in found.items()} | {"right_item": right_item}
@@ -190,6 +196,27 @@ def _target(task: Task, table: Table, free: list[str], lists: Sequence[Items | N
     (target,) = candidates
     spelled_out = table.find(f"{target}_text") or table.find(f"{target}_name")
     return spelled_out if spelled_out and not (task.labels or task.positions) else target
+
+
+def _like_the_demonstrations(
+    task: Task, prompt: PromptFile, tables: Sequence[Table], shown: Sequence[str | None]
+) -> str | None:
+    """Rows from production have many columns, and seldom a target. One must look the part."""
+    known = set(map(loose_key, [*prompt.answers, *(task.labels or ())]))
+    labelled = task.labels or demonstrated_rule(prompt.answers, prompt.wording) == "label"
+
+    def fits(texts: list[str], named: bool) -> bool:
+        cells = list(filter(None, texts))
+        matches = sum(loose_key(cell) in known for cell in cells)
+        numbered = task.labels and any(as_integer(cell) is not None for cell in cells)
+        return bool(named and (matches or numbered or not labelled)) or 2 * matches > len(cells)
+
+    for table in tables:
+        free = [c for c in table.columns if c not in shown and not _BOOKKEEPING.fullmatch(c)]
+        fitting = [c for c in free if fits(table.texts(c), is_named_as_target(c))]
+        if candidates := list(filter(is_named_as_target, fitting)) or fitting:
+            return _target(task, table, candidates, []) or candidates[0]
+    return None
 
 
 def varies_like_prose(texts: list[str]) -> bool:

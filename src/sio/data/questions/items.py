@@ -47,10 +47,7 @@ class Items:
 
     @property
     def tools(self) -> list[dict[str, Any]]:
-        return [
-            value if "function" in value else {"type": "function", "function": _function(value)}
-            for value in self.values
-        ]
+        return list(map(as_tool, self.values))
 
     def listing(self, order: Sequence[int], positions: Sequence[str]) -> str:
         shown = [_shown(_visible(self.values[index])) for index in order]
@@ -125,6 +122,10 @@ def are_tools(lists: Sequence[Items | None]) -> bool:
 def is_tool(value: Any) -> bool:
     function = value.get("function", value) if isinstance(value, dict) else None
     return isinstance(function, dict) and isinstance(function.get("name"), str)
+
+
+def as_tool(value: dict[str, Any]) -> dict[str, Any]:
+    return value if "function" in value else {"type": "function", "function": _function(value)}
 
 
 def _function(bare: dict[str, Any]) -> dict[str, Any]:

@@ -49,11 +49,14 @@ class Wording:
     items: Items | None
     positions: tuple[str, ...]
     options: tuple[str, ...]
+    exact: bool = False
+    """Whether the template's text keeps the space at its ends."""
 
     def __call__(self, order: Sequence[int]) -> str:
         if self.template is not None:
             moved = self.items.cells(order, self.template) if self.items else {}
             stem = templates.render(self.template, self.row.cells | moved, self.row.place)
+            stem = stem if self.exact and stem.strip() else stem.strip()
         else:
             texts = {name: cell_text(self.row.cells.get(column)) for name, column in self.inputs.items()}
             stem = "\n".join(f"{k}: {text}" if len(texts) > 1 else text for k, text in texts.items() if text)
@@ -145,6 +148,9 @@ class QuestionReader:
         if items and not items.values:
             self.left_out["with an empty list"].append(row.place)
             return None
+        if task.prompt and columns.shown and not any(map(text, columns.shown)):
+            self.left_out["with no input"].append(row.place)
+            return None
         count = len(items.values) if items else 0
         if task.positions and count > len(task.positions):
             raise UserError(f"{row.place} has {count} items, and --positions names {len(task.positions)}.")
@@ -159,7 +165,8 @@ class QuestionReader:
         if columns.history and text(columns.history):
             fields["history"] = tuple(read_turns(row.place, row.cells[columns.history]))
         options = _options(row, columns.choices) if columns.choices else ()
-        wording = Wording(row, task.template, columns.inputs, items, fields.get("positions", ()), options)
+        positions, exact = fields.get("positions", ()), bool(task.prompt and task.prompt.request.template)
+        wording = Wording(row, task.template, columns.inputs, items, positions, options, exact)
         return Question(
             wording(range(count)),
             place=row.place,

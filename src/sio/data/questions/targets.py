@@ -1,5 +1,6 @@
 """What a target column's values say: the answer rule, the labels, and lists of accepted answers."""
 
+import re
 from collections import Counter
 from difflib import get_close_matches
 from typing import Any
@@ -28,6 +29,17 @@ def answer_rule(values: list[str], column: str = "") -> str:
     if values and few and (not long or (2 * long <= len(values) and are_few(lone, len(values)))):
         return "label"
     return "math" if math else "text"
+
+
+def demonstrated_rule(answers: list[str], wording: str) -> str:
+    """A prompt shows each label only once or twice. Short answers are labels if it names them, or if a
+    fifth are repeats."""
+    rule, keys, text = answer_rule(answers), set(map(loose_key, answers)), label_key(wording)
+    if rule == "json" or any(len(answer) > 80 or "\n" in answer for answer in answers) or not answers:
+        return rule
+    named = all(re.search(rf"(?<!\w){re.escape(key)}(?!\w)", text) for key in keys)
+    recurring = rule != "math" and 5 * len(keys) <= 4 * len(answers)
+    return "label" if len(keys) > 1 and (named or recurring) else rule
 
 
 def labels_in(values: list[str], column: str | None) -> list[str]:

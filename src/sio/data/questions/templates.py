@@ -27,7 +27,7 @@ def render(source: str, cells: Mapping[str, Any], place: str) -> str:
     template = _compiled(source)
     _left.set(MAX_CHARACTERS)
     try:
-        return "".join(map(_paid, template.generate({"row": cells, **cells}))).strip()
+        return "".join(map(_paid, template.generate({"row": cells, **cells})))
     except Exception as error:  # a template can call most methods of a cell, and fail as they do
         raise UserError(
             f"The task's template failed on {place}: {error}. Its columns: {', '.join(cells)}."
@@ -105,6 +105,16 @@ def _foresee(name: str, subject: Any, *arguments: Any) -> None:
         _spend(max(map(abs, numbers), default=0) ** 2)
 
 
+class _Characters:
+    """Text by its code points. It is no `str`, which would be trimmed as a cell is."""
+
+    def __init__(self, codes: Iterable[int]) -> None:
+        self.text = "".join(map(chr, codes))
+
+    def __str__(self) -> str:
+        return self.text
+
+
 class _Meter(NodeTransformer):
     """Charges for each pass of a loop, and for what the sandbox's own hooks never see."""
 
@@ -127,7 +137,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         )
         del self.globals["lipsum"]
         self.filters = {name: _charged(name, own) for name, own in self.filters.items()}
-        self.filters |= {"_paid": _paid, "_passes": _passes}
+        self.filters |= {"_paid": _paid, "_passes": _passes, "characters": _Characters}
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
         if operator == "%":
