@@ -141,7 +141,7 @@ def load_task(task: Task) -> TaskData:
             splits[split].append(question)
     warnings += [note for table in tables for note in table.notes] + reader.warnings()
     warnings += doubts(asked, task, tables)
-    if not asked.labels and not task.positions and (task.target or not written):
+    if not asked.labels and not task.positions:
         warnings += _lone_labels(task, [question for split in splits.values() for question in split])
     if not asked.input and task.input and not task.reorder:
         warnings += _lost_text(tables[0], reader)
@@ -234,7 +234,7 @@ def _notes(tables: Sequence[Table], unread: Sequence[str], reader: QuestionReade
 def _lone_labels(task: Task, questions: Sequence[Question]) -> list[str]:
     counts = Counter(question.target for question in questions)
     lone = [f"{q.target!r} at {q.place}" for q in questions if counts[q.target] == 1 and q.target]
-    if not lone or not task.labels or len(questions) < 5 * len(task.labels):
+    if not lone or not task.labels or len(questions) - counts[None] < 5 * len(task.labels):
         return []
     return [f"These labels have one row each, and may be slips: {first_few(lone)}."]
 

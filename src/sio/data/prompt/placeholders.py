@@ -12,7 +12,7 @@ _TAG = re.compile(
     r"(\{%-? *raw *-?%\}.*?\{%-? *endraw *-?%\}|\{\{(?!\{)[^{}]*\}\}|\{%-?\s*[a-z][^%]*%\}|\{#[^#]*#\})", re.S
 )
 _COLUMN = re.compile(r"\w[\w ./#-]*")
-_EATEN = re.compile(r"\{(?=[{%#]|\Z)|\r\n?")
+_EATEN = re.compile(r"\{(?=[{%#\r]|\Z)|\r\n?")
 
 
 def names_in_braces(text: str) -> list[str]:
