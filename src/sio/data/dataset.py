@@ -102,12 +102,14 @@ class TaskData:
 
 
 @bulk_reading()
-def load_task(task: Task) -> TaskData:
+def load_task(task: Task, rows: Sequence[Table] | None = None) -> TaskData:
+    """`rows`, if given, stand for its data."""
     if task.data is None and task.test_data is None:
         raise UserError("Say what to run on: --data FILE, or --task NAME.")
     if task.data is None and task.demos is None and task.shots:
         raise UserError("Say where the demonstrations come from: --data FILE or --demos FILE. Or --shots 0.")
-    fixed, source = _read(task)
+    source = _read(task) if rows is None else Source(rows)
+    fixed = _read_demonstrations(task)
     main, test, unread = source.main, source.test, [*source.unread, *(table.name for table in source.spare)]
     asked, task, warnings = task, infer(task, [*fixed, *main, *test]), []
     if _has_targets(task, source.spare) and not _has_targets(task, test):
@@ -121,14 +123,11 @@ def load_task(task: Task) -> TaskData:
     written = demonstrations(task, rule)
     reader.seen |= {question.key: question.target for question in written}
     splits = {
-        "demonstration": reader.questions(fixed, fixed=True),
+        "demonstration": [*_answered(reader, fixed), *written],
         "test": reader.questions(test),
         "train": [],
         "validation": [],
     }
-    if unanswered := [question for question in splits["demonstration"] if question.target is None]:
-        raise UserError(f"{unanswered[0].place} has no target, and every demonstration needs one.")
-    splits["demonstration"] += written
     tested = {question.cluster for question in splits["test"]} - {None}
     needless = {"test": test, "demonstration": task.demos or task.prompt or (task.reorder and not task.shots)}
     for question in reader.questions(main):
@@ -157,13 +156,22 @@ def load_task(task: Task) -> TaskData:
             f"Too few rows for {task.shots} shots: a fifth of the rows with a target are set aside as "
             f"demonstrations, and that is {pool} here. Lower --shots, add rows, or give --demos FILE."
         )
-    task = task.replace(
-        name=task.name or _name(task.data or task.test_data or ""),
-        shots=pool if fixed else task.shots,
-    )
-    if task.instruction is None:
-        task = task.replace(instruction="" if reader.has_tools else task.default_instruction)
+    task = _finished(task.replace(shots=pool if fixed else task.shots), reader)
     return TaskData(task, rule, warnings=warnings, notes=_notes(tables, unread, reader), **splits)
+
+
+def load_prompt(task: Task, rows: Sequence[Table]) -> TaskData:
+    """A task that draws no demonstrations, without its questions. `rows` serve only to infer it."""
+    fixed = _read_demonstrations(task)
+    asked, task = task, infer(task, tables := [*fixed, *rows])
+    rule = make_rule(task.answer or "text", task.labels or ())
+    reader = QuestionReader(task, rule, tables)
+    shown = [*_answered(reader, fixed), *demonstrations(task, rule)]
+    warnings = [note for table in fixed for note in table.notes] + doubts(asked, task, tables)
+    for table in rows if task.input and not (asked.input or task.reorder) else ():
+        reader.columns(table)
+        warnings += _lost_text(table, reader)
+    return TaskData(_finished(task.replace(shots=len(shown)), reader), rule, shown, [], [], [], warnings)
 
 
 def load_tasks(tasks: Sequence[Task]) -> list[TaskData]:
@@ -184,11 +192,10 @@ def load_tasks(tasks: Sequence[Task]) -> list[TaskData]:
     ]
 
 
-def _read(task: Task) -> tuple[list[Table], Source]:
-    """The file of demonstrations, if there is one, and the rest."""
+def reading_for(task: Task) -> Reading:
     as_written = names_in(task.template or "") | set(task.reorder or ())
     as_written -= {"input", "prompt"}  # a conversation's last question keeps these names
-    reading = Reading(
+    return Reading(
         task.encoding or "utf-8",
         task.sheet,
         named=as_written | set(task.columns),
@@ -196,6 +203,10 @@ def _read(task: Task) -> tuple[list[Table], Source]:
         alternating_lines=task.answer == "math",
         keeps_odd_rows=True,
     )
+
+
+def _read(task: Task) -> Source:
+    reading = reading_for(task)
     source = read_source(task.data, reading) if task.data else Source()
     if task.test_data is not None:
         own = read_source(task.test_data, reading)
@@ -203,12 +214,32 @@ def _read(task: Task) -> tuple[list[Table], Source]:
         source = Source(
             source.main, own.test or own.main, own.spare, [*source.unread, *own.unread, *passed_over]
         )
-    fixed = [read_table(Path(task.demos), reading)] if task.demos and task.demos != IN_PROMPT else []
+    return source
+
+
+def _read_demonstrations(task: Task) -> list[Table]:
+    fixed = (
+        [read_table(Path(task.demos), reading_for(task))] if task.demos and task.demos != IN_PROMPT else []
+    )
     if fixed and len(fixed[0].rows) > MAX_SHOTS:
         raise UserError(
             f"{fixed[0].name} is over the limit of {MAX_SHOTS} demonstrations. Give it as --data."
         )
-    return fixed, source
+    return fixed
+
+
+def _answered(reader: QuestionReader, fixed: Sequence[Table]) -> list[Question]:
+    questions = reader.questions(fixed, fixed=True)
+    if unanswered := [question for question in questions if question.target is None]:
+        raise UserError(f"{unanswered[0].place} has no target, and every demonstration needs one.")
+    return questions
+
+
+def _finished(task: Task, reader: QuestionReader) -> Task:
+    task = task.replace(name=task.name or _name(task.data or task.test_data or ""))
+    if task.instruction is None:
+        return task.replace(instruction="" if reader.has_tools else task.default_instruction)
+    return task
 
 
 def _has_targets(task: Task, tables: Sequence[Table]) -> bool:

@@ -3,8 +3,9 @@
 import csv
 import io
 import re
-from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections import Counter, deque
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import islice
 from string import ascii_uppercase
 
@@ -22,26 +23,49 @@ _NUMBER = re.compile(r"[-+$]?\d[\d.,:/ T-]*%?")
 
 
 def split_cells(text: str, name: str) -> list[Line]:
-    csv.field_size_limit(2**31 - 1)
-    delimiter = _delimiter(text[: 2**18])
-    if delimiter == _NO_DELIMITER and ".tsv" in name.lower():
-        delimiter = "\t"
-    physical = text.split("\n")
+    delimiter, physical = _delimiter_of(text, name), text.split("\n")
+    try:
+        return list(_unmerged(list(_parsed(physical, delimiter, name)), physical, delimiter))
+    except csv.Error:
+        return [(number, line.split(delimiter)) for number, line in enumerate(physical, 1)]
+
+
+def stream_cells(read: Callable[[], Iterator[str]], name: str) -> Iterator[Line]:
+    """The same, from a file that is never whole in memory. `read` starts its lines afresh."""
+    delimiter = _delimiter_of("\n".join(islice(read(), 2000)), name)
+    try:
+        deque(_parsed(read(), delimiter, name), maxlen=0)
+    except csv.Error:
+        yield from ((number, line.split(delimiter)) for number, line in enumerate(read(), 1))
+        return
+    lines, physical, before = _parsed(read(), delimiter, name), read(), 0
+    while block := [(number - before, cells) for number, cells in islice(lines, 2000)]:
+        own = list(islice(physical, block[-1][0] + "".join(block[-1][1]).count("\n")))
+        yield from ((before + number, cells) for number, cells in _unmerged(block, own, delimiter))
+        before += len(own)
+
+
+def _parsed(physical: Iterable[str], delimiter: str, name: str) -> Iterator[Line]:
+    """Raises `csv.Error` where a quote may be just a character, as GLUE writes it."""
     ended = (f"{line}\n" for line in physical)
     reader = csv.reader(ended, delimiter=delimiter, strict=True, skipinitialspace=True)
-    lines: list[Line] = []
     start = 1
     try:
         for cells in reader:
-            lines.append((start, cells))
+            yield start, cells
             start = reader.line_num + 1
     except csv.Error:
-        if delimiter in ("\t", _NO_DELIMITER):  # as GLUE writes it: a quote is just a character
-            return [(number, line.split(delimiter)) for number, line in enumerate(physical, 1)]
+        if delimiter in ("\t", _NO_DELIMITER):
+            raise
         raise UserError(
             f'{name}, line {start} has a stray or unclosed quote. Inside quotes, write a quote as "".'
         ) from None
-    return list(_unmerged(lines, physical, delimiter))
+
+
+def _delimiter_of(text: str, name: str) -> str:
+    csv.field_size_limit(2**31 - 1)
+    delimiter = _delimiter(text[: 2**18])
+    return "\t" if delimiter == _NO_DELIMITER and ".tsv" in name.lower() else delimiter
 
 
 def _delimiter(head: str) -> str:
@@ -51,7 +75,7 @@ def _delimiter(head: str) -> str:
         fits = []
         for quoting in (csv.QUOTE_MINIMAL, csv.QUOTE_NONE):
             parsed = csv.reader(io.StringIO(head), delimiter=mark, quoting=quoting, skipinitialspace=True)
-            rows = list(islice((cells for cells in parsed if _is_row(cells)), 50)) or [[]]
+            rows = list(islice((cells for cells in parsed if is_row(cells)), 50)) or [[]]
             widths = Counter(len(cells) for cells in rows if len(cells) > 1)
             usual = [sum(map(is_usual, cells)) for cells in rows[:10] if len(cells) > 1] or [0]
             named = max(usual) > 1 or (len(rows[0]) > 1 and usual[0] > 0)
@@ -80,33 +104,54 @@ def _unmerged(lines: list[Line], physical: list[str], delimiter: str) -> Iterato
 
 def under_header(name: str, unit: str, lines: list[Line], named: Collection[str]) -> Records:
     """Names the cells by the header. `named` are columns that the task asks for, and so no data."""
-    lines = [(number, cells) for number, cells in lines if _is_row(cells)]
+    lines = [(number, cells) for number, cells in lines if is_row(cells)]
     if not lines:
         return Records([])
-    grid = [[cell.strip() for cell in cells] for _, cells in lines[:200]]
+    header = find_header(name, unit, lines, named)
+    body = (line for line in lines if line[0] >= header.body and not header.is_repeated(line[1]))
+    return Records(
+        [(f"{unit} {n}", header.record(f"{name}, {unit} {n}", own)) for n, own in body], header.notes
+    )
+
+
+@dataclass(frozen=True)
+class Header:
+    names: list[str]
+    width: int
+    body: int
+    """The number of the first line that may be a row."""
+    notes: list[str]
+
+    def is_repeated(self, cells: list[str]) -> bool:
+        """Pasted files repeat it."""
+        same = [cell.strip(" \ufeff") for cell in cells[: self.width]] == self.names[: self.width]
+        return same and _width(cells) <= self.width
+
+    def record(self, place: str, cells: list[str]) -> dict[str, str] | OddRow:
+        if _width(cells) <= self.width:
+            return {name: cell for name, cell in zip(self.names, cells, strict=False) if name}
+        return OddRow(
+            f"{place} has more cells than the header ({', '.join(filter(None, self.names))[:200]}). "
+            "Put quotes around text that holds the delimiter."
+        )
+
+
+def find_header(name: str, unit: str, lines: Iterable[Line], named: Collection[str]) -> Header:
+    head = list(islice((line for line in lines if is_row(line[1])), 200))
+    if not head:
+        raise UserError(f"{name} has no rows.")
+    grid = [[cell.strip() for cell in cells] for _, cells in head]
     asked = {fold(column) for column in named if len(column) > 1}  # a letter may well be a target
     start = _header_index(grid, asked)
-    header, notes = grid[start], [f"{name} is read from {unit} {lines[start][0]} on."] if start else []
+    header, body = grid[start], head[start][0] + 1
+    notes = [f"{name} is read from {unit} {head[start][0]} on."] if start else []
     if not asked & set(map(fold, header)) and _is_data(header, grid[start + 1 :]):
-        header, body = _names_for(grid[start:]), lines[start:]
+        header, body = _names_for(grid[start:]), body - 1
         notes.append(f"{name} has no header, so its columns are called {', '.join(header)}.")
-    else:
-        body = lines[start + 1 :]
     counts = Counter(fold(column) for column in header if column)
     if repeated := sorted(column for column, count in counts.items() if count > 1):
         raise UserError(f"{name} has more than one column named '{repeated[0]}'.")
-    width, records = _width(header), Records([], notes)
-    too_many = (
-        f"has more cells than the header ({', '.join(filter(None, header))[:200]}). "
-        "Put quotes around text that holds the delimiter."
-    )
-    for number, cells in body:
-        where = f"{unit} {number}"
-        if _width(cells) > width:
-            records.rows.append((where, OddRow(f"{name}, {where} {too_many}")))
-        elif [cell.strip(" \ufeff") for cell in cells[:width]] != header[:width]:  # pasted files repeat it
-            records.rows.append((where, {k: v for k, v in zip(header, cells, strict=False) if k}))
-    return records
+    return Header(header, _width(header), body, notes)
 
 
 def _header_index(grid: list[list[str]], asked: set[str]) -> int:
@@ -160,7 +205,7 @@ def _names_for(grid: Sequence[list[str]]) -> list[str]:
     return [f"column{number + 1}" for number in range(max(width, _width(grid[0])))]
 
 
-def _is_row(cells: list[str]) -> bool:
+def is_row(cells: list[str]) -> bool:
     ruler = len(cells) > 1 and all(_RULER.fullmatch(cell.strip() or "---") for cell in cells)
     return not ruler and not _NO_ROW.fullmatch("".join(cells).strip())
 

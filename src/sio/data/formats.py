@@ -2,8 +2,8 @@
 
 import re
 import warnings
-from collections.abc import Callable, Mapping
-from contextlib import closing
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -16,7 +16,7 @@ from sio.data.tables import Records, Table, cell_text, fold, numbered
 from sio.support.errors import OddRow, UserError
 from sio.support.files import MAX_BYTES, parse_json, read_text
 
-_FENCE = re.compile(r"^```\w*$", re.MULTILINE)  # rows copied from a chat keep it
+FENCE = re.compile(r"^```\w*$", re.MULTILINE)  # rows copied from a chat keep it
 _SHEET_ROWS = 2**20  # Excel's own limit
 
 
@@ -51,8 +51,7 @@ def read_table(path: Path, reading: Reading | None = None) -> Table:
     reading = reading or Reading()
     if not path.is_file():
         raise UserError(f"There is no file {path}.")
-    if (read := reading.reader_of(path)) is None:
-        raise UserError(f"Cannot tell what kind of file {path} is. sio reads {', '.join(reading.readers)}.")
+    read = reader_for(path, reading)
     if path.stat().st_size > MAX_BYTES:
         raise UserError(f"{path} is over the limit of {MAX_BYTES >> 20} MiB. Use a sample of its rows.")
     table = make_table(path.name, read(path, reading), reading.as_written)
@@ -61,23 +60,29 @@ def read_table(path: Path, reading: Reading | None = None) -> Table:
     return table
 
 
+def reader_for(path: Path, reading: Reading) -> Callable[[Path, Reading], Records]:
+    if (read := reading.reader_of(path)) is None:
+        raise UserError(f"Cannot tell what kind of file {path} is. sio reads {', '.join(reading.readers)}.")
+    return read
+
+
 def _read_json(path: Path, reading: Reading) -> Records:
     """One value, or a row a line. People and libraries write either under either suffix."""
-    text = _FENCE.sub("", read_text(path, reading.encoding))
+    text = FENCE.sub("", read_text(path, reading.encoding))
     lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
     try:
         value = parse_json(text if text.strip() else "[]", path.name)
     except UserError:
         is_a_list = text.lstrip().startswith("[")
-        if is_a_list or not any(isinstance(_parse_line(path, *line), dict) for line in lines[:2]):
+        if is_a_list or not any(isinstance(parse_line(path, *line), dict) for line in lines[:2]):
             raise
     else:
         if (rows := rows_within(path.name, value, several_lines=len(lines) > 1)) is not None:
             return numbered(rows)
-    return Records([(f"line {number}", _parse_line(path, number, line)) for number, line in lines])
+    return Records([(f"line {number}", parse_line(path, number, line)) for number, line in lines])
 
 
-def _parse_line(path: Path, number: int, line: str) -> Any:
+def parse_line(path: Path, number: int, line: str) -> Any:
     try:
         return parse_json(line.strip("\ufeff ,"), path.name, number)
     except UserError as problem:
@@ -90,6 +95,15 @@ def _read_delimited(path: Path, reading: Reading) -> Records:
 
 
 def _read_xlsx(path: Path, reading: Reading) -> Records:
+    with open_sheet(path, reading.sheet) as (sheet, chosen):
+        lines = _filled_rows(sheet)
+    rows, notes = under_header(path.name, "row", lines, reading.named)
+    return Records(rows, [*chosen, *notes])
+
+
+@contextmanager
+def open_sheet(path: Path, name: str | None) -> Iterator[tuple[Any, list[str]]]:
+    """And a note, if it was picked from several."""
     from openpyxl import load_workbook
 
     try:
@@ -98,15 +112,13 @@ def _read_xlsx(path: Path, reading: Reading) -> Records:
                 raise UserError(f"{path} unpacks to over the limit of {MAX_BYTES >> 20} MiB. Use a sample.")
         quietly = warnings.catch_warnings(action="ignore")  # of styles and extensions, which are not read
         with quietly, closing(load_workbook(path, read_only=True, data_only=True)) as book:
-            sheet = _chosen_sheet(path, book.worksheets, reading.sheet)
-            lines = _filled_rows(sheet)
+            sheet = _chosen_sheet(path, book.worksheets, name)
+            unasked = len(book.worksheets) > 1 and name is None
+            yield sheet, [f"Only the sheet '{sheet.title}' of {path.name} is read."] * unasked
     except UserError:
         raise
     except Exception as error:  # zip, zlib, XML and openpyxl each raise their own kinds
         raise UserError(f"{path} is not an Excel workbook ({error}).") from None
-    rows, notes = under_header(path.name, "row", lines, reading.named)
-    unasked = len(book.worksheets) > 1 and reading.sheet is None
-    return Records(rows, [f"Only the sheet '{sheet.title}' of {path.name} is read."] * unasked + list(notes))
 
 
 def _chosen_sheet(path: Path, sheets: list[Any], name: str | None) -> Any:
@@ -126,10 +138,13 @@ def _chosen_sheet(path: Path, sheets: list[Any], name: str | None) -> Any:
 
 
 def _filled_rows(sheet: Any, most: int | None = None) -> list[Line]:
+    return [(number, list(map(cell_text, row))) for number, row in islice(sheet_rows(sheet), most)]
+
+
+def sheet_rows(sheet: Any) -> Iterator[tuple[int, tuple[Any, ...]]]:
     sheet.reset_dimensions()  # one formatted cell far away would widen every row
     rows = enumerate(islice(sheet.iter_rows(values_only=True), _SHEET_ROWS), 1)
-    filled = ((number, row) for number, row in rows if row.count(None) < len(row))
-    return [(number, list(map(cell_text, row))) for number, row in islice(filled, most)]
+    return ((number, row) for number, row in rows if row.count(None) < len(row))
 
 
 def _read_parquet(path: Path, reading: Reading) -> Records:

@@ -8,8 +8,9 @@ import os
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, TextIO
 
 from sio.support.errors import UserError
 
@@ -24,6 +25,18 @@ def user_path(path: str | Path) -> Path:
 
 def read_text(path: Path, encoding: str | None = None) -> str:
     """Pass an `encoding` only where the user can choose another. A .gz file is unpacked."""
+    with _opened(path, encoding) as (first, rest):
+        return first + rest.read()
+
+
+def read_lines(path: Path, encoding: str | None = None) -> Iterator[str]:
+    """The same, a line at a time and without its end."""
+    with _opened(path, encoding) as (first, rest):
+        yield from (line.removesuffix("\n") for line in chain([first], rest))
+
+
+@contextmanager
+def _opened(path: Path, encoding: str | None) -> Iterator[tuple[str, TextIO]]:
     try:
         packed = path.suffix.lower() == ".gz"
         if packed:
@@ -33,10 +46,10 @@ def read_text(path: Path, encoding: str | None = None) -> str:
                         f"{path} unpacks to over the limit of {MAX_BYTES >> 20} MiB. Use a sample."
                     )
         with (gzip.open if packed else open)(path, "rt", encoding=encoding or "utf-8") as file:
-            text: str = file.read()
-        if "\0" in text[:2]:  # UTF-16 passes for UTF-8
-            raise UnicodeError
-        return text.removeprefix("\ufeff")
+            first = file.readline()
+            if "\0" in first[:2]:  # UTF-16 passes for UTF-8
+                raise UnicodeError
+            yield first.removeprefix("\ufeff"), file
     except UnicodeError:
         flag = ", or name its encoding, as in --encoding cp1252 or --encoding utf-16" if encoding else ""
         name = (encoding or "utf-8").upper()
@@ -80,12 +93,19 @@ def bulk_reading() -> Iterator[None]:
 
 
 def write_bytes(path: Path, content: bytes) -> None:
+    with replacing(path) as file:
+        file.write(content)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """What is written takes the file's place once it is whole."""
     partial = path.with_name(f".{path.name}.partial")
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             with partial.open("wb") as file:
-                file.write(content)
+                yield file
                 file.flush()
                 os.fsync(file.fileno())
             partial.replace(path)

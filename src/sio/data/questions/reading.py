@@ -109,8 +109,16 @@ class QuestionReader:
             warnings.append(f"These fields of the items give the answer away, and are not shown: {names}.")
         return warnings + self.gold.warnings()
 
+    def question(self, row: Row, columns: Columns) -> Question:
+        """One row's, without its target, whatever was read before. Nothing is kept of it."""
+        question = self._question(row, columns)
+        self.left_out.clear()
+        if not (question and question.text and any(map(cell_text, question.inputs or [question.text]))):
+            raise OddRow(f"{row.place} has {'an empty list or ' * bool(columns.reorder)}no input.")
+        return _whole(question)
+
     def _read(self, table: Table, fixed: bool) -> Iterator[Question]:
-        columns, odd = self._columns(table, fixed), list(table.odd)
+        columns, odd = self.columns(table, fixed), list(table.odd)
         for row, (cell, named) in zip(table.rows, self.gold.targets(table), strict=True):
             try:
                 if question := self._question(row, columns):
@@ -121,7 +129,7 @@ class QuestionReader:
             raise UserError(odd[0])
         self.odd += leave_out(odd, len(table.rows) + len(table.odd))
 
-    def _columns(self, table: Table, fixed: bool) -> Columns:
+    def columns(self, table: Table, fixed: bool = False) -> Columns:
         task = self.task
         choices, reorder = (list(map(table.column, names or ())) for names in (task.choices, task.reorder))
         inputs = {name: counterpart(table, name) or table.column(name) for name in task.input or ()}
