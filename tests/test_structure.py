@@ -11,7 +11,8 @@ import sio
 
 SOURCE = Path(sio.__file__).parent
 LAYERS = (
-    "support losses answers prompts data model backends folders evaluation training reports commands trl cli"
+    "support losses answers prompts data model backends folders evaluation prediction training reports "
+    "commands trl cli"
 )
 
 
@@ -41,6 +42,7 @@ def test_imports_point_down():
         "from sio.cli import app; "
         "app(['compare', 'evaluation', 'evaluation', '--out', sys.argv[1]], standalone_mode=False)",
         "sio.grade",
+        "sio.predict",
     ],
 )
 def test_what_needs_no_model_imports_no_torch(code, tmp_path):

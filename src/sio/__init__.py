@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from sio.commands.evaluate import evaluate
     from sio.commands.export import export
     from sio.commands.grade import grade
+    from sio.commands.predict import predict
     from sio.commands.reproduce import reproduce
     from sio.commands.train import train
     from sio.data.task import Task
@@ -25,6 +26,7 @@ __all__ = [
     "export",
     "grade",
     "losses",
+    "predict",
     "reproduce",
     "train",
 ]
@@ -37,6 +39,7 @@ _HOMES = {
     "evaluate": "sio.commands.evaluate",
     "export": "sio.commands.export",
     "grade": "sio.commands.grade",
+    "predict": "sio.commands.predict",
     "reproduce": "sio.commands.reproduce",
     "train": "sio.commands.train",
 }

@@ -3,12 +3,13 @@
 from pathlib import Path
 from typing import Annotated, Literal
 
-from typer import Argument, Option, Typer
+from typer import Argument, Option, Typer, echo
 
 import sio
 from sio.cli import options as o
 from sio.cli.output import show
 from sio.support.errors import UserError
+from sio.support.progress import log, printable
 
 app = Typer(
     help="Measure how much a model's answers depend on the order of its prompt's lists, and train that away.",
@@ -74,6 +75,56 @@ def evaluate(
         **o.keywords(data, machine),
     )
     show(result, out)
+
+
+@app.command()
+@o.with_groups
+def predict(
+    model: Annotated[str, Option(help="A hub id, a model folder, a run or an export.", metavar="NAME")],
+    out: Annotated[
+        Path | None, Option(help="The file to write: .csv, .jsonl, .parquet or .xlsx.", metavar="FILE")
+    ] = None,
+    calibrate: Annotated[
+        bool, Option("--calibrate", help="Take out label bias, as measured on the rows.")
+    ] = False,
+    review: Annotated[float, Option(help="The share of rows to mark as doubtful.", metavar="SHARE")] = 0.2,
+    max_new_tokens: Annotated[int | None, Option(help="The longest response (default 512).")] = None,
+    base: o.Base = None,
+    base_url: Annotated[
+        str | None, Option(help="Ask --model on this OpenAI-compatible server.", metavar="URL")
+    ] = None,
+    concurrency: Annotated[int, Option(help="Requests to the server at once.")] = 8,
+    timeout: Annotated[float, Option(help="Seconds to wait for each of the server's replies.")] = 120,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace another file at --out.")] = False,
+    dry_run: o.DryRun = False,
+    batch_tokens: Annotated[int | None, o.machine("Tokens in one pass.")] = None,
+    *,
+    data: o.Data,
+    machine: o.Machine,
+) -> None:
+    """Answer every row, pooled over 4 orders; with a trained model, in one. The same command resumes."""
+    if out is None and not dry_run:
+        raise UserError("Say where the answers go: --out FILE.")
+    result = sio.predict(
+        model,
+        out=out,
+        calibrate=calibrate,
+        review=review,
+        max_new_tokens=max_new_tokens,
+        base=base,
+        base_url=base_url,
+        concurrency=concurrency,
+        timeout=timeout,
+        overwrite=overwrite,
+        dry_run=dry_run,
+        batch_tokens=batch_tokens,
+        **o.keywords(data, machine),
+    )
+    if dry_run:
+        return show(result, out)
+    echo(printable(str(result)))
+    for warning in getattr(result, "warnings", ()):
+        log.warning(warning)
 
 
 @app.command()

@@ -1,0 +1,111 @@
+"""One prediction, from its rows to their answers."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
+from itertools import tee
+from pathlib import Path
+
+from sio.data.odd import first_few
+from sio.evaluation.results import Plan
+from sio.folders.prediction import Identity, Shelf
+from sio.prediction.asking import Asker, Said
+from sio.prediction.pooling import Shifts, calibration, class_mix
+from sio.prediction.results import Asked, Prediction, conclude
+from sio.prediction.rows import Input
+from sio.support.errors import OddRow, UserError
+from sio.support.seeds import seed_of
+from sio.support.spools import Spool
+
+_FEWEST, _FEW = 2, 10
+"""Rows for each label. With fewer, a calibration says more about the rows than about the model."""
+_PATIENCE = 32
+"""A server that gives no log-probs for so many rows will give none."""
+
+
+@dataclass(frozen=True)
+class Job:
+    asker: Asker
+    rows: Input
+    calibrate: bool
+    learnt: Collection[str]
+    """The keys of the questions whose targets the model was trained on."""
+    warnings: list[str]
+
+    def __post_init__(self) -> None:
+        task, rows = self.asker.data.task, len(self.rows.given)
+        if self.calibrate and (task.answer != "label" or not task.labels or task.thinking):
+            raise UserError("--calibrate needs labels that all rows share, and that the model gives at once.")
+        if self.calibrate and rows < _FEWEST * len(task.labels or ()):
+            raise UserError(
+                f"--calibrate measures the bias on the rows, and {rows} are too few. Leave it out."
+            )
+
+    def plan(self, identity: Identity) -> Plan:
+        plan, problem = None, None
+        for question in self.rows.questions(self.asker.data, []):
+            try:
+                if isinstance(question, str):
+                    raise OddRow(question)
+                own = Plan.of([self.asker.work(question)], identity)
+            except OddRow as odd:
+                problem = problem or odd
+                continue
+            sums = ("questions", "prompts", "prompt_tokens", "responses", "response_tokens")
+            totals = {name: getattr(own, name) + getattr(plan, name, 0) for name in sums}
+            longest = max((plan or own).longest_prompt, own.longest_prompt)
+            plan = replace(plan or own, longest_prompt=longest, **totals)
+        if plan is None:
+            raise UserError(f"No row can be answered. {problem}")
+        return plan
+
+    def run(self, shelf: Shelf, review: float, out: Path | None) -> Prediction:
+        asked = Spool(self._asked(shelf), self.rows.folder)
+        shifts = self._shifts(asked) if self.calibrate else {}
+        found = conclude(self.rows, asked, self.asker.data, shifts, review, out)
+        return replace(found, warnings=[*self.warnings, *found.warnings, *self.asker.backend.warnings()])
+
+    def _asked(self, shelf: Shelf) -> Iterator[Asked]:
+        data, unread = self.asker.data, list[str]()
+        questions, again = tee(self.rows.questions(data, unread))
+        known = {*self.learnt, *(question.key for question in data.demonstration)}
+        problem, put, scored, seen = None, 0, False, 0
+        for question, heard in zip(
+            again, self.asker.hear(questions, len(self.rows.given), shelf), strict=True
+        ):
+            if isinstance(question, str) or isinstance(heard, str):
+                problem = problem or heard
+                yield Asked(heard)
+                continue
+            put, scored = put + 1, scored or any(said.labels for said in heard)
+            if self.calibrate and not scored and put == _PATIENCE:
+                break
+            counts = question.target is not None and question.key not in known
+            seen += question.target is not None and not counts
+            labelled = replace(question, arrange=None) if counts else None
+            yield Asked(heard, question.place, seed_of(question.text), labelled)
+        if not put:
+            raise UserError(f"No row can be answered. {problem}")
+        if self.calibrate and not scored:
+            raise UserError(
+                "--calibrate needs log-probs that tell the labels apart, and the server gives none."
+            )
+        if unread:
+            self.warnings.append(
+                f"Accuracy leaves out the rows whose targets cannot be read. {' '.join(unread)}"
+            )
+        if seen:
+            self.warnings.append(f"Accuracy leaves out {seen:,} rows that the model was shown or trained on.")
+
+    def _shifts(self, asked: Spool[Asked]) -> Shifts:
+        def heard() -> Iterator[list[Said]]:
+            return (own.heard for own in asked if not isinstance(own.heard, str))
+
+        mix = class_mix(self.asker.data, heard())
+        shares = first_few([f"{label} {share:.0%}" for label, share in mix.items()], ", ", 12)
+        self.warnings.append(
+            f"--calibrate assumes that the rows' labels are mixed like this: {shares}. If they are not, it "
+            "takes the true skew for the model's bias, and does harm. Check it on some labelled rows."
+        )
+        if len(asked) < _FEW * len(mix):
+            self.warnings.append(f"{len(asked)} rows are few to calibrate {len(mix)} labels on.")
+        return calibration(heard(), list(mix.values()))

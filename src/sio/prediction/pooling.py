@@ -1,0 +1,69 @@
+"""From what the model said under each variant to one answer, and how far to trust it."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import softmax
+
+from sio.data.dataset import TaskData
+from sio.prediction.asking import Said
+
+Shifts = Mapping[tuple[int, int], np.ndarray]
+"""What calibration adds to the labels' log-probs, by the variant's number and how many labels it has."""
+
+
+class Pooled(NamedTuple):
+    answer: str | None = None
+    confidence: float = 0.0
+    agreement: float = 0.0
+    """The share of the variants that give `answer`."""
+    response: str = ""
+    """The surest of those that give it."""
+
+
+def pool(variants: Sequence[Said], shifts: Shifts) -> Pooled:
+    """The answer with the highest mean probability; or of free-form answers, the commonest."""
+    shares = [_shares(said, shifts.get((n, len(said.labels)))) for n, said in enumerate(variants)]
+    votes = Counter(max(own, key=own.__getitem__) for own in shares if own)
+    if not votes:
+        return Pooled()
+    mean = {answer: sum(own.get(answer, 0) for own in shares) / len(shares) for s in shares for answer in s}
+    by_vote = not any(said.labels for said in variants)
+    answer = max(mean, key=lambda own: (votes[own] * by_vote, mean[own]))
+    responses = [(said.sureness or 1, said.response) for said in variants if said.answer == answer]
+    response = max(responses, key=lambda pair: pair[0], default=(0, ""))[1]
+    return Pooled(answer, mean[answer], votes[answer] / len(variants), response)
+
+
+def class_mix(data: TaskData, rows: Iterable[Sequence[Said]]) -> dict[str, float]:
+    """The share of the rows that each label is taken to have. What was said of them is not consulted."""
+    counts = Counter(question.target for question in data.demonstration if not question.positions)
+    weights = {label: counts[label] + 1 for label in data.task.labels or ()}  # so that none is ruled out
+    return {label: weight / sum(weights.values()) for label, weight in weights.items()}
+
+
+def calibration(rows: Iterable[Sequence[Said]], mix: Sequence[float]) -> Shifts:
+    """Batch calibration: each variant's mean log-probs over the rows are its label bias."""
+    sums: dict[tuple[int, int], np.ndarray] = {}
+    counts: Counter[tuple[int, int]] = Counter()
+    for variants in rows:
+        for number, said in enumerate(variants):
+            if said.labels:
+                key = number, len(said.labels)
+                sums[key] = sums.get(key, 0) + np.array(said.log_probs)
+                counts[key] += 1
+    # A row with fewer items has fewer positions, and those are alike.
+    return {key: (np.log(mix) if key[1] == len(mix) else 0) - sums[key] / counts[key] for key in sums}
+
+
+def _shares(said: Said, shift: np.ndarray | None) -> dict[str, float]:
+    if not said.labels:
+        return {} if said.answer is None else {said.answer: said.sureness or 1.0}
+    shares: dict[str, float] = defaultdict(float)
+    own = map(math.exp, said.log_probs) if shift is None else softmax(said.log_probs + shift).tolist()
+    for label, share in zip(said.labels, own, strict=True):
+        shares[label] += share
+    return shares

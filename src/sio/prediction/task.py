@@ -1,0 +1,134 @@
+"""The task that rows are answered under. A run or an export brings its own, and one set of demonstrations."""
+
+from collections.abc import Collection
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from sio.answers.rules import make_rule
+from sio.data.dataset import TaskData, load_prompt, load_task
+from sio.data.prompt.reading import demonstrations
+from sio.data.tables import Row, Table
+from sio.data.task import IN_PROMPT, Task, build_task
+from sio.evaluation.selection import Past
+from sio.folders.export import HELD, TASKS, ExportedTasks
+from sio.folders.run import Run
+from sio.prompts.drawing import draw_demonstrations
+from sio.support.errors import UserError
+
+_OF_THE_ROWS = {
+    "data",
+    "test_data",
+    "encoding",
+    "sheet",
+    "input",
+    "target",
+    "choices",
+    "reorder",
+    "right_item",
+}
+
+
+class Choice(NamedTuple):
+    task: Task
+    data: TaskData | None = None
+    """Unless it is still to be inferred from the rows."""
+    learnt: Collection[str] = ()
+    """The keys of the questions whose targets the model was trained on."""
+
+
+def is_trained(folder: object) -> bool:
+    return isinstance(folder, str | Path) and (Run(folder).exists() or (Path(folder) / TASKS).is_file())
+
+
+def choose_task(home: Path | None, task: str | Path | Task | None, flags: Task, trusted: bool) -> Choice:
+    """`home` is a run or an export. `task` may name one of its tasks."""
+    if home is None:
+        return Choice(build_task(task, flags))
+    run = Run(home)
+    exported = [] if run.exists() else ExportedTasks.read(home / TASKS).tasks
+    entries = list(run.recipe.tasks) if run.exists() else [own.task for own in exported]
+    learnt = set(run.manifest.trained_on) if run.exists() and run.recipe.use_labels else ()
+    named = [entry for entry in entries if task in (None, entry.name)]
+    if not named and task is not None:
+        return Choice(build_task(task, flags), learnt=learnt)
+    if not named:
+        raise UserError(f"{home} holds no prompt. Give --prompt FILE.json or --demos FILE, with --task FILE.")
+    if len(named) > 1:
+        names = ", ".join(str(entry.name) for entry in entries)
+        raise UserError(f"{home} has several tasks. Pick one with --task: {names}.")
+    (entry,), asked = named, flags.model_fields_set
+    past = Past(run, trusted) if run.exists() else None
+    own = exported[entries.index(entry)] if exported else None
+    if own and own.needs_rule and "answer" not in asked:
+        raise UserError(
+            f"{home} was trained with an answer rule of your own. Give it: --answer file.py:function."
+        )
+    if own and entry.functions:
+        raise UserError(f"{home / TASKS} names code to run, which no export does.")
+
+    for_rows = entry.replace(cluster=None)
+    if asked & {"data", "test_data"}:
+        for_rows = for_rows.replace(data=None, test_data=None, encoding=None, sheet=None)
+    if asked & {"prompt", "demos"}:
+        anew = build_task(for_rows.replace(demos=None, target=None), flags)
+        return Choice(past.check(anew, flags) if past else anew, learnt=learnt)
+    wording = _only(flags, asked - _OF_THE_ROWS)
+    if past:
+        data = demonstrated(past, build_task(entry, wording), wording)
+    elif "shots" in asked and flags.shots != entry.shots:
+        raise UserError(f"{home} has {entry.shots} demonstrations. For others, give --demos or --prompt.")
+    else:
+        data = without_rows(build_task(entry, wording))
+        data = replace(data, demonstration=own.questions() if own else [])
+    columns = for_rows.model_dump(include={"data", "test_data", "encoding", "sheet", "cluster"})
+    settled = build_task(data.task.replace(**columns), _only(flags, asked & _OF_THE_ROWS))
+    if past:
+        past.check(settled.replace(demos=None, prompt=None), flags)
+    return Choice(settled, replace(data, task=settled, warnings=[], notes=()), learnt)
+
+
+def demonstrated(past: Past, task: Task, flags: Task) -> TaskData:
+    """A run's task with its demonstrations. Its data is read only if they are drawn from that."""
+    if task.shots and not task.demos:
+        return load_task(past.check(task.replace(test_data=None), flags))
+    past.check(task.replace(data=None, test_data=None), flags)
+    if task.demos in (None, IN_PROMPT):
+        data = without_rows(task)
+        return replace(data, demonstration=demonstrations(task, data.rule))
+    return load_prompt(task.replace(right_item=None), ())
+
+
+def settle(choice: Choice, sample: Table) -> TaskData:
+    if choice.data is not None:
+        return choice.data
+    task = choice.task
+    try:
+        return (load_task if task.shots and not task.demos else load_prompt)(task, [sample])
+    except UserError as problem:
+        if task.shots or task.target or not (task.labels or task.answer or task.choices or task.reorder):
+            raise
+        # No target is needed, so none of the other columns has to be one.
+        blank = replace(sample, rows=[Row(row.place, row.cells | {"target": ""}) for row in sample.rows])
+        try:
+            data = load_prompt(task.replace(target="target"), [blank])
+        except UserError:
+            raise problem from None
+        return replace(data, task=data.task.replace(target=None))
+
+
+def with_one_draw(data: TaskData, seed: int) -> TaskData:
+    """Every row gets the same demonstrations, as in production."""
+    task, shown = data.task, data.demonstration
+    if not task.demos:
+        shown = draw_demonstrations(data.strata, task.shots, ("prediction", seed))
+        task = task.replace(demos=HELD if shown else None)
+    return replace(data, task=task, demonstration=shown, train=[], validation=[], test=[])
+
+
+def without_rows(task: Task) -> TaskData:
+    return TaskData(task, make_rule(task.answer or "text", task.labels or ()), [], [], [], [], [])
+
+
+def _only(flags: Task, names: Collection[str]) -> Task:
+    return Task.parse(flags.model_dump(include=set(names)))
