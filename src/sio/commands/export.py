@@ -13,14 +13,20 @@ from peft import PeftModel
 from torch import Tensor
 from transformers import AutoModelForCausalLM, GenerationConfig
 
+from sio.data.dataset import TaskData
+from sio.data.task import Task
+from sio.evaluation.selection import Past, without_long_demonstrations
 from sio.folders import claim_folder
+from sio.folders.export import TASKS, ExportedTask, ExportedTasks, without_code
 from sio.folders.run import Run
 from sio.model.merging import as_peft, check_mergeable, merged
 from sio.model.source import Source
 from sio.model.template import Template
+from sio.prediction.task import demonstrated, with_one_draw, without_rows
 from sio.reports.card import probe_text, write_card
+from sio.reports.serving import prompt_format, write_serving_files
 from sio.support.errors import UserError
-from sio.support.files import writing
+from sio.support.files import user_path, writing
 
 _CPU = torch.device("cpu")
 _TIED_IN_VLLM = ("cohere", "cohere2", "gemma2")
@@ -48,12 +54,13 @@ def export(
     """Writes a run's best checkpoint to `out` as a merged model, or with `adapter` as a PEFT adapter."""
     if dtype not in ("float32", "bfloat16", "float16"):
         raise UserError(f"--dtype is float32, bfloat16 or float16, not '{dtype}'.")
-    stored, folder = Run(run), Path(out)
+    stored, folder = Run(user_path(run)), user_path(out)
     summary = stored.summary()
     source = stored.source(trust_remote_code, base)
     if not adapter:
         check_mergeable(source.config, "Export with --adapter, or name the unquantised model with --base.")
     templates = [Template(source, task) for task in stored.recipe.tasks]
+    prompts, lost = _prompts(stored, source)
     claim_folder(folder)
     probe = tuple(source.tokenizer(probe_text(stored))["input_ids"][: min(256, source.context or 256)])
     policy = source.policy(_CPU, torch.float32)
@@ -81,13 +88,18 @@ def export(
             shutil.copyfile(file, staging / file.name)
         exported = _reloaded_logits(staging, source, adapter, probe, trust_remote_code)
         gap, update = (float((logits - trained).abs().max()) for logits in (exported, untrained))
-        write_card(staging, stored, adapter, gap, source.tokenizer.chat_template is not None)
-        for file in staging.glob("*.safetensors"):  # written for their owner alone, whatever the umask
+        formats = list(map(prompt_format, prompts, templates))
+        write_card(staging, stored, adapter, gap, formats)
+        write_serving_files(staging, formats)
+        pairs = zip(stored.recipe.tasks, prompts, strict=True)
+        whole = [ExportedTask.of(task, own.demonstration) for task, own in pairs if task.name not in lost]
+        ExportedTasks(tasks=whole).write(staging / TASKS)
+        for file in filter(Path.is_file, staging.rglob("*")):  # weights are written for their owner alone
             shutil.copymode(staging / "README.md", file)
         for file in list(staging.iterdir()):
             file.rename(folder / file.name)
 
-    warnings = list(summary.warnings)
+    warnings = [*summary.warnings, *lost.values()]
     if summary.completed < summary.iterations:
         warnings.append(
             f"The run is unfinished: this is its best checkpoint up to iteration {summary.completed}."
@@ -104,8 +116,26 @@ def export(
             "unties it. To serve with vLLM, train with --set adapter.value_head=false."
         )
     for lead in sorted({template.prompt_lead for template in templates} - {""}):
-        warnings.append(f"Labels were trained after {lead!r}. Add that to the chat template's prompt.")
+        warnings.append(
+            f"Labels were trained after {lead!r}. For a server, add that to the chat template's prompt."
+        )
     return Export(folder, gap, update, warnings)
+
+
+def _prompts(run: Run, source: Source) -> tuple[list[TaskData], dict[str | None, str]]:
+    """Each task with the demonstrations that `predict` gives it; and by name, why those cannot be had."""
+    past, prompts, lost = Past(run, trusted=False), [], {}
+    for task in map(without_code, run.recipe.tasks):
+        try:
+            data = with_one_draw(without_long_demonstrations(demonstrated(past, task, Task()), source), 0)
+        except UserError:
+            data = without_rows(task)
+            lost[task.name] = (
+                f"The export's prompt lacks its {task.shots} demonstrations, since {task.demos or task.data} "
+                "is gone or has changed. Restore that and export again, or add them to prompt_format.json."
+            )
+        prompts.append(data)
+    return prompts, lost
 
 
 def _add_stop_ids(generation: GenerationConfig, trained: set[int]) -> None:

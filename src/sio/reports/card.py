@@ -1,12 +1,13 @@
-"""What ships beside exported weights: a model card, and the prompt format that they were trained with."""
+"""An export's model card."""
 
 import json
+import shlex
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from sio.data.task import Task
-from sio.folders import Stored
 from sio.folders.run import Run
 from sio.prompts.question import Question
 from sio.prompts.variant import Variant
@@ -20,10 +21,6 @@ _SHOWN = {
 }
 
 
-class _PromptFormats(Stored):
-    tasks: list[dict[str, object]]
-
-
 def probe_text(run: Run) -> str:
     """Text in the task's own format, for checking an export where training changed the model most."""
     task = run.recipe.tasks[0]
@@ -34,10 +31,10 @@ def probe_text(run: Run) -> str:
     return Variant.of(task.frame, shown, Question("What does the last example say?")).text()
 
 
-def write_card(folder: Path, run: Run, adapter: bool, gap: float, has_chat_template: bool) -> None:
-    """Neither file holds the user's data, or a path of their machine."""
-    formats = [_prompt_format(task, task.chat and has_chat_template) for task in run.recipe.tasks]
-    _PromptFormats(tasks=formats).write(folder / "prompt_format.json")
+def write_card(folder: Path, run: Run, adapter: bool, gap: float, formats: Sequence[dict[str, Any]]) -> None:
+    """It holds no path of the user's machine."""
+    columns = formats[0]["columns"]
+    row = json.dumps(dict.fromkeys(columns, "...")) if len(columns) > 1 else "Your text"
     local = Path(run.recipe.model).is_absolute()
     environment = Environment(
         loader=PackageLoader("sio.reports", "."), undefined=StrictUndefined, trim_blocks=True
@@ -50,13 +47,9 @@ def write_card(folder: Path, run: Run, adapter: bool, gap: float, has_chat_templ
         summary=run.summary(),
         shown=_SHOWN,
         gap=gap,
-        formats=json.dumps(formats, indent=2, ensure_ascii=False),
+        formats=formats,
+        row=shlex.quote(row),
+        own_wording=any(run.recipe.tasks[0].model_dump(include={"template", "reorder", "choices"}).values())
+        and formats[0]["question"] == "{question}",
     )
     write_text(folder / "README.md", card + "\n")
-
-
-def _prompt_format(task: Task, chat: bool) -> dict[str, object]:
-    shown = [Question(f"{{input {n}}}", solution=f"{{output {n}}}") for n in (1, 2)]
-    prompt = Variant.of(task.frame, shown, Question("{question}"))
-    shape = {"messages": prompt.messages()} if chat else {"text": prompt.text()}
-    return task.model_dump(include={"name", "labels", "shots", "template", "input", "thinking"}) | shape

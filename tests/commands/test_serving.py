@@ -1,0 +1,96 @@
+"""An export's own scripts, which know nothing of sio. tests/with_vllm runs them on real servers."""
+
+import json
+import runpy
+import sys
+
+import pytest
+
+import sio
+
+import tiny
+from conftest import QUICK, review_rows, write_rows
+from scripted import serving
+
+SHORT = QUICK | {"rollout.iterations": 1, "validation.questions": 2, "optimizer.learning_rate": 0.02}
+LABELS = {"good": 'it is "good"', "bad": "it is"}  # one begins the other
+SHOWN = [("{question} one", "good"), ("two", "bad"), ("three", "good")]
+PROMPT = [
+    {"role": r, "content": c} for pair in SHOWN for r, c in zip(("user", "assistant"), pair, strict=True)
+]
+TASKS = {
+    "drawn": {"shots": 3},
+    "plain text": {"shots": 2, "chat": False},
+    "several columns": {"shots": 2, "input": "text,team", "layout": "block"},
+    "own prompt": {"prompt": [*PROMPT, {"role": "user", "content": "{{ team }} wrote {x}: {{ text }}\n"}]},
+    "free text": {"shots": 2, "answer": "text"},
+}
+
+
+@pytest.fixture
+def script(monkeypatch):
+    def load(folder, name):
+        monkeypatch.syspath_prepend(folder)
+        try:
+            return runpy.run_path(str(folder / name))
+        finally:
+            del sys.modules["prompt_format"]
+
+    return load
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+@pytest.mark.parametrize("name", TASKS)
+def test_the_scripts_ask_as_sio_does_and_keep_to_the_labels(name, script, tmp_path):
+    task, out = TASKS[name], tmp_path / "model"
+    labels = LABELS if name != "own prompt" else {label: label for label in LABELS}
+    rows = [row | {"label": labels[row["label"]], "team": "{text}"} for row in review_rows(60)]
+    data, few = write_rows(tmp_path / "rows.jsonl", rows), write_rows(tmp_path / "few.jsonl", rows[:3])
+    base = tiny.save(tmp_path / "base", stop_ids=[1, *range(300, 352)] if name == "free text" else None)
+    settings = SHORT | {"rollout.max_new_tokens": 4, "validation.max_new_tokens": 4}
+    run = sio.train(base, data=data, settings=settings, out=tmp_path / "run", **task).folder
+    sio.export(run, out=out, adapter=name == "drawn")
+
+    local, (expected,) = script(out, "run_transformers.py"), sio.predict(run, data=few, dry_run=True).examples
+    prompt = local["filled"](rows[0])
+    if name != "plain text":
+        prompt = local["tokenizer"].apply_chat_template(prompt, tokenize=False, add_generation_prompt=True)
+    assert prompt == expected
+    answers = [local["answer"](row) for row in rows[:3]]
+    if name == "free text":
+        assert answers == [own or "" for own in sio.predict(run, data=few).answers] and any(answers)
+        assert not (out / "labels.gbnf").exists()
+        return
+    assert set(answers) <= set(labels.values())
+    assert local["answer"](rows[0] | {"choices": ["hello"]}) == "hello"
+
+    sent, ask = [], script(out, "run_server.py")["answer"]
+    reply = {"message": {"content": labels["bad"]}, "text": f" {labels['bad']}"}
+    with serving(lambda body: sent.append(body) or reply) as url:
+        assert ask(rows[0], url) == labels["bad"]
+        with pytest.raises(ValueError, match="did not keep to the labels"):
+            ask(rows[0] | {"choices": ["hello"]}, url)
+    lead = " " * (name == "plain text")
+    assert sorted(sent[0]["structured_outputs"]["choice"]) == sorted(lead + own for own in labels.values())
+    assert sent[0]["grammar"] == (out / "labels.gbnf").read_text().strip()
+    assert sent[0].get("messages", sent[0].get("prompt")) == local["filled"](rows[0])
+    assert ("\n\n" if lead else "<end>") in sent[0]["stop"]
+
+
+def test_an_export_holds_no_path_and_says_when_its_demonstrations_are_gone(base, reviews, tmp_path):
+    rows = [{"text": text, "label": label, "customer": "secret"} for text, label in SHOWN]
+    demos = write_rows(tmp_path / "demos.jsonl", rows)
+    data = write_rows(tmp_path / "rows.jsonl", review_rows(60))
+    run = sio.train(base, data=data, demos=demos, settings=SHORT, out=tmp_path / "run").folder
+    data.unlink()
+    assert not any("lacks" in warning for warning in sio.export(run, out=tmp_path / "whole").warnings)
+    messages = json.loads((tmp_path / "whole" / "prompt_format.json").read_text())["tasks"][0]["messages"]
+    assert messages[1:-1] == PROMPT
+    for name in ("prompt_format.json", "sio.json", "README.md"):
+        assert all(own not in (tmp_path / "whole" / name).read_text() for own in (str(tmp_path), "secret"))
+
+    demos.unlink()
+    assert sio.predict(tmp_path / "whole", data=reviews, limit=2).accuracy.n == 2
+    assert any("lacks its 3 demonstrations" in own for own in sio.export(run, out=tmp_path / "bare").warnings)
+    with pytest.raises(sio.UserError, match="holds no prompt"):
+        sio.predict(tmp_path / "bare", data=reviews)
