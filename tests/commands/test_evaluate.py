@@ -155,13 +155,10 @@ def test_a_run_on_other_data_does_not_force_its_labels_on_it(run, tmp_path):
     assert (task["labels"], task["shots"]) == (["north", "south"], 3)
 
 
-@pytest.mark.parametrize(
-    ("change", "message"), [({"limit": 6}, "different questions"), ({"variants": 3}, "--variants")]
-)
-def test_compare_refuses_what_is_not_comparable(base, reviews, change, message):
+def test_compare_refuses_what_is_not_comparable(base, reviews):
     options = {"data": reviews, "shots": 3, "limit": 5}
-    with pytest.raises(UserError, match=message):
-        sio.compare(sio.evaluate(base, **options), sio.evaluate(base, **options | change))
+    with pytest.raises(UserError, match="--variants"):
+        sio.compare(sio.evaluate(base, **options), sio.evaluate(base, **options, variants=3))
 
 
 def test_a_dry_run_loads_no_weights(base, reviews, tmp_path):

@@ -6,7 +6,8 @@ import re
 import pytest
 
 import sio
-from sio.reports.tables import evaluation_tables, evaluation_verdict
+from sio.reports.tables import evaluation_tables
+from sio.reports.verdicts import evaluation_verdict
 
 from conftest import review_rows, write_rows
 from scripted import CUT_OFF, asked, audit, serving

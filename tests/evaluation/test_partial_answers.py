@@ -5,7 +5,6 @@ import json
 import pytest
 
 import sio
-from sio.evaluation.fields import study_fields
 
 from conftest import write_rows
 from scripted import CUT_OFF, asked, audit
@@ -41,8 +40,8 @@ def test_each_field_has_its_accuracy_and_flips(slots, tmp_path):
     ]
     assert found == pytest.approx([(7 * 0.75 + 0.5) / 8, (7 * 0.5 + 1) / 8, 15 / 16]) and evaluation.unmet
     assert evaluation.controls["field_flip_rate"].value == 0
-    stored = study_fields(evaluation.records)
-    assert {name: (own.accuracy.value, own.flip_rate.value) for name, own in stored.items()} == {
+    stored = json.loads((tmp_path / "out" / "metrics.json").read_text())["fields"]
+    assert {name: (own["accuracy"]["value"], own["flip_rate"]["value"]) for name, own in stored.items()} == {
         "city": (15 / 16, 1 / 8),
         "day": (0.5, 1),
     }

@@ -163,13 +163,13 @@ def train(
 
 @app.command()
 def compare(
-    before: Annotated[Path, Argument(help="An evaluation's folder.")],
-    after: Annotated[Path, Argument(help="Another, of the same questions.")],
+    before: Annotated[Path, Argument(help="An evaluation's folder. The rest are compared with it.")],
+    after: Annotated[list[Path], Argument(help="One more, or several.")],
     require: o.Require = None,
     out: o.Out = None,
 ) -> None:
-    """Show each metric's change, with a paired interval and a verdict."""
-    show(sio.compare(before, after, require=require or (), out=out), out)
+    """Show each metric's change on the questions that evaluations share, with an interval and a verdict."""
+    show(sio.compare(before, *after, require=require or (), out=out), out)
 
 
 @app.command()

@@ -1,6 +1,6 @@
 """Results on the terminal. Users' and models' text is printed as text, never as markup."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from typer import Exit
 from sio.support.progress import console, log, printable
 
 _console = Console(markup=False, emoji=False, highlight=False)
+_MOST_ROWS = 25
 
 
 def show(result: Any, out: Path | None) -> None:
@@ -29,19 +30,33 @@ def show(result: Any, out: Path | None) -> None:
 
 
 def _evaluation(evaluation: Any, out: Path) -> None:
-    from sio.reports.tables import evaluation_tables, evaluation_verdict
+    """The verdict comes last, where a terminal leaves it in view."""
+    from sio.reports import labels, remedies, tables, verdicts
 
-    for title, rows in evaluation_tables(evaluation).items():
-        _say(f"\n{title}")
-        _table(rows)
-    _say(f"\n{evaluation_verdict(evaluation)}\nReport: {out / 'report.html'}")
+    shown = tables.evaluation_tables(evaluation)
+    if evaluation.confusion:
+        shown["Each label, the weakest first"] = labels.labels_table(evaluation.answers)
+    elif all(record.target is None for record in evaluation.records):
+        shown["The commonest answers"] = labels.shares_table(evaluation.answers)
+        shown["Rows to check by eye"] = labels.rows_to_check(evaluation.records)
+    _tables(shown)
+    if len(evaluation.remedies) > 1:
+        _tables({"Remedies": remedies.remedies_table(evaluation)})
+        _console.print(" ".join(remedies.remedy_notes(evaluation)), style="dim")
+    _say(f"\n{verdicts.headline(evaluation)} {verdicts.evaluation_verdict(evaluation)}")
+    if advice := evaluation.advice:
+        _say("\n  ".join([f"\nWhat to do next. {advice.reason}", *advice.commands.values()]))
+    _say(f"\nReport: {out / 'report.html'}")
 
 
 def _comparison(comparison: Any, out: Path | None) -> None:
-    from sio.reports.tables import changes_table, comparison_verdict
+    from sio.reports import labels, tables, verdicts
 
-    _table(changes_table(comparison.metrics))
-    _say(comparison_verdict(comparison) + (f"\nReport: {out / 'report.html'}" if out else ""))
+    mixes = labels.mixes_table(comparison)
+    _tables(tables.comparison_tables(comparison) | ({labels.MIXES: mixes} if mixes[1:] else {}))
+    _say("\n".join(["", *verdicts.comparison_verdicts(comparison)]))
+    if out:
+        _say(f"Report: {out / 'report.html'}")
 
 
 def _training(training: Any, out: Path) -> None:
@@ -87,6 +102,14 @@ def _reproduction(reproduction: Any, _: Path | None) -> None:
     for title, rows in reproduction.tables.items():
         _say(f"\n{title}")
         _table(rows)
+
+
+def _tables(tables: Mapping[str, Sequence[Sequence[str]]]) -> None:
+    for title, rows in tables.items():
+        _say(f"\n{title}")
+        _table(rows[: 1 + _MOST_ROWS])
+        if len(rows) > 1 + _MOST_ROWS:
+            _say(f"The report has {len(rows) - 1 - _MOST_ROWS} more rows.")
 
 
 def _table(rows: Sequence[Sequence[str]]) -> None:

@@ -10,6 +10,8 @@ from typing import Unpack
 from sio.backends import Backend
 from sio.backends.local import LocalBackend, LocalModel
 from sio.backends.server import ServerBackend
+from sio.commands.next_steps import Call, with_advice, write_best_order
+from sio.data.dataset import TaskData
 from sio.data.odd import leave_out
 from sio.data.prompt import resumed
 from sio.data.task import Task, TaskKeywords
@@ -90,7 +92,12 @@ def evaluate(
     past = Past(run, trust_remote_code) if run else None
     begun = folder.identity() if folder and not overwrite else None
     task_settings["prompt"] = resumed(task_settings.get("prompt"), [begun.task.prompt] if begun else [])
-    data = choose_task(past, task, Task.of(**task_settings))
+    shared: dict[str, object] = {"model": model, "revision": revision, "base": base, "seed": seed or None}
+    shared |= {"dtype": dtype != "auto" and dtype, "trust_remote_code": trust_remote_code}
+    call = Call(
+        shared | {"max_new_tokens": max_new_tokens}, task, Task.of(**task_settings), is_run=run is not None
+    )
+    data = choose_task(past, task, call.flags)
     data.announce()
     selection = choose_questions(data, past, limit, seed)
     protocol = _protocol(asked, data.task, selection.questions, served=base_url is not None)
@@ -145,8 +152,9 @@ def evaluate(
         warnings += [*warnings_for(records, metrics), *backend.warnings()]
         failed = unmet(requirements, metrics, records)
         evaluation = Evaluation(metrics, warnings, records, identity, sampling_controls(records), failed)
+        evaluation = with_advice(replace(evaluation, folder=folder.path if folder else None), data, call)
         if folder is not None:
-            processes.on_main(lambda: _save(evaluation, folder))
+            processes.on_main(lambda: _save(evaluation, data, folder))
     return evaluation
 
 
@@ -187,8 +195,9 @@ def _records(
     return [records[case.question.key] for case in cases]
 
 
-def _save(evaluation: Evaluation, folder: EvaluationFolder) -> None:
+def _save(evaluation: Evaluation, data: TaskData, folder: EvaluationFolder) -> None:
     folder.replace(evaluation.records)
+    write_best_order(evaluation, data)
     write_evaluation_report(folder.path / REPORT, evaluation)
     evaluation.figures().write(folder.path / METRICS)
 

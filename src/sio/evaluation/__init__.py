@@ -44,12 +44,14 @@ class Metric:
         old, new = self.values(before), self.values(after)
         clusters = [a.cluster or b.cluster for a, b in zip(before, after, strict=True)]
         found = of_difference(new - old, clusters, 1 if self.share else None)
+        return self._judged(self._estimate(old, before), self._estimate(new, after), found)
+
+    def _judged(self, before: Estimate, after: Estimate, found: Estimate) -> Change:
         verdict: Literal["better", "worse", "cannot tell", None] = None
         if self.better and found.low is not None and found.high is not None:
             improved = (found.low > 0) == (self.better == "higher")
             verdict = "cannot tell" if found.low <= 0 <= found.high else "better" if improved else "worse"
-        ends = self._estimate(old, before), self._estimate(new, after)
-        return Change(before=ends[0], after=ends[1], difference=found, verdict=verdict)
+        return Change(before=before, after=after, difference=found, verdict=verdict)
 
     def _estimate(self, values: np.ndarray, records: Sequence[Record]) -> Estimate:
         return of_mean(values, [record.cluster for record in records], self.share)

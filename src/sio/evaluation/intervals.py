@@ -13,7 +13,7 @@ from scipy.special import betaincinv
 from sio.folders.evaluation import Estimate
 
 TAIL = 0.025
-_BINS = 512
+_BINS, _MOST_CLUSTERS = 512, 1000
 
 Values = np.ndarray | Sequence[float | None]
 Clusters = Sequence[Hashable | None] | None
@@ -31,6 +31,34 @@ def of_difference(differences: Values, clusters: Clusters = None, reach: float |
     own = np.asarray(differences, float)
     reach = _reach(own, few=5) if reach is None else reach
     return _estimate(own, clusters, -reach, reach, TAIL)
+
+
+def of_ratio(parts: np.ndarray, clusters: Clusters, less: np.ndarray | None = None) -> Estimate:
+    """A share in which questions weigh unequally, or its paired difference from another.
+
+    `parts` and `less` hold each question's part of the numerator and of the denominator, or NaN.
+    """
+    columns = parts if less is None else np.hstack([parts, less])
+    columns = np.where(np.isnan(columns).any(1, keepdims=True), np.nan, columns)
+    if not (n := int((~np.isnan(columns[:, 0])).sum())):
+        return Estimate()
+    totals = np.stack([_totals(column, clusters)[0] for column in columns.T], 1)
+    rng, draws = np.random.default_rng(0), 4000
+    unseen = rng.standard_exponential((draws, 1)) * (totals[:, 1::2] ** 2).sum(0) / totals[:, 1::2].sum(0)
+    if len(totals) > _MOST_CLUSTERS:  # joined at random, they are still independent
+        totals = np.add.reduceat(
+            rng.permutation(totals), np.arange(_MOST_CLUSTERS) * len(totals) // _MOST_CLUSTERS
+        )
+    seen, signs = (
+        rng.standard_exponential((draws, len(totals))) @ totals,
+        np.array([1, -1])[: unseen.shape[1]],
+    )
+    low, high = (
+        (seen[:, ::2] + end * unseen) / (seen[:, 1::2] + unseen) @ signs for end in (signs < 0, signs > 0)
+    )
+    value = float(totals[:, ::2].sum(0) / totals[:, 1::2].sum(0) @ signs)
+    ends = float(np.quantile(low, TAIL)), float(np.quantile(high, 1 - TAIL))
+    return Estimate(value=value, low=min(ends[0], value), high=max(ends[1], value), n=n)
 
 
 def standard_error(values: Values, clusters: Clusters) -> float:

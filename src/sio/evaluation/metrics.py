@@ -2,15 +2,17 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 from itertools import combinations
 
 import numpy as np
 
 from sio.evaluation import Metric
 from sio.evaluation.fields import field_accuracy, field_flip_rate, valid_json_share
-from sio.evaluation.intervals import TAIL, of_mean
-from sio.folders.evaluation import Estimate
+from sio.evaluation.intervals import TAIL, of_mean, of_ratio
+from sio.evaluation.labels import f1_bias, f1_parts, recall_parts
+from sio.folders.evaluation import Change, Estimate
 from sio.folders.records import Record
 
 
@@ -87,12 +89,42 @@ class TopAnswerShare(Metric):
         return of_mean(values, [record.cluster for record in records], tail=TAIL / max(1, rivals))
 
 
+@dataclass(frozen=True)
+class LabelMean(Metric):
+    """A mean over labels, which is one over questions in which those of a rare label weigh more."""
+
+    parts: Callable[[Sequence[Record]], np.ndarray] = field(kw_only=True)
+    bias: Callable[[Sequence[Record]], float] = lambda records: 0
+
+    def values(self, records: Sequence[Record]) -> np.ndarray:
+        """Scaled, so that their plain mean is the metric."""
+        earned, weights = self.parts(records).T
+        return earned if np.isnan(weights).all() else earned / np.nanmean(weights)
+
+    def estimate(self, records: Sequence[Record]) -> Estimate:
+        found = of_ratio(self.parts(records), [record.cluster for record in records])
+        return _widened(found, self.bias(records), least=0)
+
+    def change(self, before: Sequence[Record], after: Sequence[Record]) -> Change:
+        both = [(a, b) for a, b in zip(before, after, strict=True) if a.heard and b.heard]
+        old, new = ([pair[side] for pair in both] for side in (0, 1))
+        found = of_ratio(self.parts(new), [a.cluster or b.cluster for a, b in both], less=self.parts(old))
+        found = _widened(found, self.bias(new) - self.bias(old), least=-1)
+        return self._judged(self.estimate(before), self.estimate(after), found)
+
+
 class Divergence(Metric):
     def _estimate(self, values: np.ndarray, records: Sequence[Record]) -> Estimate:
         found = super()._estimate(values, records)
         if found.high is not None and found.value is not None:  # a JSD is ln N at most
             found.high = max(found.value, min(found.high, math.log(max(len(r.variants) for r in records))))
         return found
+
+
+def _widened(found: Estimate, bias: float, least: float) -> Estimate:
+    if found.low is not None and found.high is not None:
+        found.low, found.high = max(least, found.low - max(0, bias)), min(1, found.high - min(0, bias))
+    return found
 
 
 def _rights(record: Record) -> list[bool]:
@@ -113,6 +145,17 @@ def _mean(values: Iterable[float]) -> float | None:
 _LISTED = [
     Metric("accuracy", "Accuracy (pass@m)", "higher", accuracy, needs_target=True),
     Metric("pass_at_1", "pass@1", "higher", pass_at_1, needs_target=True),
+    LabelMean(
+        "macro_f1", "Macro-F1", "higher", lambda r: None, needs_target=True, parts=f1_parts, bias=f1_bias
+    ),
+    LabelMean(
+        "balanced_accuracy",
+        "Balanced accuracy",
+        "higher",
+        lambda r: None,
+        needs_target=True,
+        parts=recall_parts,
+    ),
     Metric("token_f1", "Token F1", "higher", token_f1, needs_target=True),
     Metric(
         "contains_answer", "Responses that contain the answer", "higher", contains_answer, needs_target=True

@@ -4,14 +4,29 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from pydantic import BaseModel
 
+from sio.evaluation.fields import study_fields
+from sio.evaluation.labels import confusion, study_answers
 from sio.evaluation.orders import study_orders, study_positions
-from sio.folders.evaluation import Change, Control, Estimate, EvaluationFolder, Figures, Identity, Orders
+from sio.folders.evaluation import (
+    Advice,
+    AnswerFigures,
+    Change,
+    Control,
+    Estimate,
+    EvaluationFolder,
+    FieldFigures,
+    Figures,
+    Identity,
+    Orders,
+    Remedy,
+)
 from sio.folders.records import Record
 from sio.prompts.variant import Prompt
+from sio.support.files import user_path
 
 
 @dataclass(frozen=True)
@@ -24,11 +39,17 @@ class Evaluation:
     """For the metrics that sampling alone makes non-zero. Empty where nothing was sampled."""
     unmet: Sequence[str] = ()
     """The requirements that failed."""
+    folder: Path | None = field(default=None, compare=False)
+    remedies: Mapping[str, Remedy] = field(default_factory=dict)
+    advice: Advice | None = None
+    """An evaluation that an earlier release stored has neither, until it is run again."""
 
     @classmethod
     def load(cls, folder: str | Path) -> Self:
-        identity, records, figures = EvaluationFolder(Path(folder)).read()
-        return cls(figures.metrics, figures.warnings, records, identity, figures.controls)
+        identity, records, own = EvaluationFolder(path := user_path(folder)).read()
+        return cls(
+            own.metrics, own.warnings, records, identity, own.controls, (), path, own.remedies, own.advice
+        )
 
     @cached_property
     def settings(self) -> Mapping[str, Any]:
@@ -44,6 +65,18 @@ class Evaluation:
         moved = {"items", "options"} & set(task.noise)
         return orders.model_copy(update={"positions": study_positions(self.records)}) if moved else orders
 
+    @cached_property
+    def answers(self) -> Mapping[str, AnswerFigures]:
+        return study_answers(self.records, self.identity.task.labels or ())
+
+    @cached_property
+    def confusion(self) -> Mapping[str, Mapping[str, float]]:
+        return confusion(self.records)
+
+    @cached_property
+    def fields(self) -> Mapping[str, FieldFigures]:
+        return study_fields(self.records)
+
     def figures(self) -> Figures:
         return Figures(
             questions=len(self.records),
@@ -51,6 +84,11 @@ class Evaluation:
             warnings=self.warnings,
             controls=self.controls,
             orders=self.orders,
+            fields=self.fields,
+            answers=self.answers,
+            confusion=self.confusion,
+            remedies=self.remedies,
+            advice=self.advice,
         )
 
     def __repr__(self) -> str:
@@ -58,14 +96,28 @@ class Evaluation:
         return f"Evaluation(questions={len(self.records)}, metrics={values}, warnings={self.warnings})"
 
 
+class Compared(NamedTuple):
+    """One evaluation, on the questions that all of a comparison's share."""
+
+    model: str
+    changes: Mapping[str, Change]
+    """From the first, which has none."""
+    answers: Mapping[str, AnswerFigures]
+    records: Sequence[Record]
+
+
 @dataclass(frozen=True)
 class Comparison:
+    """`metrics`, `models` and `pairs` are of the first two evaluations."""
+
     metrics: Mapping[str, Change]
     warnings: Sequence[str]
     unmet: Sequence[str]
     """The requirements that failed."""
     models: tuple[str, str]
     pairs: Sequence[tuple[Record, Record]] = field(repr=False)
+    evaluations: Mapping[str, Compared] = field(default_factory=dict, repr=False)
+    """All of them, by name."""
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,9 @@ from sio.support.files import append_jsonl, read_text, write_jsonl
 from sio.support.settings import Settings, differences
 
 SETTINGS, METRICS, RECORDS, COMPARISON = "evaluation.json", "metrics.json", "records.jsonl", "comparison.json"
-REPLIES = "replies.jsonl"
+REPLIES, BEST_PROMPT = "replies.jsonl", "best-order.json"
+NO_ANSWER = ""
+"""Its name where answers are keys."""
 
 
 class Protocol(Settings):
@@ -117,6 +119,41 @@ class FieldFigures(BaseModel):
     flip_rate: Estimate
 
 
+class AnswerFigures(BaseModel):
+    share: Estimate
+    """Of all answers."""
+    # Of a label, on the questions that have a target:
+    target_share: float | None = None
+    recall: Estimate = Estimate()
+    precision: float | None = None
+    f1: float | None = None
+
+
+class Remedy(BaseModel):
+    """One way to get answers from the model as it is."""
+
+    passes: int
+    """Prompts for each question."""
+    calibrated: bool = False
+    order: list[int] | None = None
+    """Of the demonstrations, from 0, if it is not the user's own."""
+    accuracy: Estimate
+    gain: Estimate
+    """Over the prompt as it is, question by question."""
+    flips: Estimate
+    """How often its answer changes when it is given other orders."""
+    flips_change: Estimate
+    collapsed: bool
+
+
+class Advice(BaseModel):
+    remedy: str
+    """One of the remedies, `training` or `nothing`."""
+    reason: str
+    commands: dict[str, str] = {}
+    """For a shell: `predict`, `train` or both."""
+
+
 class Figures(Stored):
     """metrics.json"""
 
@@ -126,6 +163,19 @@ class Figures(Stored):
     controls: dict[str, Control] = Field({}, exclude_if=lambda controls: not controls)
     orders: Orders = Field(Orders(), exclude_if=lambda orders: orders == Orders())
     fields: dict[str, FieldFigures] = Field({}, exclude_if=lambda fields: not fields)
+    answers: dict[str, AnswerFigures] = Field({}, exclude_if=lambda answers: not answers)
+    confusion: dict[str, dict[str, float]] = Field({}, exclude_if=lambda confusion: not confusion)
+    remedies: dict[str, Remedy] = Field(default_factory=dict)
+    advice: Advice | None = None
+
+
+class Column(BaseModel):
+    """One evaluation of a comparison."""
+
+    model: str
+    changes: dict[str, Change]
+    """From the first, which has none."""
+    answers: dict[str, AnswerFigures]
 
 
 class Changes(Stored):
@@ -135,6 +185,7 @@ class Changes(Stored):
     metrics: dict[str, Change]
     warnings: list[str]
     unmet: list[str]
+    evaluations: dict[str, Column] = Field(default_factory=dict)
 
 
 class EvaluationFolder:
@@ -167,6 +218,10 @@ class EvaluationFolder:
         elif overwrite:
             for name in (METRICS, REPORT, RECORDS, REPLIES):
                 (self.path / name).unlink(missing_ok=True)
+            if not (
+                identity.task.prompt and identity.task.prompt.file == str((self.path / BEST_PROMPT).resolve())
+            ):
+                (self.path / BEST_PROMPT).unlink(missing_ok=True)
         elif self.records() and (changed := self._changed(stored, identity, same_model)):
             raise UserError(
                 f"{self.path} holds another evaluation: {changed}. Choose another --out, or pass --overwrite."

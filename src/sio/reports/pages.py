@@ -9,11 +9,23 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from sio.evaluation.results import Comparison, Evaluation
 from sio.folders.records import Record
 from sio.folders.run import Run, describe
-from sio.reports.plots import curves_plot, positions_plot, shares_plot
-from sio.reports.tables import changes_table, comparison_verdict, evaluation_tables, evaluation_verdict
+from sio.reports.labels import (
+    MIXES,
+    commonest,
+    labels_table,
+    matrix,
+    mistakes_table,
+    mixes_table,
+    rows_to_check,
+    shares_table,
+)
+from sio.reports.plots import curves_plot, positions_plot
+from sio.reports.remedies import remedies_table, remedy_notes
+from sio.reports.tables import BY_POSITION, comparison_tables, evaluation_tables
+from sio.reports.verdicts import comparison_verdicts, evaluation_verdict, figures, headline, unit_of
 from sio.support.files import write_text
 
-_MOST_QUESTIONS = 50
+_MOST_QUESTIONS, _MOST_BARS = 50, 12
 _CURVES = {
     "Self-Inconsistency, training": ("step", "si"),
     "Self-Inconsistency, validation": ("validation", "self_inconsistency"),
@@ -29,37 +41,56 @@ _CURVES = {
 
 
 def write_evaluation_report(path: Path, evaluation: Evaluation) -> None:
-    task, first = evaluation.identity.task, evaluation.records[0]
-    noise = ", ".join(kind.rpartition(":")[2] for kind in task.noise)
+    identity, confusion, advice = evaluation.identity, evaluation.confusion, evaluation.advice
+    noise = ", ".join(kind.rpartition(":")[2] for kind in identity.task.noise)
     accuracies = [position.accuracy for position in evaluation.orders.positions]
+    unlabelled = all(record.target is None for record in evaluation.records)
+    by_label = {"Each label, the weakest first": labels_table(evaluation.answers)} if confusion else {}
+    given = commonest(evaluation.answers) * unlabelled
+    by_label |= {"Every answer's share": shares_table(evaluation.answers)} if given[_MOST_BARS:] else {}
     _write(
         path,
-        title=f"{evaluation.identity.model} on {task.name}",
-        subtitle=f"{evaluation.identity.protocol.variants} variants ({noise}), {task.shots} demonstrations",
-        rounding=evaluation.metrics["numeric_floor"].value,
-        by_position=positions_plot(accuracies) if any(own.n for own in accuracies) else None,
-        verdict=evaluation_verdict(evaluation),
+        title=f"{identity.model} on {identity.task.name}",
+        subtitle=f"{identity.protocol.variants} variants ({noise}), {identity.task.shots} demonstrations",
+        headline=headline(evaluation),
+        verdicts=[evaluation_verdict(evaluation)],
+        figures=figures({"": evaluation.metrics}, unit_of(identity.task)),
         warnings=evaluation.warnings,
-        plot=shares_plot({"": evaluation.metrics}),
-        tables=evaluation_tables(evaluation),
+        advice=advice,
+        remedies=remedies_table(evaluation),
+        chosen=next(
+            (n for n, name in enumerate(evaluation.remedies) if advice and name == advice.remedy), None
+        ),
+        notes=remedy_notes(evaluation),
+        answers=[(name, own.share) for name, own in given[:_MOST_BARS]],
+        to_check=rows_to_check(evaluation.records) if unlabelled else None,
+        confusion=matrix(confusion, list(evaluation.answers)) if confusion else None,
+        mistakes=mistakes_table(confusion),
+        tables=by_label | evaluation_tables(evaluation),
+        plots={BY_POSITION: positions_plot(accuracies)} if any(own.n for own in accuracies) else {},
+        rounding=evaluation.metrics["numeric_floor"].value,
         cases=_flipped([{"": record} for record in evaluation.records]),
-        prompt=first.variants[0].prompt,
+        prompt=evaluation.records[0].variants[0].prompt,
     )
 
 
 def write_comparison_report(path: Path, comparison: Comparison) -> None:
-    changes = comparison.metrics.items()
+    each = comparison.evaluations
+    first, *rest = each
+    metrics = {first: {name: change.before for name, change in comparison.metrics.items()}}
+    metrics |= {side: {name: change.after for name, change in each[side].changes.items()} for side in rest}
+    mixes = mixes_table(comparison)
+    questions = zip(*(own.records for own in each.values()), strict=True)
     _write(
         path,
-        title="Before and after",
-        subtitle=" \N{RIGHTWARDS ARROW} ".join(comparison.models),
-        verdict=comparison_verdict(comparison),
+        title="A comparison",
+        subtitle="; ".join(f"{name}: {own.model}" for name, own in each.items()),
+        headline=f"{', '.join(rest)} against {first}",
+        verdicts=comparison_verdicts(comparison),
+        figures=figures(metrics),
         warnings=comparison.warnings,
-        plot=shares_plot(
-            {"Before": {n: c.before for n, c in changes}, "After": {n: c.after for n, c in changes}}
-        ),
-        tables={"Metrics": changes_table(comparison.metrics)},
-        cases=_flipped([{"Before": before, "After": after} for before, after in comparison.pairs]),
+        tables=comparison_tables(comparison) | ({MIXES: mixes} if mixes[1:] else {}),
+        cases=_flipped([dict(zip(each, records, strict=True)) for records in questions]),
     )
 
 
@@ -84,9 +115,10 @@ def write_run_report(path: Path, run: Run, log: Sequence[Mapping[str, Any]]) -> 
         path,
         title="Training run",
         subtitle=run.recipe.model,
-        verdict=verdict,
+        headline=f"The checkpoint after iteration {summary.best} was kept.",
+        verdicts=[verdict],
         warnings=summary.warnings,
-        plot=plot,
+        curves=plot,
     )
 
 
@@ -99,6 +131,8 @@ def _write(path: Path, **context: Any) -> None:
     environment = Environment(
         loader=PackageLoader("sio.reports", "."), autoescape=True, undefined=StrictUndefined
     )
-    blank: dict[str, Any] = {"tables": {}, "cases": [], "most": _MOST_QUESTIONS}
-    blank |= dict.fromkeys(("prompt", "rounding", "by_position"))
+    blank: dict[str, Any] = {"tables": {}, "plots": {}, "cases": [], "most": _MOST_QUESTIONS}
+    blank |= dict.fromkeys(
+        ("figures", "curves", "advice", "answers", "to_check", "confusion", "prompt", "rounding")
+    )
     write_text(path, environment.get_template("report.html.jinja").render(blank | context))

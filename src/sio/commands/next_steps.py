@@ -1,0 +1,159 @@
+"""An audit's advice, and the commands that carry it out in the words that the audit was asked in."""
+
+import shlex
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from sio.data.dataset import TaskData
+from sio.data.prompt.writing import write_prompt
+from sio.data.task import Task, build_task
+from sio.evaluation.advice import TRAINING, advise, leaves_flips
+from sio.evaluation.remedies import BEST_ORDER, study_remedies
+from sio.evaluation.results import Evaluation
+from sio.folders.evaluation import BEST_PROMPT
+from sio.prediction.pooling import class_mix
+from sio.support.functions import was_passed
+
+_FILES = ("data", "test_data", "demos")
+_LISTS = ("input", "labels", "choices", "reorder", "positions", "noise")
+_PLAIN = ("target", "right_item", "cluster", "encoding", "sheet", "kind", "answer", "shots")
+Flags = dict[str, Any]
+
+
+class Call(NamedTuple):
+    """How `evaluate` was called."""
+
+    model: Flags
+    """The keywords that `predict` and `train` share with it, the task's apart."""
+    task: str | Path | Task | None
+    flags: Task
+    is_run: bool
+
+
+def with_advice(evaluation: Evaluation, data: TaskData, call: Call) -> Evaluation:
+    remedies = study_remedies(evaluation.records, data.task, class_mix(data, ()))
+    advice = advise(remedies, evaluation.records, evaluation.metrics, evaluation.controls)
+    evaluation, steps = replace(evaluation, remedies=remedies, advice=advice), {}
+    chosen, trainable = remedies.get(advice.remedy), not (call.is_run or evaluation.identity.server)
+    if chosen:
+        steps["predict"] = _predict(evaluation, call, advice.remedy)
+    if chosen and trainable and leaves_flips(chosen):
+        advice.reason += " For the flips that remain, try training."
+    if trainable and (leaves_flips(chosen) if chosen else advice.remedy == TRAINING):
+        steps["train"] = _train(evaluation, call)
+    elif advice.remedy == TRAINING:
+        advice.reason += (
+            " This model is a trained run: train its base again, for longer or on more rows."
+            if call.is_run
+            else " Training needs the model's weights, which a server keeps."
+        )
+    advice.commands = {name: _command(name, flags) for name, flags in steps.items() if flags}
+    if chosen and "predict" not in advice.commands:
+        keywords = f"variants={chosen.passes}" + ", calibrate=True" * chosen.calibrated
+        order = f", and the demonstrations in the order {chosen.order}, from 0" if chosen.order else ""
+        advice.reason += f" Call sio.predict with this audit's model and task, with {keywords}{order}."
+    return evaluation
+
+
+def write_best_order(evaluation: Evaluation, data: TaskData) -> None:
+    if path := _best_prompt(evaluation):
+        write_prompt(path, data.task, evaluation.remedies[BEST_ORDER].order, data.demonstration)
+
+
+def _best_prompt(evaluation: Evaluation) -> Path | None:
+    """None also where the audit is of that very file."""
+    if evaluation.folder is None or BEST_ORDER not in evaluation.remedies:
+        return None
+    path, own = (evaluation.folder / BEST_PROMPT).resolve(), evaluation.identity.task.prompt
+    return None if own and own.file == str(path) else path
+
+
+def _predict(evaluation: Evaluation, call: Call, name: str) -> Flags | None:
+    identity, remedy, flags = evaluation.identity, evaluation.remedies[name], _task_flags(call)
+    if flags is None:
+        return None
+    task = identity.task
+    flags.pop("test_data", None)
+    if task.test_data and (
+        task.demos or not task.shots
+    ):  # otherwise --data is where demonstrations are drawn
+        flags["data"] = _near(task.test_data)
+    elif call.is_run and task.data:
+        flags["data"] = _near(task.data)
+    if name == BEST_ORDER:
+        if (path := _best_prompt(evaluation)) is None:
+            return None
+        flags |= {"prompt": _near(path), "demos": None, "shots": None}
+        if task.prompt is None:  # the file now words the question, and would be read for what it shows
+            flags |= {
+                "labels": _listed(task, "labels"),
+                "answer": None if task.answer == "label" else task.answer,
+            }
+            flags |= {} if task.reorder or task.choices else {"input": None}
+    return {
+        **call.model,
+        "base_url": (identity.server or {}).get("base_url"),
+        **flags,
+        "variants": remedy.passes,
+        "calibrate": remedy.calibrated,
+        "out": _near((evaluation.folder or Path()) / "answers.csv"),
+    }
+
+
+def _train(evaluation: Evaluation, call: Call) -> Flags | None:
+    if (flags := _task_flags(call)) is None:
+        return None
+    task = evaluation.identity.task
+    if task.data is None and task.test_data:
+        flags |= {"data": _near(task.test_data), "test_data": None}
+    return {
+        **call.model,
+        "max_new_tokens": None,
+        **flags,
+        "no_labels": (evaluation.metrics["accuracy"].n or 0) < len(evaluation.records) / 2,
+        "out": _near((evaluation.folder or Path()) / "run"),
+    }
+
+
+def _task_flags(call: Call) -> Flags | None:
+    """None if the call held something that only Python can say."""
+    given = build_task(call.task, call.flags) if isinstance(call.task, Task) else call.flags
+    flags: Flags = {"task": None if isinstance(call.task, Task) else call.task}
+    for key in (
+        key for key in Task.model_fields if key in given.model_fields_set - {"name", "label_numbers"}
+    ):
+        if (value := getattr(given, key)) is None:
+            continue
+        if key in _FILES or (key == "prompt" and value.file):
+            flags[key] = _near(value if key in _FILES else value.file)
+        elif key in _LISTS and (listed := _listed(given, key)):
+            flags[key] = listed
+        elif key in _PLAIN or key == "chat":
+            flags |= {"raw": not value} if key == "chat" else {key: value}
+        else:
+            return None
+    typed = isinstance(call.model["model"], str | Path) and not any(map(was_passed, given.functions))
+    return flags if typed else None
+
+
+def _listed(task: Task, key: str) -> str | None:
+    names = getattr(task, key) or ()
+    if key == "labels" and task.label_numbers:
+        names = [f"{number}={label}" for number, label in zip(task.label_numbers, names, strict=True)]
+    return None if any("," in name for name in names) else ",".join(names) or None
+
+
+def _near(name: str | Path) -> str:
+    """From the working folder, if it is in there."""
+    path = Path(name)
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else name)
+
+
+def _command(name: str, flags: Mapping[str, Any]) -> str:
+    words = ["sio", name]
+    for key, value in flags.items():
+        if value is not None and value is not False:
+            words += [f"--{key.replace('_', '-')}", *([] if value is True else [str(value)])]
+    return shlex.join(words)
