@@ -3,6 +3,7 @@
 import csv
 import json
 import math
+import re
 import shlex
 from pathlib import Path
 
@@ -89,6 +90,23 @@ def test_the_best_orders_file_is_that_variant_and_survives_its_own_audit(task):
         overwrite=True,
     )
     assert again.records[0].variants[0].prompt == best and Path("out/best-order.json").read_text() == written
+
+
+def test_a_task_files_wording_reaches_predict_in_the_best_order(cli):
+    wording = 'demos = "demos.jsonl"\ntemplate = "<{{ text }}>"\nsystem = "Be brief."\nlayout = "block"\n'
+    Path("task.toml").write_text(wording)
+    sent = []
+
+    def script(body):
+        sent.append(body["messages"])
+        *_, shown, question = re.findall("<(.*)>", asked(body))
+        return "good" if shown == "demo 3" else question.split()[-1]
+
+    with serving(script) as url:
+        found = sio.evaluate("m", base_url=url, task="task.toml", test_data=ROWS, controls=False, out="out")
+        audited = list(sent)
+        assert followed(cli, found.advice.commands["predict"]) == [True] * 24
+    assert len(sent) == len(audited) + 24 and all(messages in audited for messages in sent)
 
 
 def test_every_remedy_is_what_predict_gives_on_a_local_model(base):

@@ -120,7 +120,7 @@ def test_a_remedy_that_collapses_is_not_advised():
     [
         ([said(t, t, t) for t in "ab" * 30], "nothing", "few answers flip"),
         ([said(t, t, t) for t in "ab" * 3], "nothing", "too few questions"),
-        ([said(t, None, None) for t in "ab" * 30], "nothing", "too few questions"),
+        ([said(t, None, None) for t in "ab" * 30], "nothing", "lack answers"),
         ([said(t, "a", "a") for t in "ab" * 30], "training", "collapsed"),
         ([said(None, "a", "a")] * 60, "nothing", "by eye"),
         ([said(t, "a", "b") for t in "ab" * 30], "training", "no cheaper remedy"),

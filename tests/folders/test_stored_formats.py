@@ -10,6 +10,7 @@ import pytest
 import sio
 from sio.evaluation.results import Evaluation
 from sio.folders.run import Run
+from sio.reports.pages import write_evaluation_report
 
 from conftest import QUICK, write_rows
 
@@ -49,6 +50,14 @@ def test_a_stored_evaluation_that_was_cut_short_goes_on(stored):
     resumed = sio.evaluate("run", limit=3, variants=2, dtype="float32", out="evaluation")
     assert resumed.records[0] == whole.records[0]
     assert [record.question for record in resumed.records] == [record.question for record in whole.records]
+
+
+def test_a_stored_evaluation_has_the_figures_for_labels_that_came_later(stored):
+    old = Evaluation.load("evaluation")
+    change = sio.compare(old, old, old, out="comparison").metrics["balanced_accuracy"]
+    assert change.after.n == sum(sum(row.values()) for row in old.confusion.values()) == 3
+    write_evaluation_report(stored / "page.html", old)
+    assert old.advice is None and "Which labels are confused" in (stored / "page.html").read_text()
 
 
 def test_a_stored_run_exports_and_resumes_from_its_recipe(stored):

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import sio
+from sio.evaluation.results import Evaluation
 
 from conftest import write_rows
 from scripted import asked, audit
@@ -60,6 +61,7 @@ def test_a_page_leads_with_its_verdict_and_fits_the_screen(browser, pages, name,
         MARKUP in page.inner_text("body") and not page.locator("img, script").count() and len(requests) == 1
     )
     if name == "labelled":
+        assert page.inner_text(".command") == Evaluation.load(pages / name).advice.commands["predict"]
         matrix = page.locator(".matrix")
         matrix.evaluate("box => box.scrollTo(9999, 9999)")
         frame, label, cell = (

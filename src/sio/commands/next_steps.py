@@ -71,35 +71,33 @@ def _best_prompt(evaluation: Evaluation) -> Path | None:
 
 
 def _predict(evaluation: Evaluation, call: Call, name: str) -> Flags | None:
-    identity, remedy, flags = evaluation.identity, evaluation.remedies[name], _task_flags(call)
-    if flags is None:
+    identity, remedy = evaluation.identity, evaluation.remedies[name]
+    task, best = identity.task, _best_prompt(evaluation) if name == BEST_ORDER else None
+    flags = _task_flags(call._replace(task=None, flags=_unworded(task)) if best and not task.prompt else call)
+    if flags is None or (name == BEST_ORDER and best is None):
         return None
-    task = identity.task
     flags.pop("test_data", None)
-    if task.test_data and (
-        task.demos or not task.shots
-    ):  # otherwise --data is where demonstrations are drawn
+    if task.test_data and (task.demos or not task.shots):  # otherwise demonstrations are drawn from --data
         flags["data"] = _near(task.test_data)
     elif call.is_run and task.data:
         flags["data"] = _near(task.data)
-    if name == BEST_ORDER:
-        if (path := _best_prompt(evaluation)) is None:
-            return None
-        flags |= {"prompt": _near(path), "demos": None, "shots": None}
-        if task.prompt is None:  # the file now words the question, and would be read for what it shows
-            flags |= {
-                "labels": _listed(task, "labels"),
-                "answer": None if task.answer == "label" else task.answer,
-            }
-            flags |= {} if task.reorder or task.choices else {"input": None}
     return {
         **call.model,
         "base_url": (identity.server or {}).get("base_url"),
         **flags,
+        **({"prompt": _near(best), "demos": None, "shots": None} if best else {}),
         "variants": remedy.passes,
         "calibrate": remedy.calibrated,
         "out": _near((evaluation.folder or Path()) / "answers.csv"),
     }
+
+
+def _unworded(task: Task) -> Task:
+    """Less what its prompt file now says, and with what that could be misread for."""
+    kept = {"data", "test_data", "encoding", "sheet", "target", "labels", "label_numbers", "choices"}
+    kept |= {"reorder", "positions", "chat", "thinking", *(["input"] if task.reorder or task.choices else [])}
+    kept |= {"answer"} if task.answer != "label" else {"kind"} if task.kind == "generation" else set()
+    return Task.parse(task.model_dump(include=kept, exclude_defaults=True))
 
 
 def _train(evaluation: Evaluation, call: Call) -> Flags | None:

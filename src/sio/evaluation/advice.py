@@ -69,11 +69,13 @@ def advise(
         reason = (
             "Check the rows by eye. If one answer does not suit nearly all of them, the model has collapsed."
         )
+    elif found == "unknown" and (metrics["flip_rate"].n or 0) < len(records) / 2:
+        reason = "Nothing yet: most questions lack answers to compare. See the warnings, and audit again."
     else:
         reason = {
             "steady": "Nothing: few answers flip, and no remedy is shown to help.",
             "sampling": "Nothing about order. For steadier answers, decode greedily: --temperature 0.",
-            "unknown": "Nothing yet: too few questions have answers to compare. Audit more of them.",
+            "unknown": "Nothing yet: too few questions were asked to tell. Audit more of them.",
         }[found]
     return Advice(remedy=NOTHING, reason=reason)
 

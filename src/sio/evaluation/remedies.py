@@ -11,7 +11,6 @@ from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import log_softmax, softmax
 
 from sio.data.task import Task
 from sio.evaluation.intervals import of_difference, of_mean
@@ -192,7 +191,8 @@ def _calibrated(
     def ballot(number: int, meant: list[str], log_probs: np.ndarray, was: _Ballot) -> _Ballot:
         if was.answer is None or not meant:
             return was
-        shares = softmax(log_probs + shifts.get((number, len(meant)), 0))
+        shares = np.exp(log_probs + shifts.get((number, len(meant)), 0))
+        shares /= shares.sum()
         return _Ballot(meant[shares.argmax()], dict(zip(meant, shares.tolist(), strict=True)))
 
     return [
@@ -212,7 +212,7 @@ def _as_spoken(variant: VariantRecord, task: Task) -> tuple[list[str], np.ndarra
     if variant.responses is not None:
         shares = np.maximum(shares * (variant.label_mass or 1), _UNSEEN)
     with np.errstate(divide="ignore"):
-        return meant, log_softmax(np.log(shares))
+        return meant, np.log(shares / shares.sum())
 
 
 def _collapsed(answers: Sequence[str | None], records: Sequence[Record]) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from sio.evaluation.results import Comparison, Evaluation
+from sio.folders.evaluation import Estimate
 from sio.folders.records import Record
 from sio.folders.run import Run, describe
 from sio.reports.labels import (
@@ -68,7 +69,7 @@ def write_evaluation_report(path: Path, evaluation: Evaluation) -> None:
         mistakes=mistakes_table(confusion),
         tables=by_label | evaluation_tables(evaluation),
         plots={BY_POSITION: positions_plot(accuracies)} if any(own.n for own in accuracies) else {},
-        rounding=evaluation.metrics["numeric_floor"].value,
+        rounding=evaluation.metrics.get("numeric_floor", Estimate()).value,
         cases=_flipped([{"": record} for record in evaluation.records]),
         prompt=evaluation.records[0].variants[0].prompt,
     )

@@ -1,5 +1,7 @@
 """The remedies side by side, and what must be known to read them."""
 
+import math
+
 from sio.evaluation.advice import title
 from sio.evaluation.remedies import AS_IS, BEST_ORDER
 from sio.evaluation.results import Evaluation
@@ -27,10 +29,13 @@ def remedy_notes(evaluation: Evaluation) -> list[str]:
     notes = []
     if protocol.variants > 2:
         notes.append(
-            f"Flips here are between two runs in different orders, and the flip rate is among "
-            f"{protocol.variants}."
+            f"Flips here compare two runs in different orders; the flip rate compares {protocol.variants}."
         )
-    if (size := max((own.passes for own in remedies.values() if own.flips.value is None), default=1)) > 1:
+    if any(own.collapsed for own in remedies.values()):
+        notes.append("Collapsed means that one answer has crowded out the others.")
+    first = evaluation.records[0].variants[0]
+    size = max((own.passes for own in remedies.values() if own.flips.value is None), default=1)
+    if 2 < 2 * size <= math.factorial(min(8, max(len(first.order), len(first.item_order)))):
         notes.append(f"The flips of a vote over {size} can be measured with --variants {2 * size}.")
     if best := remedies.get(BEST_ORDER):
         order = " ".join(str(index + 1) for index in best.order or ())
@@ -49,7 +54,7 @@ def remedy_notes(evaluation: Evaluation) -> list[str]:
             "Each question drew its own demonstrations, and sio predict keeps one draw. To audit one, give "
             "--demos."
         )
-    if evaluation.records[0].variants[0].responses is not None and protocol.temperature > 0:
+    if first.responses is not None and protocol.temperature > 0:
         notes.append(
             f"A pass is one sample at temperature {protocol.temperature:g}, whose noise is among the flips. "
             "sio predict is greedy."

@@ -91,7 +91,7 @@ def comparison_verdicts(comparison: Comparison) -> list[str]:
             f"{title} is unavailable"
             if (change := own.changes[metric]).verdict is None
             else f"{title} went from {change.before.value:.0%} to {change.after.value:.0%} ({change.verdict})"
-            for metric, title in (("flip_rate", "the flip rate"), ("accuracy", "accuracy"))
+            for metric, title in (("flip_rate", "the flip rate"), ("pass_at_1", "accuracy"))
         )
         sentence = f"From {first} to {name}, on {len(own.records)} questions, {flips} and {accuracy}."
         how = collapse(own.records)
