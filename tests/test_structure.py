@@ -12,7 +12,7 @@ import sio
 SOURCE = Path(sio.__file__).parent
 LAYERS = (
     "support losses answers prompts data model backends folders evaluation prediction training reports "
-    "commands trl cli"
+    "commands trl inspect cli"
 )
 
 

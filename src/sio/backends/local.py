@@ -3,8 +3,9 @@
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from importlib.util import find_spec
+from typing import Self
 
 import numpy as np
 import torch
@@ -14,14 +15,17 @@ from sio.backends.sampling import LocalSampler, Request, Sampler
 from sio.backends.vllm import VllmSampler
 from sio.losses import generalized_jsd
 from sio.model.codec import Codec
+from sio.model.hardware import choose_device, choose_dtype
+from sio.model.loaded import LoadedSource
 from sio.model.packed.body import Prefixes
 from sio.model.packed.forest import Ids
 from sio.model.packed.scoring import Group, mean_divergence, response_log_probs, self_inconsistency
 from sio.model.policy import Policy
-from sio.model.settings import Memory, Sampling
+from sio.model.settings import Dtype, Memory, Sampling
 from sio.model.source import Source
 from sio.prompts.question import Question
 from sio.prompts.variant import Prompt, Variant
+from sio.support import processes
 from sio.support.errors import UserError
 from sio.support.seeds import digest
 
@@ -36,6 +40,24 @@ class LocalModel:
     load: Callable[[], Policy]
     memory: Memory
     sampling: Sampling
+
+    @classmethod
+    def of(
+        cls, source: Source, device: str, dtype: Dtype, memory: Memory, sampling: Sampling, join: bool = False
+    ) -> Self:
+        """To use as it stands, inside `source.borrowed()`. `join` is for work that `torchrun` shares out."""
+        if isinstance(source, LoadedSource):
+            place, precision = source.model.device, source.model.dtype
+            moved = device != "auto" and choose_device(device) != place
+            if moved or (dtype != "auto" and choose_dtype(dtype, place) != precision):
+                raise UserError(f"A loaded model is used as it is, on {place} in {precision}.")
+            if sampling.engine == "vllm":
+                raise UserError("vLLM reads a model's files. Save the model, and give its folder.")
+            sampling = Sampling()
+        else:
+            place = processes.join(choose_device(device)) if join else choose_device(device)
+            precision = choose_dtype(dtype, place)
+        return cls(source, place, precision, partial(source.policy, place, precision), memory, sampling)
 
     @cached_property
     def policy(self) -> Policy:

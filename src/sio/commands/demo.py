@@ -10,7 +10,7 @@ from sio.data.task import Task
 from sio.evaluation.results import Comparison
 from sio.folders import claim_folder
 from sio.support.errors import UserError
-from sio.support.files import read_jsonl, write_jsonl
+from sio.support.files import user_path, read_jsonl, write_jsonl
 from sio.support.progress import log
 from sio.support.settings import read_toml
 
@@ -21,7 +21,7 @@ def demo(
     out: str | Path = "demo", *, model: str | Path = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ) -> Comparison:
     """Leaves `tickets`, `before`, `run`, `after` and `comparison` in `out`. The same call again resumes."""
-    out = Path(out)
+    out = user_path(out)
     if not (out / "tickets").is_dir():
         claim_folder(out)
     _write_tickets(out / "tickets")

@@ -1,7 +1,7 @@
 """`sio eval`: everything that can be checked without weights is checked first."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -28,15 +28,17 @@ from sio.folders.evaluation import METRICS, REPLIES, EvaluationFolder, Identity,
 from sio.folders.records import Record
 from sio.folders.run import Run
 from sio.model.codec import Codec
-from sio.model.hardware import choose_device, choose_dtype, memory_advice
+from sio.model.given import Model, name_of
+from sio.model.hardware import memory_advice
+from sio.model.loaded import source_of
 from sio.model.packed.forest import Ids
 from sio.model.settings import Dtype, Engine, Memory, Sampling
-from sio.model.source import Source
 from sio.prompts.drawing import usual_variants
 from sio.prompts.question import Question
 from sio.reports.pages import write_evaluation_report
 from sio.support import processes
 from sio.support.errors import UserError
+from sio.support.files import user_path
 from sio.support.progress import log
 from sio.support.seeds import digest
 
@@ -44,8 +46,9 @@ _MOST_BALANCED = 12
 
 
 def evaluate(
-    model: str | Path,
+    model: Model,
     *,
+    tokenizer: object = None,
     out: str | Path | None = None,
     task: str | Path | Task | None = None,
     variants: int | None = None,
@@ -77,18 +80,21 @@ def evaluate(
     `task_settings` are the fields of `sio.Task`, such as `data`, `labels` and `shots`. With `base_url`,
     `model` is a served model's name. `revision` is a commit of a hub model, and `base` is where a run's base
     model has moved to. The same call again resumes. A dry run returns the `Plan`, and loads no weights.
+
+    `model` may also be a loaded one, with its `tokenizer`. Both are left as they were.
     """
+    name = name_of(model, tokenizer, revision=revision, base_url=base_url)
     requirements = parse_requirements(require)
     asked = Protocol.of(
         variants=variants, samples=samples, temperature=temperature, max_new_tokens=max_new_tokens
     )
     memory, sampling = Memory.of(batch_tokens=batch_tokens), Sampling.of(engine=sampler, vllm=vllm or None)
-    run = Run(model) if base_url is None and Run(model).exists() else None
+    run = own if name and base_url is None and (own := Run(user_path(name))).exists() else None
     if base_url is not None and responses_from is not None:
         raise UserError("--responses-from scores text with the model's weights, which a server keeps.")
     if (base is not None and run is None) or (revision is not None and (run or base_url)):
         raise UserError("--base is for a run folder, and --revision for a model on the hub.")
-    folder = None if out is None else EvaluationFolder(Path(out))
+    folder = None if out is None else EvaluationFolder(user_path(out))
     past = Past(run, trust_remote_code) if run else None
     begun = folder.identity() if folder and not overwrite else None
     task_settings["prompt"] = resumed(task_settings.get("prompt"), [begun.task.prompt] if begun else [])
@@ -103,24 +109,25 @@ def evaluate(
     protocol = _protocol(asked, data.task, selection.questions, served=base_url is not None)
 
     backend: Backend
+    borrowed: AbstractContextManager[None] = nullcontext()
     if base_url is not None:
         data, dated = replace(data, task=data.task.replace(kind="generation")), []
         backend = ServerBackend(data, base_url, str(model), concurrency, timeout)
     else:
-        if begun and begun.model == str(model):  # the hub's branch may have moved since
+        if begun and begun.model == str(name):  # the hub's branch may have moved since
             revision = revision or begun.revision
-        source = run.source(trust_remote_code, base) if run else Source(model, trust_remote_code, revision)
-        data, dated = without_long_demonstrations(data, source), [source.dated_fingerprint()]
-        place = processes.join(choose_device(device))
-        precision = choose_dtype(dtype, place)
-        local = LocalModel(
-            source, place, precision, partial(source.policy, place, precision), memory, sampling
+        source = (
+            run.source(trust_remote_code, base)
+            if run
+            else source_of(model, tokenizer, trust_remote_code, revision)
         )
+        data, dated = without_long_demonstrations(data, source), [source.dated_fingerprint()]
+        local, borrowed = LocalModel.of(source, device, dtype, memory, sampling, join=True), source.borrowed()
         backend = LocalBackend(local, Codec(source, data))
     examiner = Examiner(backend, data, protocol, seed, controls)
     cases, odd = examiner.cases(selection.questions)
     texts = (
-        _borrowed(responses_from, cases, backend)
+        _lent(responses_from, cases, backend)
         if responses_from and isinstance(backend, LocalBackend)
         else None
     )
@@ -132,7 +139,7 @@ def evaluate(
         seed=seed,
         controls=controls,
         data_fingerprint=data.fingerprint(),
-        responses_from=None if responses_from is None else str(Path(responses_from).resolve()),
+        responses_from=None if responses_from is None else str(user_path(responses_from).resolve()),
         responses_fingerprint=texts and digest(texts),
         left_out=[*selection.left_out, *odd],
     )
@@ -142,7 +149,7 @@ def evaluate(
     if dry_run:
         return Plan.of(list(map(examiner.work, cases)), identity)
 
-    with ExitStack() as stack, memory_advice(f"--batch-tokens {memory.batch_tokens // 2}"):
+    with borrowed, ExitStack() as stack, memory_advice(f"--batch-tokens {memory.batch_tokens // 2}"):
         if folder is not None:
             processes.on_main(lambda: stack.enter_context(locked(folder.path)))
             processes.on_main(lambda: folder.begin(identity, overwrite, dated))
@@ -202,7 +209,7 @@ def _save(evaluation: Evaluation, data: TaskData, folder: EvaluationFolder) -> N
     evaluation.figures().write(folder.path / METRICS)
 
 
-def _borrowed(folder: str | Path, cases: Sequence[Case], backend: LocalBackend) -> dict[str, list[Ids]]:
+def _lent(folder: str | Path, cases: Sequence[Case], backend: LocalBackend) -> dict[str, list[Ids]]:
     """Another evaluation's responses: its very ids, if the vocabulary is the same."""
     other, codec = Evaluation.load(folder), backend.codec
     if "choice" in (codec.data.task.kind, other.identity.task.kind):

@@ -13,7 +13,7 @@ from sio.data.formats import Reading, read_table
 from sio.data.tables import Row, Table, cell_text
 from sio.data.task import Task
 from sio.support.errors import UserError
-from sio.support.files import read_jsonl, write_jsonl
+from sio.support.files import user_path, read_jsonl, write_jsonl
 from sio.support.functions import is_function, name_of
 
 _RULES = ("math", "text", "span", "json", "tool")
@@ -45,12 +45,12 @@ def grade(
     if answer not in _RULES and not is_function(answer):
         raise UserError(f"--answer is {', '.join(_RULES)} or file.py:function, not '{answer}'.")
     answer = name_of(answer) if is_function(answer) else str(answer)
-    file = Path(file)
+    file, out = user_path(file), None if out is None else user_path(out).resolve()
     Task.of(encoding=encoding)  # refuses one that is unknown
     table, rule = read_table(file, Reading(encoding or "utf-8", sheet)), make_rule(answer)
     response_keys, target_keys = _keys(table, response), _keys(table, target)
     if out is not None:
-        _check_out(Path(out).resolve(), file, {response_keys[0], target_keys[0]})
+        _check_out(out, file, {response_keys[0], target_keys[0]})
     grades, rows = [], []
     for row in table.rows:
         said, wanted = _cell(row, response_keys), _cell(row, target_keys)
@@ -65,7 +65,7 @@ def grade(
             rows.append(cells | {"extracted": graded.answer, "correct": graded.correct} | overlap)
             grades.append(graded)
     if out is not None:
-        write_jsonl(Path(out).resolve(), rows)
+        write_jsonl(out, rows)
     return Grading(
         sum(graded.correct for graded in grades) / len(grades),
         sum(graded.answer is None for graded in grades),

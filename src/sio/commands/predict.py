@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Unpack
 
@@ -20,6 +19,7 @@ from sio.evaluation.results import Plan
 from sio.evaluation.selection import without_long_demonstrations
 from sio.folders.prediction import responses_for
 from sio.folders.run import Run
+from sio.model.given import Model, name_of
 from sio.model.settings import Dtype, Engine, Memory, Sampling
 from sio.prediction.asking import Asker
 from sio.prediction.job import Job
@@ -40,8 +40,9 @@ class _Options(Settings):
 
 
 def predict(
-    model: str | Path,
+    model: Model,
     *,
+    tokenizer: object = None,
     out: str | Path | None = None,
     task: str | Path | Task | None = None,
     variants: int | None = None,
@@ -73,8 +74,10 @@ def predict(
     """
     options = _Options.of(variants=variants, review=review, max_new_tokens=max_new_tokens, limit=limit)
     memory, sampling = Memory.of(batch_tokens=batch_tokens), Sampling.of(engine=sampler, vllm=vllm or None)
-    flags, folder, file = Task.of(**task_settings), user_path(model), None if out is None else user_path(out)
-    run = Run(folder) if base_url is None and Run(folder).exists() else None
+    named = name_of(model, tokenizer, revision=revision, base_url=base_url)
+    flags, file = Task.of(**task_settings), None if out is None else user_path(out)
+    folder = user_path(named) if named else None
+    run = Run(folder) if folder and base_url is None and Run(folder).exists() else None
     if (base is not None and run is None) or (revision is not None and (run or base_url)):
         raise UserError("--base is for a run folder, and --revision for a model on the hub.")
     home = folder if is_trained(folder) else None
@@ -101,20 +104,19 @@ def predict(
             from sio.backends.local import LocalModel
             from sio.backends.openings import OpeningsBackend
             from sio.model.codec import Codec
-            from sio.model.hardware import choose_device, choose_dtype, memory_advice
-            from sio.model.source import Source
+            from sio.model.hardware import memory_advice
+            from sio.model.loaded import source_of
 
-            if not overwrite and (begun := responses.identity()) and begun.model == str(model):
+            if not overwrite and (begun := responses.identity()) and begun.model == str(named):
                 revision = revision or begun.revision  # the hub's branch may have moved since
-            named = folder if folder.is_dir() else model
             source = (
-                run.source(trust_remote_code, base) if run else Source(named, trust_remote_code, revision)
+                run.source(trust_remote_code, base)
+                if run
+                else source_of(model, tokenizer, trust_remote_code, revision)
             )
             data = with_one_draw(without_long_demonstrations(data, source), seed)
-            precision = choose_dtype(dtype, place := choose_device(device))
-            local = LocalModel(
-                source, place, precision, partial(source.policy, place, precision), memory, sampling
-            )
+            local = LocalModel.of(source, device, dtype, memory, sampling)
+            stack.enter_context(source.borrowed())
             backend = OpeningsBackend(local, Codec(source, data))
             stack.enter_context(memory_advice(f"--batch-tokens {memory.batch_tokens // 2}"))
         asker = Asker(

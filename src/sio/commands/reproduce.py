@@ -21,6 +21,7 @@ from sio.reports.paper import Pairs, cases_table, results_table
 from sio.reports.tables import Table
 from sio.support import processes
 from sio.support.errors import UserError
+from sio.support.files import user_path
 from sio.support.progress import log
 from sio.support.settings import given, merge, nested
 from sio.training.recipe import Recipe, read_recipe
@@ -66,7 +67,7 @@ def reproduce(
     experiments = Experiments.parse(fields.pop("reproduce", {}))
     tasks = Recipe.parse(fields).tasks
     if data_dir is not None:
-        tasks = tuple(task.replace(data=Path(data_dir, str(task.name)).resolve()) for task in tasks)
+        tasks = tuple(task.replace(data=(user_path(data_dir) / str(task.name)).resolve()) for task in tasks)
     runs = {"order": tasks}
     for noise in experiments.noises:
         runs[noise] = tuple(
@@ -82,9 +83,10 @@ def reproduce(
     study = _Study(fields, experiments, device)
     if out is None or dry_run:
         return study.plan(runs)
-    if (Path(out) / "tables.json").exists():  # someone else's is refused now, and not after the runs
-        _Tables.read(Path(out) / "tables.json")
-    pairs = {noise: study.run(own, Path(out) / noise.replace(",", "-")) for noise, own in runs.items()}
+    out = user_path(out)
+    if (out / "tables.json").exists():  # someone else's is refused now, and not after the runs
+        _Tables.read(out / "tables.json")
+    pairs = {noise: study.run(own, out / noise.replace(",", "-")) for noise, own in runs.items()}
     overall = [pair for own in pairs["order"].values() for pair in own]
     tables = {
         "Table 1: order": results_table("Data set", pairs["order"] | {"Overall": overall}),
@@ -94,7 +96,7 @@ def reproduce(
         by_noise = {noise: own[str(experiments.noise_task)] for noise, own in pairs.items()}
         tables[f"Table 3: noise, on {experiments.noise_task}"] = results_table("Noise", by_noise)
     processes.on_main(
-        lambda: _Tables(tables=tables, warnings=study.warnings).write(Path(out) / "tables.json")
+        lambda: _Tables(tables=tables, warnings=study.warnings).write(out / "tables.json")
     )
     return Reproduction(tables, study.warnings)
 

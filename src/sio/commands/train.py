@@ -10,10 +10,12 @@ from typing import Any, Unpack
 import torch
 
 from sio.backends.local import LocalModel
+from sio.data.given import keep_in
 from sio.data.odd import leave_out
 from sio.data.prompt import resumed
 from sio.data.task import Task, TaskKeywords
 from sio.evaluation.leaks import row_of
+from sio.evaluation.metrics import METRICS
 from sio.evaluation.results import Plan
 from sio.evaluation.selection import named_files, without_long_demonstrations
 from sio.folders import REPORT, locked
@@ -25,7 +27,9 @@ from sio.model.settings import Dtype, Engine
 from sio.model.source import Source
 from sio.reports.pages import write_run_report
 from sio.support import functions, processes
+from sio.support.display import as_frame, as_html, short
 from sio.support.errors import UserError
+from sio.support.files import user_path
 from sio.support.progress import log
 from sio.support.settings import given
 from sio.training.checkpoints import RunWriter
@@ -49,6 +53,27 @@ class Training:
     before: Mapping[str, Any]
     after: Mapping[str, Any]
     warnings: Sequence[str]
+
+    def to_pandas(self) -> Any:
+        """Each metric, before and after."""
+        return as_frame(self._rows, "metric")
+
+    def __repr__(self) -> str:
+        after = {name: self.after.get(name) for name in ("accuracy", "flip_rate", "top_answer_share")}
+        return short("Training", folder=self.folder, best=self.best, **after, warnings=len(self.warnings))
+
+    def _repr_html_(self) -> str:
+        kept = (
+            f"The checkpoint after iteration {self.best}, on {self.after['questions']} validation questions."
+        )
+        return as_html(f"Run {self.folder}", kept, self._rows, warnings=self.warnings)
+
+    @property
+    def _rows(self) -> list[dict[str, Any]]:
+        known = [name for name in METRICS if self.after.get(name) is not None]
+        return [
+            {"metric": name, "before": self.before.get(name), "after": self.after[name]} for name in known
+        ]
 
 
 def train(
@@ -79,6 +104,8 @@ def train(
     """
     if out is None and not dry_run:
         raise UserError("Say where the run goes: --out DIR.")
+    if not isinstance(model, str | Path | None):
+        raise UserError("A run names its base model's files. Save the model, and give its folder.")
     flags = {
         "model": model and str(model),
         "use_labels": False if no_labels else None,
@@ -90,7 +117,7 @@ def train(
         "sampler.engine": sampler,
         "sampler.vllm": vllm or None,
     }
-    run = None if out is None else RunWriter(out)
+    run = None if out is None else RunWriter(user_path(out))
     if recipe is None and run and run.exists() and run.manifest.defaults is None:
         recipe = shipped("sio")
     # An earlier release may have inferred other columns from the same file.
@@ -105,7 +132,7 @@ def train(
         if data.task.sampling and data.task.kind == "generation":
             log.warning("Training samples as its recipe says, whatever temperature or limit the prompt sets.")
     check_installed(resolved.log_with)
-    if Run(resolved.model).exists():
+    if Run(user_path(resolved.model)).exists():
         raise UserError(
             f"{resolved.model} is a run folder. To train it further, export it and train the export."
         )
@@ -155,6 +182,9 @@ def train(
                     str(local.dtype).removeprefix("torch."),
                 )
                 processes.on_main(lambda: run.begin(manifest, source))
+                processes.on_main(
+                    lambda: keep_in(run.folder, (n for task in resolved.tasks for n in task.sources))
+                )
                 track = stack.enter_context(
                     tracking(resolved.log_with if processes.is_main() else (), run.folder)
                 )

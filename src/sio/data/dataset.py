@@ -7,14 +7,15 @@ from functools import cached_property
 from pathlib import Path
 
 from sio.answers.rules import LabelRule, Rule, make_rule
-from sio.data.formats import Reading, read_table
+from sio.data.formats import Reading
+from sio.data.given import is_given
 from sio.data.odd import first_few
 from sio.data.prompt.reading import demonstrations, doubts
 from sio.data.questions.columns import is_named_as_target, varies_like_prose
 from sio.data.questions.inference import infer, target_cells
 from sio.data.questions.reading import QuestionReader
 from sio.data.questions.templates import names_in
-from sio.data.sources import Source, read_source
+from sio.data.sources import Source, read_demonstrations, read_source
 from sio.data.tables import Table
 from sio.data.task import IN_PROMPT, MAX_SHOTS, Task
 from sio.prompts.drawing import Seen, distinct_variants, draw_demonstrations
@@ -209,7 +210,7 @@ def _read(task: Task) -> Source:
     reading = reading_for(task)
     source = read_source(task.data, reading) if task.data else Source()
     if task.test_data is not None:
-        own = read_source(task.test_data, reading)
+        own = read_source(task.test_data, reading, "test_data")
         passed_over = [table.name for table in (*source.test, *source.spare, *(own.main if own.test else ()))]
         source = Source(
             source.main, own.test or own.main, own.spare, [*source.unread, *own.unread, *passed_over]
@@ -218,9 +219,8 @@ def _read(task: Task) -> Source:
 
 
 def _read_demonstrations(task: Task) -> list[Table]:
-    fixed = (
-        [read_table(Path(task.demos), reading_for(task))] if task.demos and task.demos != IN_PROMPT else []
-    )
+    named = task.demos != IN_PROMPT and task.demos
+    fixed = [read_demonstrations(named, reading_for(task))] if named else []
     if fixed and len(fixed[0].rows) > MAX_SHOTS:
         raise UserError(
             f"{fixed[0].name} is over the limit of {MAX_SHOTS} demonstrations. Give it as --data."
@@ -284,6 +284,6 @@ def _identity(question: Question) -> tuple[str, ...]:
 
 
 def _name(source: str) -> str:
-    path = Path(source)
+    path = Path("rows" if is_given(source) else source)
     stem = Path(path.name.removesuffix(".gz")).stem
     return path.parent.name if stem in ("train", "test", "validation", "data") else stem

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from sio.data.formats import Reading, read_table
+from sio.data.given import is_given, read_given
 from sio.data.odd import first_few
 from sio.data.shapes import make_table
 from sio.data.tables import Table, numbered
@@ -25,10 +26,13 @@ class Source(NamedTuple):
     unread: Sequence[str] = ()
 
 
-def read_source(source: str, reading: Reading | None = None) -> Source:
+def read_source(source: str, reading: Reading | None = None, what: str = "data") -> Source:
+    """`what` names rows that were given from Python."""
     path, reading = Path(source), reading or Reading()
     unread: list[str] = []
-    if path.is_dir():
+    if is_given(source):
+        splits = _read_given(source, reading, what)
+    elif path.is_dir():
         splits, unread = _read_folder(path, reading)
     elif path.exists() or reading.reader_of(path):
         splits = {"train": [read_table(path, reading)]}
@@ -43,6 +47,24 @@ def read_source(source: str, reading: Reading | None = None) -> Source:
     unread += [table.name for split, tables in splits.items() if split not in _SPLITS for table in tables]
     test, validation = splits.get("test", []), splits.get("validation", [])
     return Source(splits["train"], test or validation, test and validation, unread)
+
+
+def read_demonstrations(source: str, reading: Reading) -> Table:
+    if not is_given(source):
+        return read_table(Path(source), reading)
+    if len(splits := _read_given(source, reading, "demos")) > 1:
+        raise UserError(f"`demos` has the splits {', '.join(splits)}. Give one of them.")
+    return splits["train"][0]
+
+
+def _read_given(source: str, reading: Reading, what: str) -> dict[str, list[Table]]:
+    splits = read_given(source)
+    return {
+        split: [
+            make_table(what + f" ({split})" * (len(splits) > 1), numbered(rows), reading.as_written, names)
+        ]
+        for split, (rows, names) in splits.items()
+    }
 
 
 def _read_folder(folder: Path, reading: Reading) -> tuple[dict[str, list[Table]], list[str]]:

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 
 from sio.data.delimited import find_header, is_row, stream_cells
 from sio.data.formats import FENCE, Reading, open_sheet, parse_line, reader_for, sheet_rows
+from sio.data.given import is_given, read_given
 from sio.data.shapes import make_table
 from sio.data.sources import read_source
-from sio.data.tables import Records, Table, cell_text
+from sio.data.tables import Records, Table, cell_text, numbered
 from sio.support.errors import OddRow, UserError
 from sio.support.files import read_lines
 
@@ -27,7 +28,11 @@ class Stream:
     """`notes`, `label_names` and `types` are known once it has been read."""
 
     def __init__(self, source: str, reading: Reading) -> None:
-        self.source, self.reading, self.name = source, reading, Path(source).name
+        self.source, self.reading, self.name = (
+            source,
+            reading,
+            "data" if is_given(source) else Path(source).name,
+        )
         self.notes: list[str] = []
         self.label_names: dict[str, Sequence[str]] = {}
         self.types: dict[str, Any] = {}
@@ -55,6 +60,8 @@ class Stream:
 
     def _rows(self) -> Iterator[Given]:
         path = Path(self.source)
+        if is_given(self.source):
+            return self._from_python()
         if not path.is_file():
             return self._tables()
         read, suffix = reader_for(path, self.reading), Path(path.name.lower().removesuffix(".gz")).suffix
@@ -73,6 +80,11 @@ class Stream:
                     _given(f"line {n}", parse_line(path, n, text), text) for n, text in chain(head, texts)
                 )
         return (_given(where, record) for where, record in read(path, self.reading).rows)  # one JSON value
+
+    def _from_python(self) -> Iterator[Given]:
+        splits = read_given(self.source).values()
+        self.label_names |= {column: names for own in splits for column, names in own.label_names.items()}
+        return (_given(*row) for row in numbered(row for own in splits for row in own.rows).rows)
 
     def _tables(self) -> Iterator[Given]:
         """A folder or a hub id is read whole."""

@@ -2,13 +2,14 @@
 
 import io
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, Self, TypedDict
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from sio.answers.rules import RULES, make_rule
+from sio.data import given
 from sio.data.prompt import PromptFile
 from sio.data.prompt.placeholders import as_jinja
 from sio.prompts.drawing import KINDS
@@ -32,7 +33,8 @@ class Task(Settings):
 
     name: str | None = None
     data: str | None = None
-    """A file, a folder or a hub id (`owner/name`, or `owner/name:subset`)."""
+    """A file, a folder or a hub id (`owner/name`, or `owner/name:subset`). From Python, also the rows
+    themselves: a list of dicts, a pandas DataFrame or a `datasets.Dataset`."""
     test_data: str | None = None
     demos: str | None = None
     """A file of demonstrations for every question. Its own order is the first variant."""
@@ -127,6 +129,10 @@ class Task(Settings):
         return [*several, *filter(None, (self.target, self.right_item, self.cluster))]
 
     @property
+    def sources(self) -> list[str]:
+        return list(filter(None, (self.data, self.test_data, self.demos)))
+
+    @property
     def functions(self) -> list[str]:
         return [name for name in (self.answer or "", *self.noise) if is_function(name)]
 
@@ -140,6 +146,17 @@ class Task(Settings):
         if len(matches) < len(labels):
             return values
         return values | {"labels": [m[2] for m in matches], "label_numbers": [int(m[1]) for m in matches]}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _raw(cls, values: Any) -> Any:
+        """The flag's name for `chat = false`."""
+        if not isinstance(values, dict) or "raw" not in values:
+            return values
+        raw = values["raw"]
+        if not isinstance(raw, bool) or values.get("chat") is raw:
+            raise ValueError("`raw` is true or false, and the opposite of `chat`")
+        return {key: value for key, value in values.items() if key != "raw"} | {"chat": not raw}
 
     @field_validator("label_numbers")
     @classmethod
@@ -176,7 +193,7 @@ class Task(Settings):
                 return str(path.resolve() if path.exists() else value)
             except (OSError, RuntimeError) as error:
                 raise ValueError(f"cannot open it: {getattr(error, 'strerror', error)}") from None
-        return value
+        return None if value is None else given.name_of(value)
 
     @field_validator("prompt", mode="before")
     @classmethod
@@ -207,15 +224,16 @@ class Task(Settings):
 
 
 _Names = str | Sequence[str] | None
+_Rows = str | Path | Iterable[Any] | None
 
 
 class TaskKeywords(TypedDict, total=False):
     """A task's fields, as `evaluate` and `train` take them. None leaves one as it is."""
 
     name: str | None
-    data: str | Path | None
-    test_data: str | Path | None
-    demos: str | Path | None
+    data: _Rows
+    test_data: _Rows
+    demos: _Rows
     prompt: str | Path | Sequence[Mapping[str, Any]] | Mapping[str, Any] | PromptFile | None
     encoding: str | None
     sheet: str | None
@@ -234,6 +252,7 @@ class TaskKeywords(TypedDict, total=False):
     instruction: str | None
     layout: str | None
     chat: bool | None
+    raw: bool | None
     thinking: bool | None
     shots: int | None
     noise: str | Callable[..., str] | Sequence[str | Callable[..., str]] | None

@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from sio.data import given
 from sio.data.dataset import TaskData, load_task, load_tasks
 from sio.data.odd import are_few, first_few
 from sio.data.task import IN_PROMPT, Task, build_task
@@ -30,6 +31,7 @@ class Past:
 
     def __init__(self, run: Run, trusted: bool) -> None:
         self.manifest, self.tasks, self.trusted = run.manifest, run.recipe.tasks, trusted
+        given.look_in(run.folder)
 
     @cached_property
     def rows(self) -> list[TrainedRows]:

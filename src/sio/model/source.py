@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,7 +22,7 @@ from transformers.utils.hub import cached_file, extract_commit_hash
 from sio.model.policy import Policy
 from sio.model.settings import Adapter
 from sio.support.errors import UserError
-from sio.support.files import file_digest
+from sio.support.files import file_digest, user_path
 from sio.support.seeds import digest
 
 
@@ -43,7 +43,7 @@ class Source:
         revision: str | None = None,
         checkpoint: Checkpoint | None = None,
     ) -> None:
-        self.checkpoint = checkpoint
+        self.checkpoint, name = checkpoint, user_path(name) if str(name).startswith("~") else name
         if not Path(name).is_dir() and not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", str(name)):
             raise UserError(
                 f"Cannot load the model '{name}': there is no folder of that name, and it is no hub id."
@@ -95,9 +95,7 @@ class Source:
 
     def stop_ids(self) -> set[int]:
         """Every id that ends a response. Gemma, for one, declares its turn's end in one file only."""
-        holders = [self.tokenizer, self.config, self.config.get_text_config()]
-        with suppress(OSError):
-            holders.append(GenerationConfig.from_pretrained(self.base, revision=self.revision))
+        holders = [self.tokenizer, self.config, self.config.get_text_config(), self._generation_config()]
         declared = [getattr(holder, "eos_token_id", None) for holder in holders]
         return {i for ids in declared if ids is not None for i in (ids if isinstance(ids, list) else [ids])}
 
@@ -137,6 +135,15 @@ class Source:
         policy = Policy(self.base_model(device, dtype), self.checkpoint.adapter)
         policy.load(weights)
         return policy
+
+    def borrowed(self) -> AbstractContextManager[None]:
+        """Around all use of its policy. It matters where the model is the caller's own."""
+        return nullcontext()
+
+    def _generation_config(self) -> GenerationConfig | None:
+        with suppress(OSError):
+            return GenerationConfig.from_pretrained(self.base, revision=self.revision)
+        return None
 
     @contextmanager
     def _loading(self) -> Iterator[None]:

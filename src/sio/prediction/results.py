@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from importlib import import_module
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,6 +18,7 @@ from sio.prediction.pooling import Pooled, Shifts, pool
 from sio.prediction.review import Ranking, Reviewed
 from sio.prediction.rows import ADDED, Input
 from sio.prompts.question import Question
+from sio.support.display import as_frame, as_html
 from sio.support.spools import Spool
 
 PROBLEM = "problem"
@@ -73,7 +74,11 @@ class Prediction:
         return [row["answer"] for row in self]
 
     def to_pandas(self) -> Any:
-        return import_module("pandas").DataFrame(self.rows, columns=list(self.table.columns))
+        return as_frame(self.rows, columns=list(self.table.columns))
+
+    def _repr_html_(self) -> str:
+        head = list(islice(self, 5))
+        return as_html("Answers", head, texts=[repr(self)], warnings=self.warnings)
 
     def __repr__(self) -> str:
         lines = [f"{self.size:,} rows{f' in {self.out}' if self.out else ''}, {self.to_review:,} to review."]

@@ -9,7 +9,7 @@ from typing import Any, Self
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from sio.support.errors import UserError
-from sio.support.files import read_text
+from sio.support.files import read_text, user_path
 
 
 class Settings(BaseModel):
@@ -85,7 +85,7 @@ def given(**values: Any) -> dict[str, Any]:
 
 def find_toml(name: str | Path, shipped: Path, what: str) -> Path:
     """A user's file, or the shipped one of that name."""
-    for path in (Path(name), shipped / f"{name}.toml"):
+    for path in (user_path(name), shipped / f"{name}.toml"):
         if path.is_file():
             return path
     names = ", ".join(sorted(path.stem for path in shipped.glob("*.toml")))
