@@ -10,7 +10,7 @@ from sio.data.task import Task
 from sio.evaluation.results import Comparison
 from sio.folders import claim_folder
 from sio.support.errors import UserError
-from sio.support.files import user_path, read_jsonl, write_jsonl
+from sio.support.files import read_jsonl, user_path, write_jsonl
 from sio.support.progress import log
 from sio.support.settings import read_toml
 

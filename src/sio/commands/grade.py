@@ -13,7 +13,7 @@ from sio.data.formats import Reading, read_table
 from sio.data.tables import Row, Table, cell_text
 from sio.data.task import Task
 from sio.support.errors import UserError
-from sio.support.files import user_path, read_jsonl, write_jsonl
+from sio.support.files import read_jsonl, user_path, write_jsonl
 from sio.support.functions import is_function, name_of
 
 _RULES = ("math", "text", "span", "json", "tool")

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from sio.data.dataset import TaskData
+from sio.data.given import is_given
 from sio.data.prompt.writing import write_prompt
 from sio.data.task import Task, build_task
 from sio.evaluation.advice import TRAINING, advise, leaves_flips
@@ -133,7 +134,7 @@ def _task_flags(call: Call) -> Flags | None:
         else:
             return None
     typed = isinstance(call.model["model"], str | Path) and not any(map(was_passed, given.functions))
-    return flags if typed else None
+    return flags if typed and not any(map(is_given, given.sources)) else None
 
 
 def _listed(task: Task, key: str) -> str | None:

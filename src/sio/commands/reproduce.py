@@ -95,9 +95,7 @@ def reproduce(
     if experiments.noises:
         by_noise = {noise: own[str(experiments.noise_task)] for noise, own in pairs.items()}
         tables[f"Table 3: noise, on {experiments.noise_task}"] = results_table("Noise", by_noise)
-    processes.on_main(
-        lambda: _Tables(tables=tables, warnings=study.warnings).write(out / "tables.json")
-    )
+    processes.on_main(lambda: _Tables(tables=tables, warnings=study.warnings).write(out / "tables.json"))
     return Reproduction(tables, study.warnings)
 
 

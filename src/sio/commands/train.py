@@ -16,7 +16,7 @@ from sio.data.prompt import resumed
 from sio.data.task import Task, TaskKeywords
 from sio.evaluation.leaks import row_of
 from sio.evaluation.metrics import METRICS
-from sio.evaluation.results import Plan
+from sio.evaluation.results import HEADLINE, Plan
 from sio.evaluation.selection import named_files, without_long_demonstrations
 from sio.folders import REPORT, locked
 from sio.folders.run import Manifest, Run
@@ -59,7 +59,7 @@ class Training:
         return as_frame(self._rows, "metric")
 
     def __repr__(self) -> str:
-        after = {name: self.after.get(name) for name in ("accuracy", "flip_rate", "top_answer_share")}
+        after = {name: self.after.get(name) for name in HEADLINE}
         return short("Training", folder=self.folder, best=self.best, **after, warnings=len(self.warnings))
 
     def _repr_html_(self) -> str:

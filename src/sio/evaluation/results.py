@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 from pydantic import BaseModel
 
@@ -26,7 +26,11 @@ from sio.folders.evaluation import (
 )
 from sio.folders.records import Record
 from sio.prompts.variant import Prompt
+from sio.support.display import as_frame, as_html, short
+from sio.support.errors import UserError
 from sio.support.files import user_path
+
+HEADLINE = ("accuracy", "flip_rate", "top_answer_share")
 
 
 @dataclass(frozen=True)
@@ -91,9 +95,43 @@ class Evaluation:
             advice=self.advice,
         )
 
+    def to_pandas(self, rows: Literal["metrics", "answers"] = "metrics") -> Any:
+        """Each metric with its interval; or each question's answer under each variant."""
+        if rows not in ("metrics", "answers"):
+            raise UserError(f"An evaluation has `metrics` and `answers`, not {rows!r}.")
+        return as_frame(self._metric_rows, "metric") if rows == "metrics" else as_frame(self._answer_rows)
+
     def __repr__(self) -> str:
-        values = {name: estimate.value for name, estimate in self.metrics.items()}
-        return f"Evaluation(questions={len(self.records)}, metrics={values}, warnings={self.warnings})"
+        values = {name: self.metrics[name].value for name in HEADLINE}
+        return short("Evaluation", questions=len(self.records), **values, warnings=len(self.warnings))
+
+    def _repr_html_(self) -> str:
+        title, advice = f"{self.identity.model} on {len(self.records)} questions", self.advice
+        commands = advice.commands.values() if advice else ()
+        parts = self._metric_rows, advice.reason if advice else ""
+        return as_html(title, *parts, texts=commands, warnings=_concerns(self))
+
+    @property
+    def _metric_rows(self) -> list[dict[str, Any]]:
+        known = {name: own for name, own in self.metrics.items() if own.value is not None}
+        return [{"metric": name, **dict(own)} for name, own in known.items()]
+
+    @property
+    def _answer_rows(self) -> list[dict[str, Any]]:
+        return [
+            {
+                "question": record.question,
+                "target": record.target,
+                "variant": index,
+                "answer": own.top_answer,
+                "correct": None if record.target is None else own.top_answer == record.target,
+                "flipped": record.flipped,
+                "order": own.order,
+                "item_order": own.item_order,
+            }
+            for record in self.records
+            for index, own in enumerate(record.variants)
+        ]
 
 
 class Compared(NamedTuple):
@@ -118,6 +156,30 @@ class Comparison:
     pairs: Sequence[tuple[Record, Record]] = field(repr=False)
     evaluations: Mapping[str, Compared] = field(default_factory=dict, repr=False)
     """All of them, by name."""
+
+    def to_pandas(self) -> Any:
+        """Each metric's change, from the first evaluation to each of the rest."""
+        return as_frame(self._rows)
+
+    def __repr__(self) -> str:
+        ends = {name: (self.metrics[name].before.value, self.metrics[name].after.value) for name in HEADLINE}
+        values = {name: "{:.3f}->{:.3f}".format(*own) for name, own in ends.items() if None not in own}
+        return short("Comparison", questions=len(self.pairs), **values, warnings=len(self.warnings))
+
+    def _repr_html_(self) -> str:
+        title = f"{', '.join(self.evaluations)} on {len(self.pairs)} questions"
+        return as_html(title, self._rows, warnings=_concerns(self))
+
+    @property
+    def _rows(self) -> list[dict[str, Any]]:
+        return [
+            {"evaluation": name, "metric": metric, "before": own.before.value, "after": own.after.value}
+            | {"difference": own.difference.value, "low": own.difference.low, "high": own.difference.high}
+            | {"n": own.difference.n, "verdict": own.verdict}
+            for name, compared in self.evaluations.items()
+            for metric, own in compared.changes.items()
+            if own.difference.value is not None
+        ]
 
 
 @dataclass(frozen=True)
@@ -144,3 +206,21 @@ class Plan:
         examples = [prompt.text for prompt in work[0][0][:2]]
         dumped = settings.model_dump(mode="json")
         return cls(examples, len(work), len(lengths), sum(lengths), max(lengths), responses, tokens, dumped)
+
+    def to_pandas(self) -> Any:
+        """One row, of its counts."""
+        return as_frame([self._counts])
+
+    def __repr__(self) -> str:
+        return short("Plan", **self._counts)
+
+    def _repr_html_(self) -> str:
+        return as_html("A dry run, and its first variants", [self._counts], texts=self.examples)
+
+    @property
+    def _counts(self) -> dict[str, int]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, int)}
+
+
+def _concerns(result: Evaluation | Comparison) -> list[str]:
+    return [*(f"Requirement not met: {own}" for own in result.unmet), *result.warnings]
