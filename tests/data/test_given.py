@@ -91,6 +91,11 @@ def test_a_run_keeps_its_rows(base, tmp_path, interrupt):
     forget()
     found = sio.evaluate(moved, dry_run=True)
     assert (found.examples, found.questions) == (expected.examples, expected.questions)
+    forget()
+    assert len(sio.predict(moved, data=ROWS[:2])) == 2
+    forget()
+    exported = sio.export(moved, out=tmp_path / "model").folder
+    assert ROWS[0]["text"] in (exported / "prompt_format.json").read_text()
     first, second = (moved / "rows").iterdir()
     first.write_bytes(second.read_bytes())
     with pytest.raises(UserError, match="gone or damaged"):

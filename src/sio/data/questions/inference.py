@@ -112,7 +112,8 @@ def _rule(task: Task, tables: Sequence[Table], values: list[str]) -> str:
         )
         wording = task.prompt.wording if task.prompt else f"{task.system or ''} {task.instruction or ''}"
         own = demonstrated_rule(shown, wording)
-        if values in ([], shown) or (task.prompt and own == "label"):  # the rows have none, or have labels
+        # Rows with targets say more than a few examples do, but a prompt's labels are its labels.
+        if not values or (own == "label" and (task.prompt or values == shown)):
             rule, values = own, shown
     if (
         (task.target or "").casefold() in _LISTS_ANSWERS
