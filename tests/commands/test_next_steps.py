@@ -146,6 +146,12 @@ def test_what_no_flag_can_say_gets_no_command():
     assert not advice.commands and "variants=1, calibrate=True" in advice.reason
 
 
+def test_a_runs_rows_from_python_get_no_command():
+    evaluation = audit(biased, test_data=review_rows(24), demos="demos.jsonl")
+    call = next_steps.Call({"model": "run"}, None, sio.Task(), is_run=True)
+    assert not evaluation.advice.commands and next_steps._predict(evaluation, call, "calibration") is None
+
+
 def test_without_labels_it_shows_the_answers_and_rows_to_check(cli):
     write_rows(Path(ROWS), [{"text": row["text"]} for row in review_rows(24)])
     with serving(fussy) as url:

@@ -82,6 +82,8 @@ def _predict(evaluation: Evaluation, call: Call, name: str) -> Flags | None:
         flags["data"] = _near(task.test_data)
     elif call.is_run and task.data:
         flags["data"] = _near(task.data)
+    if is_given(flags.get("data")):  # a run's own rows, which came from Python
+        return None
     return {
         **call.model,
         "base_url": (identity.server or {}).get("base_url"),
