@@ -1,0 +1,1 @@
+"""The study of tasks where the model writes its answer."""
