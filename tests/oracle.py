@@ -70,6 +70,20 @@ class Oracle:
         loss = max(losses) if objective.worst_order else sum(losses) / len(losses)
         return objective.sft * loss + self._token_terms(self, prompts, gold, 0, objective)
 
+    def focus(self, prompt, spans):
+        """From transformers' own attention weights. The right item's span comes first."""
+        inputs = {"input_ids": torch.tensor([prompt]), "use_cache": False, "output_attentions": True}
+        layers = functional_call(
+            self.model, self._weights("prior"), kwargs=inputs, tie_weights=False
+        ).attentions
+        losses = []
+        for weights in layers[int(0.4 * len(layers)) :]:
+            after = weights[0].mean(0)[max(end for _, end in spans) :][-64:]
+            masses = torch.stack([after[:, start:end].sum(-1) for start, end in spans])
+            item, whole = masses[0] + 1e-7, masses.sum(0) + 1e-7
+            losses.append(-(item.sum() / whole.sum()).log() - (item[-1] / whole[-1]).log())
+        return sum(losses) / len(losses)
+
     def label_log_probs(self, prompts, labels):
         return torch.stack(
             [torch.stack([self.log_prob(prompt, label) for label in labels]) for prompt in prompts]

@@ -73,7 +73,7 @@ def do(job: Job, data: Path, runs: Path, device: str) -> Result:
 
 @contextmanager
 def _counting(file: Path) -> Iterator[None]:
-    """Adds to the count in `file`. The base weights are frozen, so going back costs what going forward does."""
+    """Adds to the count in `file`. The base weights are frozen, so both ways cost the same."""
     total = int(read_text(file)) if file.exists() else 0
 
     def count(module: nn.Module, inputs: tuple[Tensor, ...]) -> None:

@@ -129,6 +129,31 @@ def test_gold_groups(variants, batch_tokens, worst_order, device):
     assert_matches(loss, gradients, sum(oracle.gold_loss(*case, objective) for case in cases) / 2, oracle)
 
 
+@pytest.mark.parametrize(
+    ("family", "batch_tokens", "device"),
+    [
+        *((family, 10_000, "cpu") for family in ["qwen3", "mistral", "gpt2"]),
+        *((family, 10, "cpu") for family in ["llama", "gemma3"]),
+        pytest.param("qwen3", 10_000, "cuda", marks=NEEDS_GPU),
+    ],
+)
+def test_focus_on_the_right_item(family, batch_tokens, device):
+    policy, objective = tiny.policy(family, device=device), OBJECTIVE.replace(gspo=0, sft=1.4, focus=0.8)
+    cases = [(prompts, members[0][0]) for prompts, members in [*sampled_specs(), sampled_specs()[0]]]
+    spans = [[[(5, 9), (1, 4)], [(2, 6), (7, 14)]], [[(0, 0), (0, 0)], [(9, 15), (3, 8)]]]
+    groups = [GoldGroup(*case) for case in cases]
+    for group, own in zip(groups, spans, strict=False):
+        group.targets["focus"] = torch.tensor(own, dtype=torch.float64).flatten(1)
+    loss, terms, gradients = gradients_of(
+        policy, Batch(policy, groups, objective, Memory(batch_tokens=batch_tokens)), objective
+    )
+    oracle = Oracle(family, policy)
+    focus = sum(oracle.focus(cases[g][0][n], spans[g][n]) for g, n in [(0, 0), (0, 1), (1, 1)]) / 2 / 3
+    assert terms["focus"] == pytest.approx(focus.item(), rel=1e-4)
+    rest = sum(oracle.gold_loss(*case, objective) for case in cases) / 3
+    assert_matches(loss, gradients, rest + 0.8 * focus, oracle)
+
+
 @pytest.mark.parametrize("family", ["gemma2", "granite"])
 def test_a_scale_or_cap_on_the_logits_is_in_the_gradient(family):
     policy, specs, objective = tiny.policy(family), sampled_specs(), OBJECTIVE.replace(l2=0)

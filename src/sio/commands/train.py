@@ -1,6 +1,6 @@
 """`sio train`: everything that can be checked without weights is checked first."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from contextlib import ExitStack
 from dataclasses import dataclass
 from importlib.metadata import version
@@ -37,6 +37,7 @@ from sio.training.loop import Trainer
 from sio.training.recipe import Recipe, shipped
 from sio.training.resolve import resolve
 from sio.training.schedule import Schedule
+from sio.training.teacher import Teacher
 from sio.training.trackers import check_installed, tracking
 from sio.training.validation import Validator
 
@@ -188,6 +189,8 @@ def train(
                 track = stack.enter_context(
                     tracking(resolved.log_with if processes.is_main() else (), run.folder)
                 )
+                if resolved.needs_teacher:
+                    schedule = _taught(schedule, trained - schedule.odd.keys(), local, run)
                 trainer = Trainer(local, schedule, validator, run, track)
                 trainer.run()
             processes.on_main(lambda: write_run_report(run.folder / REPORT, run, trainer.state.log))
@@ -205,6 +208,15 @@ def _model(recipe: Recipe, source: Source, device: torch.device) -> LocalModel:
         return policy
 
     return LocalModel(source, device, dtype, load, recipe.memory, recipe.sampler)
+
+
+def _taught(schedule: Schedule, asked: Set[str], model: LocalModel, run: Run) -> Schedule:
+    """The same questions, once the base model has read their items."""
+    teacher = Teacher(schedule.recipe, model, run)
+    if schedule.recipe.objective.needs("support") and not model.policy.body.can_be_watched:
+        log.warning("objective.focus has no effect: this architecture's attention cannot be watched.")
+    tasks = [teacher.taught(c, [q for q in c.data.train if q.key in asked]) for c in schedule.codecs]
+    return Schedule(schedule.recipe, [Codec(model.source, data) for data in tasks], taught=True)
 
 
 def _responses(problem: Problem, recipe: Recipe) -> list[int]:

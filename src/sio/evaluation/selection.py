@@ -179,7 +179,9 @@ def for_training(
     def usable(questions: list[Question]) -> list[Question]:
         if use_labels:
             return [question for question in questions if question.target is not None]
-        return [replace(question, target=None, solution=None, row={}) for question in questions]
+        return [
+            replace(q, target=None, solution=None, accepted=(), right_item=None, row={}) for q in questions
+        ]
 
     train = sample(usable(data.train), limit, seed)
     held_out = min(most_validated, max(8, limit or most_validated))

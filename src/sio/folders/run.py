@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NotRequired
 from zlib import crc32
 
-from pydantic import BaseModel, ConfigDict, model_validator, with_config
+from pydantic import BaseModel, ConfigDict, Field, model_validator, with_config
 from safetensors import SafetensorError, safe_open
 from typing_extensions import TypedDict
 
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from sio.model.source import Source
 
 MANIFEST, SUMMARY, STATE, LOG = "run.json", "summary.json", "state.safetensors", "metrics.jsonl"
+READINGS = "readings.json"
 
 
 class StoredValidation(BaseModel, extra="allow"):
@@ -100,6 +101,20 @@ class Summary(Stored):
     before: Validated
     after: Validated
     warnings: list[str]
+
+
+class Reading(BaseModel):
+    item: int
+    """The one under which the base model finds the question likeliest."""
+    response: str | None
+    """Its answer from that item alone, in a run without labels."""
+
+
+class Readings(Stored):
+    """readings.json"""
+
+    by_task: dict[str, dict[str, Reading]] = Field(default_factory=dict)
+    """Then by the question's key."""
 
 
 class StoredGroup(BaseModel):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from sio.answers.calls import NO_TOOL, canonical_calls, canonical_json
 from sio.data.dataset import TaskData
 from sio.model.literals import Literals, Text
-from sio.model.packed.forest import Ids
+from sio.model.packed.forest import Ids, shared_length
 from sio.model.source import Source
 from sio.model.template import Template
 from sio.prompts.question import Question
@@ -106,6 +106,11 @@ class Codec:
             ids = self._literals.encode(Text.of(text), add_special_tokens=False)
         ids += self.template.end
         return next((ids[:n] for n in range(1, len(ids)) if self.finished(ids[:n])), ids)
+
+    def opening(self, text: str) -> Ids:
+        """The start of a response, for the model to go on from: the tokens that no sequel changes."""
+        one, other = self.response(text + "x"), self.response(text + "9")
+        return one[: shared_length(one, other)]
 
     def finished(self, ids: Ids | list[int]) -> bool:
         """Whether the last token ends the response."""

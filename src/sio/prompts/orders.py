@@ -77,6 +77,7 @@ def shuffled(question: Question, rng: random.Random) -> Question:
         target=question.target and shown.spoken(question.target),
         solution=question.solution and shown.response,
         items=tuple(question.items[index] for index in order),
+        values=question.values and tuple(question.values[index] for index in order),
         arrange=arrange and (lambda again: arrange([order[index] for index in again])),
         tools=question.tools and tuple(question.tools[index] for index in order),
         right_item=None if question.right_item is None else order.index(question.right_item),

@@ -34,6 +34,12 @@ class Question:
     """The list to reorder, in the order given: an object as JSON, a tool as its name."""
     arrange: Callable[[Sequence[int]], str] | None = field(default=None, compare=False, repr=False)
     """`text`, with `items[order[0]]` first and so on."""
+    values: tuple[Any, ...] = field(default=(), compare=False, repr=False)
+    """The items as the file has them."""
+    write: Callable[[Sequence[Any]], str] | None = field(default=None, compare=False, repr=False)
+    """`text`, with any such values as its list. None where the answer or the wording is tied to this list."""
+    origin: str | None = None
+    """The key of the row's own question, once it has been given another list."""
     positions: tuple[str, ...] = ()
     """The label of each position, where an answer names one. `target` is for the order given."""
     tools: tuple[Mapping[str, Any], ...] = field(default=(), compare=False, repr=False)
@@ -55,6 +61,8 @@ class Question:
     @cached_property
     def key(self) -> str:
         """The same for the same question, in whatever order its items come."""
+        if self.origin is not None:
+            return self.origin
         if not (self.items or self.tools or self.system or self.history):
             return key_of(self.text)
         order = sorted(range(len(self.items)), key=lambda index: key_of(self.items[index]))

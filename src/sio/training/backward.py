@@ -3,7 +3,7 @@
 1. A pass without gradient gives each response's log-prob. GSPO's clip needs the whole of it.
 2. The terms on responses, a function of those few numbers, give each log-prob its slope.
 3. Chunk by chunk, the head runs again: the terms on tokens, and slope x log-prob, go back through it.
-4. The hidden states' gradient goes through the body, once.
+4. The hidden states' gradient goes through the body, once, with that of the terms on attention.
 """
 
 from collections import Counter
@@ -66,7 +66,14 @@ class MicroBatchObjective:
             totals.update(backward_through_head(self.head, hidden, frozen, tokens.at(chunk), self.objective))
             assert hidden.grad is not None
             gradient[:, chunk] = hidden.grad
-        self.batch.hidden.backward(gradient)
+        outputs, gradients = [self.batch.hidden], [gradient]
+        for masses in self.batch.masses:
+            readings = _merged(term.on_attention(masses) for term in self.objective.terms)
+            share = scale / len(self.hidden)
+            outputs.append(self.objective.total(readings))
+            gradients.append(torch.full_like(outputs[-1], share))
+            totals.update({name: share * reading.item() for name, reading in readings.items()})
+        torch.autograd.backward(outputs, gradients)
         return totals
 
     def _on_responses(self, scale: float) -> tuple[Counter[str], list[Tensor]]:

@@ -10,6 +10,7 @@ from sio.folders.run import StoredGroup
 from sio.losses.gspo import group_advantages, sequence_ratio
 from sio.model.codec import Problem
 from sio.model.packed.forest import Ids
+from sio.model.packed.gaze import Spans
 from sio.model.packed.scoring import Group, response_log_probs
 from sio.model.policy import Policy
 
@@ -35,6 +36,10 @@ class TrainingGroup(Group):
         # Filled from the policy that made the rollout, before any step changes it.
         self.old = torch.zeros_like(self.scored, dtype=torch.float64)
         self.di_weights = torch.full_like(self.old, 1 / len(prompts))
+
+    def watched(self) -> list[tuple[Ids, Spans]]:
+        spans = self.targets["focus"].long().unflatten(1, (-1, 2)).tolist() if "focus" in self.targets else []
+        return [(prompt, own) for prompt, own in zip(self.prompts, spans, strict=False) if any(own[0])]
 
     def shares(self) -> Tensor:
         """How much of the group each response is: [responses], summing to one."""

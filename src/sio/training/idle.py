@@ -52,6 +52,9 @@ def _reasons(recipe: Recipe) -> dict[str, str]:
     idle("choice" not in kinds, sampled, "objective", "off_label", "calibrated_di")
     idle("choice" not in kinds, sampled, "rollout", "gold_share")
 
+    idle(not any(task.reorder for task in recipe.tasks), "no task has items", "objective", "focus")
+    idle(not any(task.reorder for task in recipe.tasks), "no task has items", "rollout", "questions_per_list")
+
     reasoning = not gold and all(task.positions and task.kind == "generation" for task in recipe.tasks)
     idle(reasoning, "responses that name positions do not compare token by token", "objective", "si", "di")
     one_step = optimizer.epochs == 1 and rollout.questions * len(recipe.tasks) <= optimizer.groups

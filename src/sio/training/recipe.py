@@ -23,6 +23,8 @@ class Rollout(Settings):
     """From each task, in each iteration."""
     questions_per_draw: int = Field(8, ge=1)
     """How many questions share one draw of demonstrations, and so the cost of reading it."""
+    questions_per_list: int = Field(1, ge=1)
+    """How many questions put their right items in one list, and so share the cost of reading it."""
     variants: int = Field(2, ge=1, le=5040)
     samples: int = Field(14, ge=1, le=1024)
     """Responses drawn under each variant, in a generation task."""
@@ -101,6 +103,11 @@ class Recipe(Settings):
         """The user's own, those of the tasks apart."""
         return [*self.rollout.rewards, *filter(None, [self.objective[OwnLoss].token_loss])]
 
+    @property
+    def needs_teacher(self) -> bool:
+        taught = self.objective[FineTuning].self_taught or self.objective.needs("support")
+        return taught or self.rollout.questions_per_list > 1
+
     @model_validator(mode="after")
     def _coherent(self) -> Self:
         objective = self.objective
@@ -108,8 +115,10 @@ class Recipe(Settings):
             raise ValueError("With gspo, di and si all zero, there is nothing to train")
         if objective[FineTuning].on and (objective[Gspo].on or objective[CalibratedDi].on):
             raise ValueError("objective.sft takes the place of gspo and calibrated_di: set those to 0")
-        if objective.needs("gold") and not self.use_labels:
+        if objective.needs("gold") and not (self.use_labels or objective[FineTuning].self_taught):
             raise ValueError("objective.sft trains on the targets, so it cannot go with --no-labels")
+        if objective[FineTuning].self_taught and self.use_labels:
+            raise ValueError("objective.self_taught takes the place of the targets, so it needs --no-labels")
         if objective[SelfInconsistency].on and self.rollout.variants < 2:
             raise ValueError("objective.si compares variants, so rollout.variants must be 2 or more")
         if objective[CalibratedDi].on and min(self.rollout.questions, self.rollout.questions_per_draw) < 2:

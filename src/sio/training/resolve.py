@@ -10,6 +10,7 @@ from sio.data.dataset import TaskData, load_tasks
 from sio.data.task import Task, build_task
 from sio.evaluation.selection import for_training
 from sio.prompts.drawing import usual_variants
+from sio.prompts.lists import takes_any_list
 from sio.support.errors import UserError
 from sio.support.progress import log
 from sio.support.settings import merge, nested, read_toml
@@ -69,6 +70,11 @@ def resolve(
     if recipe.rollout.rewards and not recipe.objective[Gspo].on:
         raise UserError("rollout.rewards would have no effect: GSPO is off under --no-labels or gspo = 0.")
     _refuse_idle_options(checked.objective, recipe.objective)
+    if recipe.objective[FineTuning].self_taught and not all(map(_answers_from_a_list, loaded)):
+        raise UserError(
+            "objective.self_taught is for a generation task with a question and a list of items (--reorder), "
+            "whose wording takes a list of any length and whose answers name no position."
+        )
     if not (recipe.objective[Gspo].on or recipe.objective.needs("gold")):
         # Without a reward nothing anchors z_v, and it would reach SI = 0 by always giving one answer.
         recipe = recipe.replace(adapter={"value_head": False})
@@ -112,8 +118,11 @@ def _default_recipe(overrides: Mapping[str, Any], loaded: Sequence[TaskData], us
     """The best for this kind of task, unless a setting that it has no use for asks for the paper's."""
     unused = _ONLY_THE_PAPERS | ({"off_label", "calibrated_di"} if use_labels else set())
     asked = {*overrides.get("objective", ()), *overrides.get("rollout", ())}
-    usual = "labelled" if use_labels else "unlabelled"
-    if not all(data.task.kind == "choice" and data.task.labels for data in loaded):
+    if all(data.task.kind == "choice" and data.task.labels for data in loaded):
+        usual = "labelled" if use_labels else "unlabelled"
+    elif all(map(_answers_from_a_list, loaded)):
+        usual, unused = "focused" if use_labels else "self-taught", unused | {"si", "samples", "replay"}
+    else:
         return "sio"
     if keys := ", ".join(sorted(asked & unused)):
         log.warning(
@@ -121,6 +130,11 @@ def _default_recipe(overrides: Mapping[str, Any], loaded: Sequence[TaskData], us
             f"To keep that, name it: sio train {usual}."
         )
     return "sio" if keys else usual
+
+
+def _answers_from_a_list(data: TaskData) -> bool:
+    """Whether the model writes its answers, and a question can be asked with a list that is not its own."""
+    return data.task.kind == "generation" and all(map(takes_any_list, data.train[:100]))
 
 
 def _refuse_idle_options(asked: Objective, resolved: Objective) -> None:

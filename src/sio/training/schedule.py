@@ -10,11 +10,13 @@ from sio.prompts.question import Question, sample
 from sio.support.errors import OddRow
 from sio.support.seeds import rng_of
 from sio.training.recipe import Optimizer, Recipe
+from sio.training.sharing import sharing_lists
 
 
 class Schedule:
-    def __init__(self, recipe: Recipe, codecs: Sequence[Codec]) -> None:
-        self.recipe, self.codecs = recipe, codecs
+    def __init__(self, recipe: Recipe, codecs: Sequence[Codec], taught: bool = False) -> None:
+        """Lists are shared only once the questions are `taught`, which says where their answers are."""
+        self.recipe, self.codecs, self.taught = recipe, codecs, taught
         self.odd: dict[str, str] = {}
         """By key, why a question was left out."""
         self._passes: dict[Codec, tuple[int, list[Question]]] = {}
@@ -32,7 +34,8 @@ class Schedule:
 
     def _problem(self, codec: Codec, question: Question, draw: tuple[object, ...]) -> Problem | None:
         rollout = self.recipe.rollout
-        if "items" in codec.data.task.noise:  # or the order given would be in every group
+        # Or the order given would be in every group. A shared list is shuffled already, and once for all.
+        if "items" in codec.data.task.noise and question.origin is None:
             question = shuffled(question, rng_of("given order", draw, question.key))
         try:
             problem = codec.problem(question, rollout.variants, rollout.max_new_tokens, *draw)
@@ -50,9 +53,16 @@ class Schedule:
         for index in range(iteration * count, (iteration + 1) * count):
             number, place = divmod(index, len(train))
             if codec not in self._passes or self._passes[codec][0] != number:
-                self._passes[codec] = number, sample(train, None, self.recipe.seed, "pass", number)
+                self._passes[codec] = number, self._pass(train, number)
             questions.append(self._passes[codec][1][place])
         return questions
+
+    def _pass(self, train: Sequence[Question], number: int) -> list[Question]:
+        seed, per_list = (self.recipe.seed, "pass", number), self.recipe.rollout.questions_per_list
+        questions = sample(train, None, *seed)
+        return (
+            sharing_lists(questions, per_list, rng_of(*seed)) if self.taught and per_list > 1 else questions
+        )
 
 
 def learning_rate(optimizer: Optimizer, step: int, steps: int) -> float:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -48,6 +48,18 @@ class Items:
     @property
     def tools(self) -> list[dict[str, Any]]:
         return list(map(as_tool, self.values))
+
+    def holding(self, values: Sequence[Any]) -> "Items":
+        """With other values, of any number. Only a list, or lists in step, keeps its shape for a template."""
+        if len(self.columns) == 1 and self.in_step:
+            cell = {name: [value.get(name) for value in values] for name in self.cell}
+            return replace(self, cell=cell, values=list(values), keys=[])
+        return replace(self, values=list(values), keys=[])
+
+    @property
+    def in_step(self) -> bool:
+        objects = all(isinstance(value, dict) for value in self.values)
+        return isinstance(self.cell, dict) and objects and _in_step(self.cell)
 
     def listing(self, order: Sequence[int], positions: Sequence[str]) -> str:
         shown = [_shown(_visible(self.values[index])) for index in order]

@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from sio.answers.rules import Rule
@@ -64,6 +64,16 @@ class Wording:
                 listed = self.items.listing(order, self.positions)
                 stem = "\n\n".join(filter(None, (stem, listed) if self.positions else (listed, stem)))
         return stem and stem + listing(self.options)
+
+    def write(self, values: Sequence[Any]) -> str:
+        assert self.items is not None
+        return replace(self, items=self.items.holding(values))(range(len(values)))
+
+    @property
+    def takes_any_list(self) -> bool:
+        if self.items is None or self.positions or self.options:
+            return False
+        return self.template is None or isinstance(self.items.cell, list) or self.items.in_step
 
 
 class QuestionReader:
@@ -181,6 +191,8 @@ class QuestionReader:
             options=options,
             row=row.cells,
             arrange=wording if count else None,
+            values=tuple(items.values) if items else (),
+            write=wording.write if wording.takes_any_list else None,
             cluster=key_of(text(columns.cluster)) if text(columns.cluster) else None,
             system=text(columns.system) or None if task.system is None else None,
             inputs=tuple(map(row.cells.get, columns.shown)),

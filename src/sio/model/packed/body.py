@@ -15,6 +15,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from sio.losses.precision import precise
 from sio.model.packed.attention import IMPLEMENTATION, Attention, ForestAttention, KeysValues
 from sio.model.packed.forest import Branch, Forest, Ids, packed_size
+from sio.model.packed.gaze import Gaze, Spans
 from sio.support.progress import log
 
 Pair = tuple[Ids, Ids]
@@ -80,6 +81,24 @@ class Body:
         ]
         states = self.packed(forest.tokens, forest.positions, attention)
         return states, torch.as_tensor(np.concatenate(rows) - forest.offset, device=self.device)
+
+    @property
+    def can_be_watched(self) -> bool:
+        return self.shares_prefixes and self.short == math.inf
+
+    def watched_states(
+        self, pairs: Sequence[Pair], watched: Sequence[tuple[Ids, Spans]]
+    ) -> tuple[Tensor, Tensor, list[Tensor]]:
+        """`states`, and `Gaze.masses` for the `watched` among the prompts."""
+        branches = [Branch((), prompt + reply[:-1]) for prompt, reply in pairs]
+        forest = Forest(branches)
+        paths = [(prompt, forest.paths[own]) for own, (prompt, _) in zip(branches, pairs, strict=True)]
+        by_prompt = {prompt: path[: len(prompt)] for prompt, path in paths}
+        prompts = [(by_prompt[prompt], spans) for prompt, spans in watched]
+        gaze = Gaze(ForestAttention(forest), prompts, self.decoder.config.num_hidden_layers, self.device)
+        states = self.packed(forest.tokens, forest.positions, gaze)
+        rows = np.concatenate([path[len(prompt) - 1 :] for prompt, path in paths])
+        return states, torch.as_tensor(rows, device=self.device), gaze.masses()
 
     def prefixes(self, prompts: Collection[Ids]) -> "Prefixes":
         """The prompts, run up to their last token; or those that are held, if they serve."""

@@ -12,6 +12,7 @@ from torch import Tensor
 from sio.losses import generalized_jsd
 from sio.model.packed.body import Body, Prefixes
 from sio.model.packed.forest import Ids, shared_length
+from sio.model.packed.gaze import Spans
 from sio.model.policy import Policy
 
 T = TypeVar("T")
@@ -26,6 +27,10 @@ class Group:
     divisible: ClassVar[bool] = True
     """Whether the responses may fall in different micro-batches."""
 
+    def watched(self) -> list[tuple[Ids, Spans]]:
+        """The prompts whose attention on their items is wanted."""
+        return []
+
 
 class Part(NamedTuple):
     """The responses of one group that a micro-batch holds."""
@@ -38,6 +43,8 @@ class MicroBatch(NamedTuple):
     parts: list[Part]
     responses: list[Ids]
     hidden: Tensor  # [N, response tokens, H]
+    masses: Sequence[Tensor] = ()
+    """Of each watched prompt, as `Gaze` gives them."""
 
 
 def teacher_force(body: Body, groups: Sequence[Group], budget: int) -> Iterator[MicroBatch]:
@@ -46,11 +53,20 @@ def teacher_force(body: Body, groups: Sequence[Group], budget: int) -> Iterator[
     To train, call backward on each before asking for the next, and run the iterator to its end: that
     is when the gathered gradient goes back through the prompts.
     """
-    sequences = [p + r[:-1] for group in groups for p in group.prompts for r in group.responses]
-    held = body.holds(prompt for group in groups for prompt in group.prompts)
-    if not held and body.cost(sequences) <= budget:
-        parts = [Part(index, slice(0, len(group.responses))) for index, group in enumerate(groups)]
-        yield _run(body, groups, parts, None)
+    whole = [Part(index, slice(0, len(group.responses))) for index, group in enumerate(groups)]
+
+    def size(parts: Iterable[Part]) -> int:
+        chosen = (groups[part.group] for part in parts)
+        return body.cost(p + r[:-1] for group in chosen for p in group.prompts for r in group.responses)
+
+    if any(group.watched() for group in groups):  # a loss on a prompt's attention needs it in the same pass
+        for parts in _fill(whole, size, budget):
+            with body.checkpointing() if size(parts) > budget else nullcontext():
+                batch = _run(body, groups, parts, None)
+            yield batch
+        return
+    if not body.holds(prompt for group in groups for prompt in group.prompts) and size(whole) <= budget:
+        yield _run(body, groups, whole, None)
         return
 
     def prompts_of(indices: Iterable[int]) -> list[Ids]:
@@ -121,7 +137,7 @@ def mean_divergence(
 ) -> list[float]:
     """For each group, the mean of any function from log-probs [N, T, V] to [T]."""
     totals, head = [0.0] * len(groups), policy.head
-    for parts, responses, hidden in teacher_force(policy.body, groups, budget):
+    for parts, responses, hidden, _ in teacher_force(policy.body, groups, budget):
         values = []
         for chunk in head.chunks(hidden.shape[1], len(hidden)):
             logits = head.posterior(hidden[:, chunk].contiguous())
@@ -159,12 +175,13 @@ def _run(body: Body, groups: Sequence[Group], parts: list[Part], prefixes: Prefi
         (groups[index].prompts, reply) for index, span in parts for reply in groups[index].responses[span]
     ]
     variants = len(members[0][0])
-    states, rows = body.states(
-        [(prompts[j], reply) for j in range(variants) for prompts, reply in members], prefixes
+    pairs = [(prompts[j], reply) for j in range(variants) for prompts, reply in members]
+    watched = [own for index, _ in parts for own in groups[index].watched()]
+    states, rows, masses = (
+        body.watched_states(pairs, watched) if watched else (*body.states(pairs, prefixes), [])
     )
-    return MicroBatch(
-        parts, [reply for _, reply in members], states.index_select(0, rows).unflatten(0, (variants, -1))
-    )
+    hidden = states.index_select(0, rows).unflatten(0, (variants, -1))
+    return MicroBatch(parts, [reply for _, reply in members], hidden, masses)
 
 
 def _fill(items: Iterable[T], cost: Callable[[list[T]], int], budget: int) -> Iterator[list[T]]:

@@ -38,6 +38,8 @@ class FineTuning(Term):
     weight: float = Field(0.0, ge=0, alias="sft")
     worst_order: bool = False
     """Take it under the variant where it is highest, and not the mean over variants."""
+    self_taught: bool = False
+    """Without labels: the response is the base model's own, from the most relevant item alone."""
     needs: ClassVar[frozenset[Need]] = frozenset({"gold"})
 
     def on_responses(self, group: TrainingGroup, span: slice, log_probs: Tensor) -> Readings:

@@ -14,8 +14,8 @@ if TYPE_CHECKING:
     from sio.model.policy import Policy
     from sio.training.groups import TrainingGroup
 
-Need = Literal["gold", "reference"]
-"""The gold response in place of the model's own; and the reference's logits."""
+Need = Literal["gold", "reference", "support"]
+"""The gold response in place of the model's own; the reference's logits; the item that holds the answer."""
 
 Readings = dict[str, "Tensor"]
 """Scalars for the log. The one under the term's name is its loss, before its weight."""
@@ -49,7 +49,7 @@ class Views(NamedTuple):
 
 
 class Term(Settings):
-    """A weight, and a loss in one of three places. A term of weight 0 is logged where that costs no pass.
+    """A weight, and a loss in one of four places. A term of weight 0 is logged where that costs no pass.
 
     Each field is a key of a recipe's [objective]. The weight's key is its alias, which is the term's name.
     """
@@ -85,4 +85,8 @@ class Term(Settings):
 
     def on_value_head(self, activations: Tensor, up: Tensor, tokens: Tokens) -> Readings:
         """The same from z_v = activations @ up.T, for a loss that has no need to form it."""
+        return {}
+
+    def on_attention(self, masses: Tensor) -> Readings:
+        """From one watched prompt's `Gaze.masses`. The mean is taken over a group's variants."""
         return {}

@@ -1,0 +1,213 @@
+"""Training on a list of which one item holds the answer: shared lists, the teacher, and the items' tokens."""
+
+import json
+import random
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+import torch
+
+import sio
+from sio.backends.sampling import LocalSampler, Response
+from sio.data.dataset import load_task
+from sio.folders.run import Reading, Run
+from sio.model.codec import Codec
+from sio.model.source import Source
+from sio.training.resolve import resolve
+from sio.training.sharing import sharing_lists
+from sio.training.teacher import Teacher
+from sio.training.terms.focus import item_spans
+
+import tiny
+from conftest import log, weights, write_rows
+
+SMALL = {
+    "rollout": {"iterations": 3, "questions": 4, "max_new_tokens": 6},
+    "validation": {"questions": 2, "variants": 2, "max_new_tokens": 3},
+}
+LIST_FIRST = "{% for p in passages %}({{ loop.index }}) {{ p }}; {% endfor %}{{ question }}"
+
+
+def rows(count=60, size=3):
+    """Questions come in families of three, whose members name the same town."""
+    for n in range(count):
+        passages = [f"t{n // 3} k{n} is v{n}", *(f"no{n} {m}" for m in range(size - 1))]
+        random.Random(n).shuffle(passages)
+        gold = next(place for place, text in enumerate(passages) if text.startswith("t"))
+        yield {"question": f"k{n} of t{n // 3}?", "passages": passages, "answer": f"v{n}", "gold": gold}
+
+
+def task_of(folder, own, **fields):
+    fields = fields if "template" in fields else fields | {"input": "question"}
+    data = write_rows(folder / "rows.jsonl", own)
+    return sio.Task(data=data, reorder="passages", target="answer", answer="span", **fields)
+
+
+def everything(task):
+    data = load_task(task)
+    return [*data.train, *data.validation, *data.test]
+
+
+@pytest.fixture
+def task(tmp_path):
+    return task_of(tmp_path, rows())
+
+
+@pytest.fixture
+def finds_the_item(monkeypatch):
+    """A teacher that picks as a trained model would. Returns the questions that it has read."""
+    read = []
+
+    def readings(self, codec, questions):
+        read.extend(questions)
+        items = [next(n for n, text in enumerate(q.items) if text.startswith("t")) for q in questions]
+        answers = [q.items[n].split()[-1] for q, n in zip(questions, items, strict=True)]
+        return [Reading(item=n, response=own) for n, own in zip(items, answers, strict=True)]
+
+    monkeypatch.setattr(Teacher, "_readings", readings)
+    return read
+
+
+@pytest.mark.parametrize("size", [3, 5])
+@pytest.mark.parametrize("fields", [{}, {"template": LIST_FIRST}])
+def test_like_questions_share_a_list_that_answers_each_of_them_once(tmp_path, size, fields):
+    questions = everything(task_of(tmp_path, rows(size=size), **fields))
+    shared = sharing_lists(questions, 3, random.Random(0))
+    assert Counter(q.key for q in shared) == Counter(q.key for q in questions)
+    for start in range(0, len(shared), 3):
+        group = shared[start : start + 3]
+        assert len({q.items for q in group}) == len({q.text.split()[-1] for q in group}) == 1
+        for q in group:
+            assert len(set(q.items)) == size and q.text == q.arrange(range(size))
+            assert [q.target == text.split()[-1] for text in q.items] == [
+                n == q.right_item for n in range(size)
+            ]
+            assert sorted(q.items, key=q.text.index) == list(q.items)
+    assert len({q.right_item for q in shared}) == size
+
+
+def test_questions_with_one_answer_never_share_a_list(tmp_path):
+    same = [row | {"answer": "is"} for row in rows()]
+    assert all(
+        q.origin is None for q in sharing_lists(everything(task_of(tmp_path, same)), 3, random.Random(0))
+    )
+
+
+def test_a_question_that_comes_before_its_list_keeps_its_own(tmp_path):
+    questions = everything(task_of(tmp_path, rows(), template="{{ question }} {{ passages | join(' ') }}"))
+    assert set(sharing_lists(questions, 3, random.Random(0))) == set(questions)
+
+
+@pytest.mark.parametrize("in_step", [False, True])
+def test_objects_keep_their_shape_in_a_shared_list(tmp_path, in_step):
+    def shaped(texts):
+        return {"title": texts, "n": [1] * 3} if in_step else [{"title": text, "n": 1} for text in texts]
+
+    titles = "passages.title" if in_step else "passages | map(attribute='title')"
+    own = [row | {"passages": shaped(row["passages"])} for row in rows()]
+    questions = everything(task_of(tmp_path, own, template="{{ " + titles + " | join('|') }} {{ question }}"))
+    for q in sharing_lists(questions, 3, random.Random(0)):
+        assert q.origin and q.text.startswith("|".join(json.loads(item)["title"] for item in q.items))
+
+
+@pytest.mark.parametrize("fields", [{}, {"template": LIST_FIRST}, {"shots": 1}])
+def test_an_items_tokens_are_found_in_every_order(base, tmp_path, fields):
+    words = [{"question": f"q{n}", "passages": ["ab1", "cd22", "ef333"], "answer": "cd22"} for n in range(30)]
+    codec = Codec(Source(base), load_task(task_of(tmp_path, words, **fields)))
+    for prompt in codec.problem(replace(codec.data.train[0], right_item=1), 3, 4, "draw").prompts:
+        texts = [codec.tokenizer.decode(prompt.ids[a:b]).strip() for a, b in item_spans(codec, prompt)]
+        assert texts[0] == "cd22" and sorted(texts) == ["ab1", "cd22", "ef333"]
+
+
+def test_a_noisy_variant_is_not_watched(base, tmp_path):
+    codec = Codec(Source(base), load_task(task_of(tmp_path, rows(), noise="items,case")))
+    prompts = codec.problem(codec.data.train[0], 12, 4, "draw").prompts
+    plain = [prompt.variant.question.text.islower() for prompt in prompts]
+    assert [item_spans(codec, prompt) is not None for prompt in prompts] == plain and not all(plain)
+
+
+def test_the_defaults(base, task, tmp_path):
+    def recipe(task, **settings):
+        return resolve(None, task, sio.Task(), {"model": str(base)} | settings)[0]
+
+    assert recipe(task) == resolve("focused", task, sio.Task(), {"model": str(base)})[0]
+    assert recipe(task, use_labels=False) == resolve("self-taught", task, sio.Task(), {"model": str(base)})[0]
+    assert not recipe(task, objective={"di": 2}).needs_teacher
+    fixed = task_of(tmp_path, rows(), template="{{ passages[0] }} {{ passages[2] }} {{ question }}")
+    assert not recipe(fixed).needs_teacher
+    with pytest.raises(sio.UserError, match="list of any length"):
+        resolve("self-taught", fixed, sio.Task(), {"model": str(base)})
+
+
+def test_the_teacher_reads_as_the_plain_model_does(base, task, tmp_path, monkeypatch):
+    asked = []
+
+    def sample(self, requests, codec, most):
+        asked.extend(codec.tokenizer.decode(request.prompt) for request in requests)
+        return [[Response(codec.response('is." And so'), True)] for _ in requests]
+
+    monkeypatch.setattr(LocalSampler, "sample", sample)
+    run = sio.train(base, task=task, no_labels=True, settings=SMALL, out=tmp_path / "run").folder
+    (readings,) = json.loads((run / "readings.json").read_text())["by_task"].values()
+    assert sorted(readings) == Run(run).manifest.trained_on
+    model, tokenizer, codec = tiny.model("llama"), tiny.tokenizer(), Codec(Source(base), load_task(task))
+    for question in (q for q in codec.data.train if q.key in readings):
+        text, prompt = question.row["question"], codec.problem(question, 1, 4).prompts[0].text
+
+        def likelihood(item, text=text, prompt=prompt, question=question):
+            head, tail = prompt.split(question.text)
+            ids = tokenizer(f"{head}{item}\n\n{text}{tail}", add_special_tokens=False).input_ids
+            count = len(ids) - len(tokenizer(head + item, add_special_tokens=False).input_ids)
+            log_probs = model(torch.tensor([ids])).logits[0, -count - 1 : -1].log_softmax(-1)
+            return log_probs[range(count), ids[-count:]].sum()
+
+        item = max(question.items, key=likelihood)
+        assert readings[question.key] == {"item": question.items.index(item), "response": "is"}
+        assert prompt.replace(question.text, f"[1] {item}\n\n{text}") + 'The answer is "' in asked
+
+
+def test_without_labels_a_right_teacher_gives_the_labelled_runs_weights(base, task, tmp_path, finds_the_item):
+    labelled = sio.train(base, task=task, settings=SMALL, out=tmp_path / "a").folder
+    finds_the_item.clear()
+    taught = sio.train(base, task=task, no_labels=True, settings=SMALL, out=tmp_path / "b").folder
+    assert {(q.target, q.right_item, q.accepted) for q in finds_the_item} == {(None, None, ())}
+    assert all(line["focus"] > 0 for line in log(taught, "step"))
+    torch.testing.assert_close(weights(labelled), weights(taught), rtol=0, atol=0)
+
+
+def test_a_stopped_run_resumes_without_reading_again(base, task, tmp_path, finds_the_item, monkeypatch):
+    whole = sio.train(base, task=task, no_labels=True, settings=SMALL, out=tmp_path / "a").folder
+    clip, calls = torch.nn.utils.clip_grad_norm_, iter(range(99))
+
+    def stopping(*arguments):
+        if next(calls) == 1:
+            raise KeyboardInterrupt
+        return clip(*arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.nn.utils, "clip_grad_norm_", stopping)
+        with pytest.raises(KeyboardInterrupt):
+            sio.train(base, task=task, no_labels=True, settings=SMALL, out=tmp_path / "b")
+    finds_the_item.clear()
+    resumed = sio.train(base, task=task, no_labels=True, settings=SMALL, out=tmp_path / "b").folder
+    assert not finds_the_item
+    torch.testing.assert_close(weights(whole), weights(resumed), rtol=0, atol=0)
+
+
+def test_where_no_item_answers_alone_the_lists_stay_as_they_are(base, tmp_path, finds_the_item, caplog):
+    two_steps = [
+        {key: row[key] for key in ("question", "passages")} | {"answer": f"no{n}"}
+        for n, row in enumerate(rows())
+    ]
+    task = task_of(tmp_path, two_steps)
+    run = sio.train(base, task=task, settings=SMALL, out=tmp_path / "run").folder
+    assert "in 0 of 12 questions" in caplog.text
+    assert not any("focus" in line for line in log(run, "step"))
+
+
+def test_a_model_whose_attention_is_its_own_still_trains(task, tmp_path, finds_the_item, caplog):
+    run = sio.train(
+        tiny.save(tmp_path / "base", "lfm2"), task=task, settings=SMALL, out=tmp_path / "run"
+    ).folder
+    assert "cannot be watched" in caplog.text and len(log(run, "step")) == 3
