@@ -30,7 +30,6 @@ LIST_FIRST = "{% for p in passages %}({{ loop.index }}) {{ p }}; {% endfor %}{{ 
 
 
 def rows(count=60, size=3):
-    """Questions come in families of three, whose members name the same town."""
     for n in range(count):
         passages = [f"t{n // 3} k{n} is v{n}", *(f"no{n} {m}" for m in range(size - 1))]
         random.Random(n).shuffle(passages)
@@ -71,13 +70,13 @@ def finds_the_item(monkeypatch):
 
 @pytest.mark.parametrize("size", [3, 5])
 @pytest.mark.parametrize("fields", [{}, {"template": LIST_FIRST}])
-def test_like_questions_share_a_list_that_answers_each_of_them_once(tmp_path, size, fields):
+def test_questions_share_a_list_that_answers_each_of_them_once(tmp_path, size, fields):
     questions = everything(task_of(tmp_path, rows(size=size), **fields))
     shared = sharing_lists(questions, 3, random.Random(0))
     assert Counter(q.key for q in shared) == Counter(q.key for q in questions)
     for start in range(0, len(shared), 3):
         group = shared[start : start + 3]
-        assert len({q.items for q in group}) == len({q.text.split()[-1] for q in group}) == 1
+        assert len({q.items for q in group}) == 1
         for q in group:
             assert len(set(q.items)) == size and q.text == q.arrange(range(size))
             assert [q.target == text.split()[-1] for text in q.items] == [
@@ -121,7 +120,8 @@ def test_an_items_tokens_are_found_in_every_order(base, tmp_path, fields):
 
 
 def test_a_noisy_variant_is_not_watched(base, tmp_path):
-    codec = Codec(Source(base), load_task(task_of(tmp_path, rows(), noise="items,case")))
+    wordy = [row | {"question": row["question"] + " say which"} for row in rows()]
+    codec = Codec(Source(base), load_task(task_of(tmp_path, wordy, noise="items,case")))
     prompts = codec.problem(codec.data.train[0], 12, 4, "draw").prompts
     plain = [prompt.variant.question.text.islower() for prompt in prompts]
     assert [item_spans(codec, prompt) is not None for prompt in prompts] == plain and not all(plain)

@@ -20,7 +20,7 @@ from sio.training.terms import CalibratedDi, FineTuning, Gspo, Objective
 
 _DEFAULTS = Path(__file__).parent / "defaults"
 _INFERRED = ("input", "choices", "target", "labels", "kind", "answer", "system", "instruction")
-_REWARDS = {"rewards", "accuracy_reward", "format_reward", "gold_share"}
+_REWARDS = {"rewards", "accuracy_reward", "format_reward", "field_reward", "gold_share"}
 _ONLY_THE_PAPERS = {"gspo", "di", "weights", "clip_low", "clip_high", *_REWARDS}
 
 

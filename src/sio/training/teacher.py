@@ -4,6 +4,7 @@ The base model is the teacher. It is far better at reading items one at a time t
 item under which it finds the question likeliest is nearly always the right one.
 """
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -21,7 +22,6 @@ from sio.support import processes
 from sio.support.errors import UserError
 from sio.support.progress import bar, log
 from sio.training.recipe import Recipe
-from sio.training.sharing import words
 from sio.training.terms import FineTuning
 
 _LEAD, _SPAN_TOKENS = 'The answer is "', 16
@@ -122,9 +122,9 @@ def _holder(question: Question) -> int | None:
         return None
     if question.right_item is not None:
         return question.right_item
-    asked, items = words(without_list(question)), question.items
+    asked, items = _words(without_list(question)), question.items
     holders = [place for place, item in enumerate(items) if holds_answer(item, question)]
-    return max(holders, key=lambda place: len(asked & words(items[place])), default=None)
+    return max(holders, key=lambda place: len(asked & _words(items[place])), default=None)
 
 
 def _question_after_each_item(codec: Codec, question: Question) -> Group:
@@ -144,5 +144,9 @@ def _is_sound(data: TaskData, question: Question) -> bool:
     assert question.solution is not None and question.right_item is not None
     if not _quotes(data):
         return data.rule.grade(question.solution, None, data.task.thinking).answer is not None
-    new = words(question.solution) - words(without_list(question))
+    new = _words(question.solution) - _words(without_list(question))
     return bool(new) and holds_answer(question.items[question.right_item], question)
+
+
+def _words(text: str) -> set[str]:
+    return set(re.findall(r"\w+", text.casefold()))
