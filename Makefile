@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test test-vllm benchmark study lint
+.PHONY: install demo test test-vllm benchmark study study-generation lint
 
 install: .venv/installed
 
@@ -34,6 +34,9 @@ benchmark: install
 
 study: install
 	$(BIN)/python -m study $(ARGS)
+
+study-generation: install
+	$(BIN)/python -m study.generation $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

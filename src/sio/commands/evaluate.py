@@ -98,6 +98,9 @@ def evaluate(
     past = Past(run, trust_remote_code) if run else None
     begun = folder.identity() if folder and not overwrite else None
     task_settings["prompt"] = resumed(task_settings.get("prompt"), [begun.task.prompt] if begun else [])
+    said = task or run or any(map(task_settings.get, ("kind", "answer", "labels")))
+    if begun and begun.controls is None and task_settings.get("demos") is not None and not said:
+        task_settings["answer"] = begun.task.answer  # an earlier release may have inferred another rule
     shared: dict[str, object] = {"model": model, "revision": revision, "base": base, "seed": seed or None}
     shared |= {"dtype": dtype != "auto" and dtype, "trust_remote_code": trust_remote_code}
     call = Call(
