@@ -50,7 +50,7 @@ def do(job: Job, data: Path, runs: Path, device: str) -> Result:
     if arm.reranker is not None:
         file = runs / f"{job.key}.jsonl"
         write_jsonl(file, _top_items(arm.reranker, task, questions))
-        task = task.replace(test_data=[str(file)])
+        task = task.replace(test_data=str(file))
         questions = sorted(load_task(task).test, key=lambda question: question.row["number"])
     evaluation = evaluate(
         model,

@@ -131,7 +131,7 @@ def test_an_evaluation_resumes_under_the_rule_that_an_earlier_release_inferred(b
     rows = write_rows(tmp_path / "rows.jsonl", [{"text": f"t{n}"} for n in range(4)])
     asked = {"demos": demos, "test_data": rows, "max_new_tokens": 2, "samples": 1, "controls": False}
     assert sio.evaluate(base, **asked, dry_run=True).settings["task"]["kind"] == "choice"
-    begun = sio.evaluate(base, **asked, answer="exact", out=tmp_path / "out")
+    begun = sio.evaluate(base, **asked, answer="text", out=tmp_path / "out")
     file = tmp_path / "out" / "evaluation.json"
     file.write_text(json.dumps({k: v for k, v in json.loads(file.read_text()).items() if k != "controls"}))
     assert sio.evaluate(base, **asked, out=tmp_path / "out").records == begun.records

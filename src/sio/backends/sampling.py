@@ -133,7 +133,9 @@ def _extend(rows: list[_Row], logits: Tensor, codec: Codec) -> None:
     temperatures = logits.new_tensor([[row.temperature or 1.0] for row in rows])
     cumulative = (logits / temperatures).softmax(-1).cumsum(-1, dtype=torch.float64)
     points = cumulative.new_tensor([[row.rng.random()] for row in rows]) * cumulative[:, -1:]
-    drawn = torch.searchsorted(cumulative, points, right=True)[:, 0].tolist()
-    for index, row in enumerate(rows):
-        row.tokens.append(drawn[index] if row.temperature else int(logits[index].argmax()))
+    drawn = torch.searchsorted(cumulative, points, right=True)[:, 0]
+    if greedy := [index for index, row in enumerate(rows) if not row.temperature]:
+        drawn[greedy] = logits[greedy].argmax(-1)
+    for row, token in zip(rows, drawn.tolist(), strict=True):  # each read waits for the device
+        row.tokens.append(token)
         row.finished = codec.finished(row.tokens)

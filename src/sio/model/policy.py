@@ -18,10 +18,14 @@ from transformers import PreTrainedModel
 from sio.model.adapters import NormOffset, bare_layers, is_delta_net, lora_config, norms
 from sio.model.head import Head, ValueHead
 from sio.model.packed.body import Body, relative_error
+from sio.model.packed.device_check import check_device
 from sio.model.packed.operators import speed_up_products
 from sio.model.settings import Adapter
 from sio.support.errors import UserError
 from sio.support.progress import log
+
+TESTED_DEVICES = ("cpu",)
+"""Any other is checked as the model loads."""
 
 
 class Policy:
@@ -34,6 +38,8 @@ class Policy:
         tolerance = 1e-3 if model.dtype.itemsize >= 4 else 0.1
         self._check_logits(tolerance)
         self.body.try_sharing_prefixes(tolerance)
+        if self.body.shares_prefixes and self.device.type not in TESTED_DEVICES:
+            check_device(self.body)
         self.loras: dict[str, LoraLayer] = {}
         self.offsets: dict[str, NormOffset] = {}
         if adapter is not None:

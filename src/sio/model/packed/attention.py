@@ -11,6 +11,7 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
@@ -19,6 +20,9 @@ from sio.model.packed.forest import Forest
 from sio.model.packed.operators import FusedAttention, Queries
 
 IMPLEMENTATION = "sio"
+
+_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+"""Not cuDNN's, which plans anew for each shape, and every block has its own."""
 
 KeysValues = dict[nn.Module, Tensor]
 """For each attention module, [2, key heads, tokens, head size]."""
@@ -78,7 +82,9 @@ def _plain(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scoring:
         # Keys are broadcast over the batch and not the heads. With broadcast heads, CUDA's kernel misreads
         # the mask of a query that is alone in its tile.
         queries, keys, values = (tensor.transpose(0, 1) for tensor in (queries, keys, values))
-        return scaled_dot_product_attention(queries, keys, values, mask, scale=scoring.scale).transpose(0, 1)
+        with sdpa_kernel(_KERNELS):
+            output = scaled_dot_product_attention(queries, keys, values, mask, scale=scoring.scale)
+        return output.transpose(0, 1)
     return (scoring(queries, keys) + mask).softmax(-1).to(values.dtype) @ values
 
 

@@ -150,7 +150,7 @@ class Body:
 
     @contextmanager
     def unshared(self) -> Iterator[None]:
-        """The same, only for what runs inside, where no gradient is taken."""
+        """The same, only for what runs inside, its way back included."""
         before = self.shares_prefixes, self.decoder.config._attn_implementation
         self.use_own_attention()
         try:
