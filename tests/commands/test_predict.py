@@ -328,6 +328,7 @@ def test_no_file_of_the_users_is_replaced_unasked(rows, tmp_path):
         out.write_text("mine")
         with pytest.raises(UserError, match="not as sio wrote it"):
             predict()
+        assert not list(tmp_path.glob(".*"))
         predict(overwrite=True)
         with pytest.raises(UserError, match="written with another"):
             predict(data=shutil.copy(rows, tmp_path / "other.jsonl"))

@@ -11,7 +11,7 @@ import sio
 from sio.evaluation.results import Evaluation
 
 import tiny
-from conftest import QUICK, QUICK_GENERATION, free_port, log, torchrun
+from conftest import QUICK, QUICK_GENERATION, free_port, log, review_rows, torchrun
 from engine import ARGUMENTS, SHAPE
 
 FLAGS = ["--sampler=vllm", *(f"--vllm={key}={json.dumps(value)}" for key, value in ARGUMENTS.items())]
@@ -91,3 +91,18 @@ def test_a_server_takes_both_exports_and_is_audited_like_the_runs(reviews, sums,
     assert list(map(readable, remote)) == local[1:]
     assert remote[0].metrics["self_inconsistency"].value is None
     assert not any("refused" in warning for warning in remote[0].warnings)
+
+
+def test_an_exports_script_gets_nothing_but_labels_from_a_server(reviews, tmp_path):
+    base, out = tiny.save(tmp_path / "base", "qwen3", **SHAPE), tmp_path / "model"
+    sio.export(sio.train(base, data=reviews, shots=3, settings=QUICK, out=tmp_path / "run").folder, out=out)
+
+    def answers(*script):
+        texts = "".join(f"{row['text']}\n" for row in review_rows(12))
+        return subprocess.check_output([sys.executable, *script], input=texts, text=True, cwd=out).split()
+
+    with served(f"--model={out}") as url:
+        held = answers("run_server.py", url)
+        free = sio.predict(out, base_url=url, data=reviews, limit=12, max_new_tokens=8)
+    assert len(held) == 12 and set(held) <= {"good", "bad"}
+    assert set(free.answers) == {None}  # left to itself, a random model names no label

@@ -104,7 +104,13 @@ def responses_for(out: Path | None) -> Iterator[Responses]:
         with closing(sqlite3.connect(path, timeout=0, check_same_thread=False)) as database:
             for setting in ("locking_mode=EXCLUSIVE", "journal_mode=WAL", "synchronous=NORMAL"):
                 database.execute(f"PRAGMA {setting}")
-            yield Responses(database, out)
+            responses = Responses(database, out)
+            try:
+                yield responses
+            finally:
+                if path and responses.facts.get("identity") is None:  # it was refused before it began
+                    database.close()
+                    Path(path).unlink()
     except sqlite3.Error as error:
         if "locked" in str(error):
             raise UserError(f"Another sio process is writing to {out}.") from None

@@ -11,7 +11,7 @@ FOLDER = Path(__file__).resolve().parent
 TASK = json.loads((FOLDER / "prompt_format.json").read_text("utf-8"))["tasks"][0]
 
 Row = str | dict[str, Any]
-"""The text, or a dict of the task's `columns`. Its `choices`, if any, replace the labels."""
+"""The text, or a dict of the task's `columns`. It may bring its own `choices` or `tools`."""
 
 
 def filled(row: Row) -> Any:
@@ -29,6 +29,10 @@ def choices(row: Row) -> list[str]:
     """All that the model may say. Empty if its answer is free."""
     own = row.get("choices") if isinstance(row, dict) else None
     return [TASK["lead"] + label for label in own or TASK["choices"]]
+
+
+def tools(row: Row) -> list[dict[str, Any]] | None:
+    return (row.get("tools") if isinstance(row, dict) else None) or TASK["tools"] or None
 
 
 def rows() -> Iterator[Row]:

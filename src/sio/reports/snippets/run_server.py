@@ -4,14 +4,14 @@ import json
 import sys
 from urllib.request import Request, urlopen
 
-from prompt_format import TASK, Row, choices, filled, rows, show
+from prompt_format import TASK, Row, choices, filled, rows, show, tools
 
 
 def answer(row: Row, url: str, model: str | None = None) -> str:
     chat, labels = "messages" in TASK, choices(row)
     body = {"messages" if chat else "prompt": filled(row), "model": model, "temperature": 0}
     body |= {"max_tokens": TASK["max_new_tokens"], "repetition_penalty": 1.0}
-    body |= {"chat_template_kwargs": TASK["chat_template_kwargs"], "tools": TASK["tools"]}
+    body |= {"chat_template_kwargs": TASK["chat_template_kwargs"], "tools": tools(row)}
     body |= {"stop": TASK["stop"], "stop_token_ids": TASK["stop_token_ids"]}
     if labels:  # each server reads its own field, and passes over the other's
         body["structured_outputs"] = {"choice": labels}

@@ -1,7 +1,7 @@
 """Answers each line of standard input, with transformers."""
 
 import torch
-from prompt_format import FOLDER, TASK, Row, choices, filled, rows, show
+from prompt_format import FOLDER, TASK, Row, choices, filled, rows, show, tools
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 tokenizer = AutoTokenizer.from_pretrained(FOLDER)
@@ -18,7 +18,7 @@ model.to("cuda" if torch.cuda.is_available() else "cpu")
 def answer(row: Row) -> str:
     prompt, labels, chat = filled(row), choices(row), "messages" in TASK
     if chat:
-        options = {"tools": TASK["tools"] or None, **TASK["chat_template_kwargs"]}
+        options = {"tools": tools(row), **TASK["chat_template_kwargs"]}
         prompt = tokenizer.apply_chat_template(prompt, tokenize=False, add_generation_prompt=True, **options)
     prompt += TASK["after_prompt"]
     texts = [prompt, *(prompt + label + TASK["end"] for label in labels)]
