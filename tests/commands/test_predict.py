@@ -21,7 +21,7 @@ from sio.model.packed.body import Body
 from sio.prediction.asking import Asker
 
 import tiny
-from conftest import review_rows, write_rows
+from conftest import QUICK, review_rows, write_rows
 from scripted import asked, serving
 
 ADDED = ["answer", "confidence", "agreement", "review"]
@@ -138,6 +138,29 @@ def test_labels_alone_need_no_target_and_have_one_order(tmp_path):
     own = [{"text": f"{n} is {label}", "team": "a", "day": "mon"} for n, label in enumerate(["bad", "good"])]
     data = write_rows(tmp_path / "rows.jsonl", own)
     assert served(last_word, prompt=None, data=data, labels="good,bad", shots=0).answers == ["bad", "good"]
+
+
+def test_a_row_with_too_few_variants_is_answered_with_those_that_it_has():
+    options = {"labels": "good,bad", "shots": 0, "noise": "case"}
+    assert served(last_word, prompt=None, data=[{"text": "1 good"}], **options).answers == ["good"]
+
+
+def test_a_run_says_when_its_demonstrations_are_gone_and_an_export_runs_no_code(base, reviews, tmp_path):
+    data, settings = write_rows(tmp_path / "rows.jsonl", review_rows(60)), QUICK | {"rollout.iterations": 1}
+    run = sio.train(base, data=data, shots=2, settings=settings, out=tmp_path / "run").folder
+    file = sio.export(run, out=tmp_path / "model").folder / "sio.json"
+    assert any("training rows" in own for own in sio.predict(file.parent, data=data, limit=3).warnings)
+    data.unlink()
+    with pytest.raises(UserError, match=r"demonstrations come from .*rows.jsonl, which is gone"):
+        sio.predict(run, data=reviews)
+    assert len(sio.predict(run, data=reviews, prompt=PROMPT, limit=2)) == 2
+    stored = json.loads(file.read_text())
+    for field, value in (("answer", f"{tmp_path}/rule.py:read"), ("data", str(reviews))):
+        (tmp_path / "rule.py").write_text("raise SystemExit")
+        tasks = [own | {"task": own["task"] | {field: value}} for own in stored["tasks"]]
+        file.write_text(json.dumps(stored | {"tasks": tasks}))
+        with pytest.raises(UserError, match="which no export does"):
+            sio.predict(file.parent, data=reviews)
 
 
 def test_every_row_is_written_in_order_whatever_is_wrong_with_it(base, tmp_path):

@@ -94,3 +94,4 @@ def test_an_export_holds_no_path_and_says_when_its_demonstrations_are_gone(base,
     assert any("lacks its 3 demonstrations" in own for own in sio.export(run, out=tmp_path / "bare").warnings)
     with pytest.raises(sio.UserError, match="holds no prompt"):
         sio.predict(tmp_path / "bare", data=reviews)
+    assert len(sio.predict(tmp_path / "bare", data=reviews, prompt=PROMPT, limit=2)) == 2

@@ -92,7 +92,11 @@ def export(
         write_card(staging, stored, adapter, gap, formats)
         write_serving_files(staging, formats)
         pairs = zip(stored.recipe.tasks, prompts, strict=True)
-        whole = [ExportedTask.of(task, own.demonstration) for task, own in pairs if task.name not in lost]
+        whole = [
+            ExportedTask.of(task, own.demonstration, stored.recipe.use_labels)
+            for task, own in pairs
+            if task.name not in lost
+        ]
         ExportedTasks(tasks=whole).write(staging / TASKS)
         for file in filter(Path.is_file, staging.rglob("*")):  # weights are written for their owner alone
             shutil.copymode(staging / "README.md", file)

@@ -33,13 +33,16 @@ class ExportedTask(BaseModel):
     demonstrations: list[Demonstration]
     needs_rule: bool = False
     """Whether its answers were read by the user's own function."""
+    used_labels: bool = False
 
     @classmethod
-    def of(cls, task: Task, shown: Sequence[Question]) -> Self:
+    def of(cls, task: Task, shown: Sequence[Question], used_labels: bool) -> Self:
         files = dict.fromkeys(("data", "test_data", "encoding", "sheet", "cluster"))
         files["demos"] = IN_PROMPT if task.demos == IN_PROMPT else HELD if shown else None
         own = without_code(task).replace(**files, prompt=task.prompt and {"content": task.prompt.content})
-        return cls(task=own, demonstrations=shown, needs_rule=is_function(task.answer))
+        return cls(
+            task=own, demonstrations=shown, needs_rule=is_function(task.answer), used_labels=used_labels
+        )
 
     def questions(self) -> list[Question]:
         return [Question(**dict(own)) for own in self.demonstrations]

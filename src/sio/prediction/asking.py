@@ -68,7 +68,12 @@ class Asker:
             lone = task.shots < 2 and set(task.noise) == {"order"}
             count = 1 if lone else usual_variants(task.noise, task.shots, _USUAL_VARIANTS)
         blind = replace(question, target=None, solution=None, accepted=(), right_item=None)
-        return self.backend.prompts(blind, count, self.max_new_tokens, "evaluation", self.seed, None)
+        while True:
+            try:
+                return self.backend.prompts(blind, count, self.max_new_tokens, "evaluation", self.seed, None)
+            except OddRow:  # a short text may have too few variants, and still has an answer
+                if not (count := count // 2):
+                    raise
 
     def work(self, question: Question) -> tuple[list[Prompt], list[int]]:
         """Its prompts, and the most tokens of each response to one of them."""

@@ -27,8 +27,8 @@ class Job:
     asker: Asker
     rows: Input
     calibrate: bool
-    learnt: Collection[str]
-    """The keys of the questions whose targets the model was trained on."""
+    learnt: Collection[str] | None
+    """The keys of the questions whose targets the model was trained on. None if they are not known."""
     warnings: list[str]
 
     def __post_init__(self) -> None:
@@ -62,12 +62,16 @@ class Job:
         asked = Spool(self._asked(shelf), self.rows.folder)
         shifts = self._shifts(asked) if self.calibrate else {}
         found = conclude(self.rows, asked, self.asker.data, shifts, review, out)
+        if found.accuracy and self.learnt is None:
+            self.warnings.append(
+                "An export does not know its training rows. If these are, accuracy is too high."
+            )
         return replace(found, warnings=[*self.warnings, *found.warnings, *self.asker.backend.warnings()])
 
     def _asked(self, shelf: Shelf) -> Iterator[Asked]:
         data, unread = self.asker.data, list[str]()
         questions, again = tee(self.rows.questions(data, unread))
-        known = {*self.learnt, *(question.key for question in data.demonstration)}
+        known = {*(self.learnt or ()), *(question.key for question in data.demonstration)}
         problem, put, scored, seen = None, 0, False, 0
         for question, heard in zip(
             again, self.asker.hear(questions, len(self.rows.given), shelf), strict=True

@@ -16,25 +16,16 @@ from sio.folders.run import Run
 from sio.prompts.drawing import draw_demonstrations
 from sio.support.errors import UserError
 
-_OF_THE_ROWS = {
-    "data",
-    "test_data",
-    "encoding",
-    "sheet",
-    "input",
-    "target",
-    "choices",
-    "reorder",
-    "right_item",
-}
+_OF_THE_FILES = {"data", "test_data", "encoding", "sheet"}
+_OF_THE_ROWS = _OF_THE_FILES | {"input", "target", "choices", "reorder", "right_item"}
 
 
 class Choice(NamedTuple):
     task: Task
     data: TaskData | None = None
     """Unless it is still to be inferred from the rows."""
-    learnt: Collection[str] = ()
-    """The keys of the questions whose targets the model was trained on."""
+    learnt: Collection[str] | None = ()
+    """The keys of the questions whose targets the model was trained on. None if they are not known."""
 
 
 def is_trained(folder: object) -> bool:
@@ -48,24 +39,27 @@ def choose_task(home: Path | None, task: str | Path | Task | None, flags: Task, 
     run = Run(home)
     exported = [] if run.exists() else ExportedTasks.read(home / TASKS).tasks
     entries = list(run.recipe.tasks) if run.exists() else [own.task for own in exported]
-    learnt = set(run.manifest.trained_on) if run.exists() and run.recipe.use_labels else ()
+    learnt: Collection[str] | None = None if any(own.used_labels for own in exported) else ()
+    if run.exists() and run.recipe.use_labels:
+        learnt = set(run.manifest.trained_on)
+    asked = flags.model_fields_set
     named = [entry for entry in entries if task in (None, entry.name)]
-    if not named and task is not None:
+    if not named and (task is not None or asked & {"prompt", "demos"}):
         return Choice(build_task(task, flags), learnt=learnt)
     if not named:
-        raise UserError(f"{home} holds no prompt. Give --prompt FILE.json or --demos FILE, with --task FILE.")
+        raise UserError(f"{home} holds no prompt. Give --prompt FILE.json or --demos FILE.")
     if len(named) > 1:
         names = ", ".join(str(entry.name) for entry in entries)
         raise UserError(f"{home} has several tasks. Pick one with --task: {names}.")
-    (entry,), asked = named, flags.model_fields_set
+    (entry,) = named
     past = Past(run, trusted) if run.exists() else None
     own = exported[entries.index(entry)] if exported else None
     if own and own.needs_rule and "answer" not in asked:
         raise UserError(
             f"{home} was trained with an answer rule of your own. Give it: --answer file.py:function."
         )
-    if own and entry.functions:
-        raise UserError(f"{home / TASKS} names code to run, which no export does.")
+    if own and (entry.functions or entry.data or entry.test_data or (entry.prompt and entry.prompt.file)):
+        raise UserError(f"{home / TASKS} names code to run or a file to read, which no export does.")
 
     for_rows = entry.replace(cluster=None)
     if asked & {"data", "test_data"}:
@@ -74,14 +68,15 @@ def choose_task(home: Path | None, task: str | Path | Task | None, flags: Task, 
         anew = build_task(for_rows.replace(demos=None, target=None), flags)
         return Choice(past.check(anew, flags) if past else anew, learnt=learnt)
     wording = _only(flags, asked - _OF_THE_ROWS)
-    if past:
-        data = demonstrated(past, build_task(entry, wording), wording)
-    elif "shots" in asked and flags.shots != entry.shots:
+    if "shots" in asked and flags.shots != entry.shots and (own or entry.demos):
         raise UserError(f"{home} has {entry.shots} demonstrations. For others, give --demos or --prompt.")
+    if past:
+        named_too = {"data"} if flags.data and flags.data == entry.data else set()
+        data = demonstrated(past, build_task(entry, wording), _only(flags, asked - _OF_THE_ROWS | named_too))
     else:
         data = without_rows(build_task(entry, wording))
         data = replace(data, demonstration=own.questions() if own else [])
-    columns = for_rows.model_dump(include={"data", "test_data", "encoding", "sheet", "cluster"})
+    columns = for_rows.model_dump(include={*_OF_THE_FILES, "cluster"})
     settled = build_task(data.task.replace(**columns), _only(flags, asked & _OF_THE_ROWS))
     if past:
         past.check(settled.replace(demos=None, prompt=None), flags)
@@ -90,13 +85,20 @@ def choose_task(home: Path | None, task: str | Path | Task | None, flags: Task, 
 
 def demonstrated(past: Past, task: Task, flags: Task) -> TaskData:
     """A run's task with its demonstrations. Its data is read only if they are drawn from that."""
-    if task.shots and not task.demos:
-        return load_task(past.check(task.replace(test_data=None), flags))
-    past.check(task.replace(data=None, test_data=None), flags)
-    if task.demos in (None, IN_PROMPT):
+    past.check(task.replace(data=None, test_data=None, demos=None), flags)
+    if task.demos == IN_PROMPT or not task.shots:
         data = without_rows(task)
         return replace(data, demonstration=demonstrations(task, data.rule))
-    return load_prompt(task.replace(right_item=None), ())
+    try:
+        if task.demos:
+            past.check(task.replace(data=None, test_data=None), flags)
+            return load_prompt(task.replace(right_item=None), ())
+        return load_task(past.check(task.replace(test_data=None), flags))
+    except UserError:
+        raise UserError(
+            f"The run's demonstrations come from {task.demos or task.data}, which is gone, has changed, or "
+            "does not fit these flags. Restore it, or give --demos FILE or --prompt FILE.json."
+        ) from None
 
 
 def settle(choice: Choice, sample: Table) -> TaskData:
@@ -104,7 +106,10 @@ def settle(choice: Choice, sample: Table) -> TaskData:
         return choice.data
     task = choice.task
     try:
-        return (load_task if task.shots and not task.demos else load_prompt)(task, [sample])
+        if task.demos or not task.shots:
+            return load_prompt(task, [sample])
+        data = load_task(task, [sample])  # what it leaves out of the draw is still answered
+        return replace(data, warnings=[own for own in data.warnings if "were left out" not in own])
     except UserError as problem:
         if task.shots or task.target or not (task.labels or task.answer or task.choices or task.reorder):
             raise
