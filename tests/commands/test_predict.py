@@ -64,11 +64,17 @@ def test_an_answer_is_the_mean_of_what_an_audit_measures(base, rows):
     records = {record.question: record for record in audit.records}
     prediction = sio.predict(base, prompt=PROMPT, data=rows)
     assert len(prediction) == 30 and list(prediction.rows[0]) == ["text", "label", *ADDED]
+    odds = {
+        text: np.array([v.probabilities["good"] / v.probabilities["bad"] for v in record.variants])
+        for text, record in records.items()
+    }
+    bias = np.exp(np.log(list(odds.values())).mean(0))
     for row in prediction:
-        variants = records[row["text"]].variants
+        variants, good = records[row["text"]].variants, np.mean(1 / (1 + bias / odds[row["text"]]))
+        unbiased = good if row["answer"] == "good" else 1 - good
         mean = {label: np.mean([v.probabilities[label] for v in variants]) for label in ("good", "bad")}
         assert row["answer"] == max(mean, key=mean.get)
-        assert row["confidence"] == pytest.approx(max(mean.values()), abs=1e-4)
+        assert row["confidence"] == pytest.approx(math.sqrt(max(mean.values()) * unbiased), abs=1e-4)
         assert row["agreement"] == np.mean([v.answers == [row["answer"]] for v in variants])
     assert prediction.accuracy.value == np.mean([row["answer"] == row["label"] for row in prediction])
     once = sio.predict(base, prompt=PROMPT, data=rows, variants=1)
@@ -257,6 +263,17 @@ def test_calibration_takes_out_a_bias_and_costs_no_second_asking(reviews, tmp_pa
     assert numbers == sorted(numbers) != list(range(40))
     with pytest.raises(UserError, match="the server gives none"):
         served(last_word, data=reviews, calibrate=True, variants=1)
+
+
+def test_an_answer_that_rests_on_label_bias_is_reviewed_before_a_less_likely_one():
+    odds = {"good": 0.999, "biased": 0.8, "bad": 0.3}
+    rows = [{"text": f"{n} {kind}"} for n, kind in enumerate(["good"] * 12 + ["bad", "biased"] * 4)]
+
+    def predict(own):
+        return served(lambda body: with_odds(odds[last_word(body)]), data=own, variants=1)
+
+    assert {row["text"].split()[1] for row in predict(rows) if row["review"]} == {"biased"}
+    assert [row["confidence"] for row in predict(rows[-2:])] == pytest.approx([0.7, 0.8])  # too few to tell
 
 
 def test_review_takes_the_doubtful_rows_and_reports_what_that_buys(cli, tmp_path):

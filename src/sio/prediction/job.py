@@ -2,14 +2,16 @@
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import tee
 from pathlib import Path
 
 from sio.data.odd import first_few
+from sio.data.task import Task
 from sio.evaluation.results import Plan
 from sio.folders.prediction import Identity, Shelf
 from sio.prediction.asking import Asker, Said
-from sio.prediction.pooling import Shifts, calibration, class_mix
+from sio.prediction.pooling import Shifts, calibration, class_mix, pool
 from sio.prediction.results import Asked, Prediction, conclude
 from sio.prediction.rows import Input
 from sio.support.errors import OddRow, UserError
@@ -33,7 +35,7 @@ class Job:
 
     def __post_init__(self) -> None:
         task, rows = self.asker.data.task, len(self.rows.given)
-        if self.calibrate and (task.answer != "label" or not task.labels or task.thinking):
+        if self.calibrate and not _has_label_bias(task):
             raise UserError("--calibrate needs labels that all rows share, and that the model gives at once.")
         if self.calibrate and rows < _FEWEST * len(task.labels or ()):
             raise UserError(
@@ -60,8 +62,8 @@ class Job:
 
     def run(self, shelf: Shelf, review: float, out: Path | None) -> Prediction:
         asked = Spool(self._asked(shelf), self.rows.folder)
-        shifts = self._shifts(asked) if self.calibrate else {}
-        found = conclude(self.rows, asked, self.asker.data, shifts, review, out)
+        pooling = partial(pool, shifts=self._shifts(asked), calibrate=self.calibrate)
+        found = conclude(self.rows, asked, self.asker.data, pooling, review, out)
         if found.accuracy and self.learnt is None:
             self.warnings.append(
                 "An export does not know its training rows. If these are, accuracy is too high."
@@ -104,12 +106,20 @@ class Job:
         def heard() -> Iterator[list[Said]]:
             return (own.heard for own in asked if not isinstance(own.heard, str))
 
+        task = self.asker.data.task
+        few = len(asked) < _FEW * len(task.labels or ())
+        if not _has_label_bias(task) or (few and not self.calibrate):
+            return {}
         mix = class_mix(self.asker.data, heard())
-        shares = first_few([f"{label} {share:.0%}" for label, share in mix.items()], ", ", 12)
-        self.warnings.append(
-            f"--calibrate assumes that the rows' labels are mixed like this: {shares}. If they are not, it "
-            "takes the true skew for the model's bias, and does harm. Check it on some labelled rows."
-        )
-        if len(asked) < _FEW * len(mix):
-            self.warnings.append(f"{len(asked)} rows are few to calibrate {len(mix)} labels on.")
+        if self.calibrate:
+            shares = first_few([f"{label} {share:.0%}" for label, share in mix.items()], ", ", 12)
+            self.warnings.append(
+                f"--calibrate assumes that the rows' labels are mixed like this: {shares}. If they are not, "
+                "it takes the true skew for the model's bias, and does harm. Check it on some labelled rows."
+            )
+            self.warnings.extend([f"{len(asked)} rows are few to calibrate {len(mix)} labels on."] * few)
         return calibration(heard(), list(mix.values()))
+
+
+def _has_label_bias(task: Task) -> bool:
+    return task.answer == "label" and bool(task.labels) and not task.thinking

@@ -24,9 +24,15 @@ class Pooled(NamedTuple):
     """The surest of those that give it."""
 
 
-def pool(variants: Sequence[Said], shifts: Shifts) -> Pooled:
-    """The answer with the highest mean probability; or of free-form answers, the commonest."""
-    shares = [_shares(said, shifts.get((n, len(said.labels)))) for n, said in enumerate(variants)]
+def pool(variants: Sequence[Said], shifts: Shifts, calibrate: bool) -> Pooled:
+    """The answer with the highest mean probability; or of free-form answers, the commonest.
+
+    An answer that rests on label bias, or on taking it out, is often wrong however likely. So confidence is
+    the geometric mean of that probability with the `shifts` and without.
+    """
+    plain = [_shares(said, None) for said in variants]
+    shifted = [_shares(said, shifts.get((n, len(said.labels)))) for n, said in enumerate(variants)]
+    shares, others = (shifted, plain) if calibrate else (plain, shifted)
     votes = Counter(max(own, key=own.__getitem__) for own in shares if own)
     if not votes:
         return Pooled()
@@ -35,7 +41,8 @@ def pool(variants: Sequence[Said], shifts: Shifts) -> Pooled:
     answer = max(mean, key=lambda own: (votes[own] * by_vote, mean[own]))
     responses = [(said.sureness or 1, said.response) for said in variants if said.answer == answer]
     response = max(responses, key=lambda pair: pair[0], default=(0, ""))[1]
-    return Pooled(answer, mean[answer], votes[answer] / len(variants), response)
+    confidence = math.sqrt(mean[answer] * sum(own.get(answer, 0) for own in others) / len(others))
+    return Pooled(answer, confidence, votes[answer] / len(variants), response)
 
 
 def class_mix(data: TaskData, rows: Iterable[Sequence[Said]]) -> dict[str, float]:

@@ -1,7 +1,7 @@
 """What `predict` returns, and the rows that it writes."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice
@@ -13,8 +13,8 @@ from sio.data.odd import first_few
 from sio.data.tables import fold
 from sio.data.writers import Rows
 from sio.folders.evaluation import Estimate
-from sio.prediction.asking import Heard
-from sio.prediction.pooling import Pooled, Shifts, pool
+from sio.prediction.asking import Heard, Said
+from sio.prediction.pooling import Pooled
 from sio.prediction.review import Ranking, Reviewed
 from sio.prediction.rows import ADDED, Input
 from sio.prompts.question import Question
@@ -97,13 +97,18 @@ class Prediction:
 
 
 def conclude(
-    source: Input, asked: Spool[Asked], data: TaskData, shifts: Shifts, review: float, out: Path | None
+    source: Input,
+    asked: Spool[Asked],
+    data: TaskData,
+    pool: Callable[[list[Said]], Pooled],
+    review: float,
+    out: Path | None,
 ) -> Prediction:
     ranking, tally = Ranking(), _Tally(data)
 
     def answered() -> Iterator[dict[str, Any]]:
         for own in asked:
-            pooled = Pooled() if isinstance(own.heard, str) else pool(own.heard, shifts)
+            pooled = Pooled() if isinstance(own.heard, str) else pool(own.heard)
             confidence = 0.0 if pooled.answer is None else max(round(pooled.confidence, 6), 1e-6)
             ranking.add(confidence, own.lot, _is_right(data, own.labelled, pooled) if own.labelled else None)
             cells = {"answer": _spelled(data, pooled), "confidence": confidence}
