@@ -4,11 +4,10 @@ import pytest
 import torch
 import transformers as hf
 
-import sio
 from sio.support.files import read_jsonl
 from sio.support.settings import read_toml
 from study.generation.__main__ import run
-from study.generation.jobs import Result
+from study.generation.jobs import Result, _counting
 from study.generation.plan import Plan
 from study.generation.tables import markdown
 
@@ -34,6 +33,15 @@ def test_the_shipped_tables_are_those_of_the_shipped_results():
     assert page == (SHIPPED / "tables.md").read_text()
 
 
+def test_a_token_with_a_gradient_counts_twice_and_a_resumed_run_adds_to_its_count(tmp_path):
+    model, file = tiny.model("llama"), tmp_path / "tokens"
+    with _counting(file):
+        model(torch.ones(1, 5, dtype=torch.long))
+    with _counting(file), torch.no_grad():
+        model(torch.ones(1, 3, dtype=torch.long))
+    assert file.read_text() == "13"
+
+
 def test_a_study_runs_counts_its_tokens_and_does_nothing_twice(base, reranker, tmp_path):
     for name, numbers in {"train": range(40), "test": range(40, 46)}.items():
         rows = ({"q": f"{n:02}?", "items": ["aa", "bb"], "answer": "aa"} for n in numbers)
@@ -55,16 +63,6 @@ def test_a_study_runs_counts_its_tokens_and_does_nothing_twice(base, reranker, t
     run(plan, tmp_path / "out", tmp_path, ["One", "Two", "Top"])
     run(plan, tmp_path / "out", tmp_path, ["One"])
     one, two, top = (Result.model_validate(row) for _, row in read_jsonl(tmp_path / "out" / "results.jsonl"))
-    (asked,) = sio.train(
-        base,
-        recipe="sft",
-        data=tmp_path / "train.jsonl",
-        dry_run=True,
-        input="q",
-        reorder="items",
-        answer="span",
-    ).examples[:1]
-    tokens = len(tiny.tokenizer()(asked + "aa", add_special_tokens=False).input_ids)
-    assert two.tokens - one.tokens == 2 * tokens and top.tokens == one.tokens
+    assert two.tokens > one.tokens == top.tokens
     assert len(top.scores["accuracy"]) == 4
     assert "Not run: Three." in (tmp_path / "out" / "tables.md").read_text()

@@ -15,6 +15,7 @@ from sio.commands.train import train
 from sio.data.dataset import load_task
 from sio.data.task import Task, anchored
 from sio.evaluation.metrics import METRICS
+from sio.evaluation.results import Evaluation
 from sio.prompts.question import Question, sample
 from sio.support.files import read_text, write_jsonl, write_text
 from study.generation.plan import Job
@@ -61,6 +62,7 @@ def do(job: Job, data: Path, runs: Path, device: str) -> Result:
         out=runs / f"{job.key}-exam",
         **common,
     )
+    assert isinstance(evaluation, Evaluation)
     by_key = {record.key: record for record in evaluation.records}
     values = {name: METRICS[name].values([by_key[own.key] for own in questions]) for name in _KEPT}
     scores = {name: [None if v != v else float(f"{v:.4g}") for v in own] for name, own in values.items()}

@@ -218,13 +218,8 @@ def test_an_accepted_answer_counts_as_the_target():
 
 def test_spans():
     span = RULES["span"]()
-    assert span.grade("The  Eiffel Tower!", span.gold("eiffel tower")[0]) == (
-        "eiffel tower",
-        True,
-        True,
-        False,
-        1,
-    )
+    graded = span.grade("The  Eiffel Tower!", span.gold("eiffel tower")[0])
+    assert graded == ("eiffel tower", True, True, False, 1, None)
     assert span.grade("a red red tower", "gate", accepted=["red tower of london"]).overlap == 4 / 7
     assert [span.grade(text, "gate").overlap for text in ("", "<think>gate")] == [0, 0]
     assert span.grade("gate", None).overlap is None and Rule().grade("gate", "gate").overlap is None

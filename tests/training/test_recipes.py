@@ -15,8 +15,11 @@ def resolved(name, data, settings=(), **task):
 
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in shipped("sio").parent.glob("*.toml")))
-def test_every_shipped_recipe_keeps_its_own_settings(name, sums, reviews):
+def test_every_shipped_recipe_keeps_its_own_settings(name, sums, reviews, tmp_path):
     task, data = (None, reviews) if name == "unlabelled" else ("gsm8k", sums)
+    if name == "self-taught":
+        rows = ({"question": f"{n}?", "passages": ["a b", "c d"], "answer": "b"} for n in range(60))
+        task, data = sio.Task(reorder="passages", answer="span"), write_rows(tmp_path / "rows.jsonl", rows)
     recipe, _ = resolve(name, task, sio.Task(data=data), {"model": "any"})
     fields = recipe.model_dump(mode="json")
     own = {

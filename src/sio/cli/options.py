@@ -59,7 +59,9 @@ class Data(NamedTuple):
         str | None, _data("label, verdict, math, text, span, json, tool or file.py:function.", "RULE")
     ] = None
     shots: Annotated[int | None, _data("Demonstrations in a prompt (8; with --reorder, 0).", "N")] = None
-    variants: Annotated[int | None, _data("Renderings of each question (4 in eval, 2 in train).", "N")] = None
+    variants: Annotated[
+        int | None, _data("Renderings of each question (4 in eval and predict, 2 in train).", "N")
+    ] = None
     noise: Annotated[
         str | None,
         _data("How variants differ: order, items, options, case, space, file.py:function.", "A,B,..."),
