@@ -1,7 +1,7 @@
 """Which item holds each question's answer, and without labels what that answer is.
 
-The base model is the teacher. It is far better at reading items one at a time than at reading a list: the
-item under which it finds the question likeliest is nearly always the right one.
+The base model is the teacher. It reads items one at a time: the one after which it finds the question
+likeliest is nearly always the right one.
 """
 
 import re
