@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test test-vllm benchmark study study-generation lint
+.PHONY: install demo test test-vllm check-gpu benchmark study study-generation study-few-labels lint
 
 install: .venv/installed
 
@@ -28,6 +28,10 @@ test: install
 test-vllm: .venv-vllm/installed
 	.venv-vllm/bin/pytest tests/with_vllm
 
+# With the Python at hand, since a GPU machine has its own build of torch and may have no network.
+check-gpu:
+	$(PYTHON) -m benchmarks.gpu_check $(ARGS)
+
 benchmark: install
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[benchmarks]'
 	$(BIN)/python -m benchmarks $(ARGS)
@@ -37,6 +41,9 @@ study: install
 
 study-generation: install
 	$(BIN)/python -m study.generation $(ARGS)
+
+study-few-labels: install
+	$(BIN)/python -m study.few_labels $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

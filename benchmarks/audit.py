@@ -20,7 +20,7 @@ from sio.model.source import Source
 SHOTS = 8
 
 
-def _task(size: Size, folder: str) -> sio.Task:
+def sst2_task(size: Size, folder: str) -> sio.Task:
     demos = Path(folder, "demos.jsonl")
     with (size.sst2 / "train.jsonl").open() as rows:
         demos.write_text("".join(islice(rows, SHOTS)))
@@ -28,29 +28,34 @@ def _task(size: Size, folder: str) -> sio.Task:
     return sio.Task(**files, labels="negative,positive")
 
 
-def _problems(size: Size, task: sio.Task) -> list[Problem]:
+def problems(size: Size, task: sio.Task) -> list[Problem]:
     """The prompts that `sio.evaluate` asks."""
     data = load_task(task)
     questions = choose_questions(data, None, size.questions, seed=0).questions
     codec = Codec(Source(size.model), data)
-    return [codec.problem(question, size.orders, 0, "evaluation", 0, None) for question in questions]
+    draws = (("evaluation", 0, None if task.demos else question.key) for question in questions)
+    return [codec.problem(q, size.orders, 0, *draw) for q, draw in zip(questions, draws, strict=True)]
 
 
-def ours(size: Size) -> Job:
+def ours(size: Size, trained: bool = False) -> Job:
     """The whole command, with loading, intervals, checks and report."""
     folder = TemporaryDirectory()
-    task = _task(size, folder.name)
+    task, model = sst2_task(size, folder.name), size.model
+    if trained:  # one step too small to change an answer
+        brief = {"rollout.iterations": 1, "validation.variants": 2, "optimizer.learning_rate": 1e-12}
+        brief |= {"rollout.questions": 1, "validation.questions": 1}
+        model = sio.train(model, recipe="sft", task=task, settings=brief, out=Path(folder.name, "run")).folder
     options: dict[str, Any] = {"variants": size.orders, "limit": size.questions, "device": size.device}
     options |= {"dtype": str(size.dtype).removeprefix("torch."), "batch_tokens": size.memory.batch_tokens}
 
     def run() -> list[int]:
-        done = sio.evaluate(size.model, task=task, out=Path(folder.name, "out"), overwrite=True, **options)
+        done = sio.evaluate(model, task=task, out=Path(folder.name, "out"), overwrite=True, **options)
         variants = [variant for record in done.records for variant in record.variants]
         return [task.labels.index(variant.top_answer) for variant in variants]
 
     sequences = [
         prompt + ids[:-1]
-        for problem in _problems(size, task)
+        for problem in problems(size, task)
         for prompt in problem.ids
         for ids in problem.labels
     ]
@@ -65,13 +70,13 @@ def harness(size: Size, label_tokens: int | None = 1) -> Job:
     from lm_eval.models.huggingface import HFLM
 
     with TemporaryDirectory() as folder:
-        problems = _problems(size, _task(size, folder))
+        asked = problems(size, sst2_task(size, folder))
     model = HFLM(size.load(), tokenizer=Source(size.model).tokenizer, batch_size=size.peer_audit_rows)
 
     def predictions(order: int) -> list[int]:
         requests = [
             (None, list(problem.ids[order]), list(ids[:label_tokens]))
-            for problem in problems
+            for problem in asked
             for ids in problem.labels
         ]
         scores = [score for score, _ in model._loglikelihood_tokens(requests, disable_tqdm=True)]
@@ -85,6 +90,10 @@ def harness(size: Size, label_tokens: int | None = 1) -> Job:
 
 def contenders(size: Size) -> Contenders:
     return {"sio": ours, "lm-evaluation-harness": harness} if size.sst2 else {}
+
+
+def after_training(size: Size) -> Contenders:
+    return {"sio": ours, "sio, on a run": partial(ours, trained=True)} if size.sst2 else {}
 
 
 def on_whole_labels(size: Size) -> Contenders:

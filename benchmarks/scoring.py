@@ -32,8 +32,8 @@ def _gradient_norm(policy: Policy) -> float:
     return norm.item()
 
 
-def ours(size: Size) -> Job:
-    policy, group = size.policy(), _group(size)
+def ours(size: Size, given: Policy | None = None) -> Job:
+    policy, group = given or size.policy(), _group(size)
 
     def run() -> list[float]:
         batches = teacher_force(policy.body, [group], size.memory.batch_tokens)
@@ -44,10 +44,10 @@ def ours(size: Size) -> Job:
     return Job(run, 2 * (size.prompt_tokens * layers + tokens * (layers + head)))
 
 
-def row_each(size: Size) -> Job:
-    policy, group = size.policy(), _group(size)
-    policy.body.use_own_attention()
+def row_each(size: Size, given: Policy | None = None) -> Job:
+    policy, group = given or size.policy(), _group(size)
 
+    @policy.body.unshared()
     def run() -> list[float]:
         total = 0.0
         for start in range(0, size.responses, size.peer_rows):

@@ -43,10 +43,17 @@ class Size:
     peer_rows: int = 1
     """Sequences in one of a peer's training passes."""
     peer_audit_rows: int = 2
+    peer_slots: int = 1
+    """The requests that llama.cpp takes at once. Each reads the shared prefix for itself."""
+    peer_flash_attention: int = 0
+    peer_compiles: int = 0
     orders: int = 24
+    lists: int = 50
     questions: int = 200
     objective_tokens: tuple[int, ...] = (512, 2048, 20_480)
     sst2: Path | None = None
+    passages: Path | None = None
+    gguf: str | None = None
 
     def load(self) -> PreTrainedModel:
         return AutoModelForCausalLM.from_pretrained(self.model, dtype=self.dtype, device_map=self.device)
@@ -83,12 +90,15 @@ SIZES = {
 }
 
 
-def save_random_model(size: Size, folder: Path) -> str:
-    """With a tokenizer fitted to SST-2, if that is at hand, so that its prompts have their usual length."""
+def random_model(size: Size) -> PreTrainedModel:
     torch.manual_seed(0)
     with torch.device(size.device):
-        model = AutoModelForCausalLM.from_config(Qwen3Config(**size.shape, eos_token_id=0), dtype=size.dtype)
-    model.save_pretrained(folder)
+        return AutoModelForCausalLM.from_config(Qwen3Config(**size.shape, eos_token_id=0), dtype=size.dtype)
+
+
+def save_random_model(size: Size, folder: Path) -> str:
+    """With a tokenizer fitted to SST-2, if that is at hand, so that its prompts have their usual length."""
+    random_model(size).save_pretrained(folder)
     corpus = ["Input Output: negative positive"] * 1000
     if size.sst2 is not None:
         corpus += (size.sst2 / "train.jsonl").read_text().splitlines()

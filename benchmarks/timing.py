@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,6 +24,8 @@ class Job(NamedTuple):
     flops: float = 0
     """In the products with weights that the work cannot do without. Attention is left out."""
     returned_bytes: int = 0
+    once: ExitStack | None = None
+    """If given, the job runs a single time, and this is then closed."""
 
 
 Contenders = dict[str, Callable[[Size], Job]]
@@ -43,10 +46,11 @@ def measure(contender: Callable[[Size], Job], size: Size) -> Timing:
     job = contender(size)
     _reset_peak(size)
     before, times = _peak(size), list[float]()
-    while sum(times) < _ENOUGH_SECONDS and len(times) < _MOST_RUNS:
-        started = _now(size)
-        result = job.run()
-        times.append(_now(size) - started)
+    with job.once or nullcontext():
+        while sum(times) < _ENOUGH_SECONDS and len(times) < (1 if job.once else _MOST_RUNS):
+            started = now(size)
+            result = job.run()
+            times.append(now(size) - started)
     return Timing(min(times), _peak(size), _peak(size) - before - job.returned_bytes, job.flops, result)
 
 
@@ -63,7 +67,7 @@ def flops_a_token(model: PreTrainedModel) -> tuple[int, int]:
     return 2 * sum(w.numel() for w in layers if w.ndim == 2), 2 * model.get_output_embeddings().weight.numel()
 
 
-def _now(size: Size) -> float:
+def now(size: Size) -> float:
     if size.device == "cuda":
         torch.cuda.synchronize()
     return time.perf_counter()

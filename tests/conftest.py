@@ -4,6 +4,7 @@ import random
 import socket
 import subprocess
 import sys
+from functools import cache
 
 import pytest
 import torch
@@ -12,8 +13,9 @@ from safetensors.torch import load_file
 
 import sio
 from sio.cli import main
-from sio.model import hardware
+from sio.model import encoder, hardware
 from sio.model.packed import operators
+from sio.model.settings import USUAL_ENCODER
 from sio.support.progress import log as logger
 from sio.training.batch import Batch
 
@@ -78,6 +80,15 @@ def plain_hardware():
         patch.setattr(hardware, "_best_device", lambda: "cpu")
         patch.setattr(hardware, "_has_bfloat16", lambda device: False)
         patch.setenv("GLOO_SOCKET_IFNAME", LOOPBACK)
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def tiny_encoder(tmp_path_factory):
+    """It takes the usual one's place, so that no test downloads that."""
+    load, folder = encoder._load, cache(lambda: str(tiny.save_encoder(tmp_path_factory.mktemp("encoder"))))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(encoder, "_load", lambda name: load(folder() if name == USUAL_ENCODER else name))
         yield
 
 

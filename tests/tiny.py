@@ -129,6 +129,17 @@ def save(folder, family="llama", chat_template=CHAT_TEMPLATE, stop_ids=None, **s
     return folder
 
 
+def save_encoder(folder):
+    """Its vectors are little more than bags of tokens."""
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        made = hf.BertModel(hf.BertConfig(**_VISION | {"hidden_size": 64}, vocab_size=VOCABULARY))
+    torch.nn.init.zeros_(made.embeddings.position_embeddings.weight)
+    made.save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+    return folder
+
+
 def one_token_later(phi3):
     """Moves LongRoPE's switch, for an oracle that also reads the token that it predicts."""
     config = phi3.config

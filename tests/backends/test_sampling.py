@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 from transformers import AutoConfig
 
 from sio import UserError
@@ -15,6 +16,8 @@ from sio.backends.vllm import VllmSampler
 from sio.data.dataset import load_task
 from sio.data.task import Task
 from sio.model.codec import Codec
+from sio.model.packed import replay
+from sio.model.packed.decoding import StaticDecodingAttention
 from sio.model.source import Source
 
 import tiny
@@ -140,3 +143,27 @@ def test_vllm_is_untied_only_for_a_value_head(tmp_path, monkeypatch):
     assert engine_of("gemma2", False, tmp_path / "b", monkeypatch).tie_word_embeddings
     with pytest.raises(UserError, match=r"adapter\.value_head=false"):
         engine_of("gemma2", True, tmp_path / "c", monkeypatch)
+
+
+def traced(step):
+    """As a CUDA graph does, a trace fixes every shape, Python value and tensor's place."""
+    return make_fx(lambda: step())()
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3"])
+@pytest.mark.parametrize("fault", [None, "stale", "refused"])
+def test_replayed_steps_draw_the_same_responses(family, fault, codec, monkeypatch, caplog):
+    policy, rng, replays = tiny.policy(family), random.Random(1), []
+    many = [Request(tiny.ids(rng, 2 + 3 * n), [1.0] * n, range(10 * n, 11 * n)) for n in range(1, 4)]
+    expected = LocalSampler(policy, 64).sample(many, codec, 14)
+
+    def record(step):
+        if fault == "refused":
+            raise RuntimeError("Not permitted when the stream is capturing.")
+        graph = step().clone if fault else traced(step)
+        return lambda: replays.append(1) or graph()
+
+    monkeypatch.setitem(replay.RECORDERS, "cpu", record)
+    monkeypatch.setattr(StaticDecodingAttention, "growth", 8)
+    assert LocalSampler(policy, 64).sample(many, codec, 14) == expected
+    assert ("Steps run one by one" in caplog.text) == bool(fault) == (len(replays) < 8)

@@ -8,7 +8,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import sio
 from sio import UserError
+from sio.backends.local import LocalModel
 from sio.backends.sampling import LocalSampler
+from sio.folders.run import Run
+from sio.model.packed.scoring import label_log_probs
+from sio.model.settings import Memory, Sampling
 from sio.model.source import Source
 from sio.reports.pages import write_evaluation_report
 
@@ -181,3 +185,12 @@ def test_users_text_stays_text_in_reports(base, tmp_path):
         html = (page / "report.html").read_text()
         assert "&lt;img src=x&gt;" in html and "&lt;u&gt;good" in html
         assert not any(text in html for text in ("<img src=x", "<u>", "http://", "https://"))
+
+
+def test_a_trained_run_is_audited_with_its_adapters_folded_in(run):
+    source = Run(run).source()
+    folded = LocalModel.of(source, "cpu", "float32", Memory(), Sampling()).policy
+    assert not any("lora" in name or "parametriz" in name for name, _ in folded.model.named_parameters())
+    case = [(5, 6, 7), (5, 8)], [(9, 10), (11,)], 100
+    expected = label_log_probs(source.policy(torch.device("cpu"), torch.float32), *case)
+    torch.testing.assert_close(label_log_probs(folded, *case), expected, atol=1e-4, rtol=0)

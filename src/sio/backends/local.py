@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from importlib.util import find_spec
 from typing import Self
 
@@ -15,8 +15,10 @@ from sio.backends.sampling import LocalSampler, Request, Sampler
 from sio.backends.vllm import VllmSampler
 from sio.losses import generalized_jsd
 from sio.model.codec import Codec
+from sio.model.footprint import fitted
 from sio.model.hardware import choose_device, choose_dtype
 from sio.model.loaded import LoadedSource
+from sio.model.merging import fold_adapters
 from sio.model.packed.body import Prefixes
 from sio.model.packed.forest import Ids
 from sio.model.packed.scoring import Group, mean_divergence, response_log_probs, self_inconsistency
@@ -57,7 +59,16 @@ class LocalModel:
         else:
             place = processes.join(choose_device(device)) if join else choose_device(device)
             precision = choose_dtype(dtype, place)
-        return cls(source, place, precision, partial(source.policy, place, precision), memory, sampling)
+            memory = fitted(memory, source, place, precision, training=False)
+
+        def load() -> Policy:
+            policy = source.policy(place, precision)
+            # Rounded to bfloat16, a merged weight would lose a small update.
+            if source.checkpoint and precision == torch.float32 and not source.quantised:
+                fold_adapters(policy)
+            return policy
+
+        return cls(source, place, precision, load, memory, sampling)
 
     @cached_property
     def policy(self) -> Policy:

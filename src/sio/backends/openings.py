@@ -1,6 +1,6 @@
 """A local model for any number of questions whose prompts open alike. Each opening is read once."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -11,15 +11,12 @@ import torch
 from sio.backends import Ask, Reply, Scored
 from sio.backends.local import LocalBackend
 from sio.backends.sampling import LocalSampler, Request
-from sio.model.packed.attention import DecodingAttention, ForestAttention
+from sio.model.packed.attention import ForestAttention, KeysValues
 from sio.model.packed.body import Prefixes
 from sio.model.packed.forest import Branch, Forest, Ids, shared_length
-from sio.model.packed.scoring import flatten, sum_by_response
+from sio.model.packed.scoring import Case, flatten, sum_by_response
 from sio.prompts.question import Question
 from sio.prompts.variant import Prompt, Shown
-
-Case = tuple[Ids, tuple[Ids, ...]]
-"""A prompt, and the responses to score under it."""
 
 
 class OpeningsBackend(LocalBackend):
@@ -96,15 +93,13 @@ class _Sampler(LocalSampler):
         super().__init__(*arguments)
         self.openings = openings
 
-    def _prefill(self, by_prompt: dict[Ids, list[Any]]) -> DecodingAttention:
+    def _prefill(self, prompts: Collection[Ids]) -> tuple[KeysValues, list[np.ndarray]]:
         openings = self.openings
-        branches = [Branch(stem := openings.stem_of(p), p[len(stem) : -1]) for p in by_prompt]
+        branches = [Branch(stem := openings.stem_of(p), p[len(stem) : -1]) for p in prompts]
         forest, past = Forest(branches, openings.forest), openings.past
         if forest.tokens:
             self.policy.body.packed(
                 forest.tokens, forest.positions, own := ForestAttention(forest, past, True)
             )
             past = {layer: torch.cat([past[layer], kept], 2) for layer, kept in own.kept.items()}
-        return DecodingAttention(
-            past, [forest.paths[b] for b in branches], list(map(len, by_prompt.values()))
-        )
+        return past, [forest.paths[branch] for branch in branches]

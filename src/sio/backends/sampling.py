@@ -1,8 +1,10 @@
 """Sampling from the posterior in this process: each prompt is read once, and finished rows leave."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import compress
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -12,8 +14,10 @@ from torch import Tensor
 from sio.model.codec import Codec
 from sio.model.hardware import where_float64_works
 from sio.model.merging import packed_for_decoding
-from sio.model.packed.attention import DecodingAttention
+from sio.model.packed.attention import KeysValues
+from sio.model.packed.decoding import DecodingAttention, StaticDecodingAttention
 from sio.model.packed.forest import Branch, Ids
+from sio.model.packed.replay import RECORDERS, Replayed
 from sio.model.policy import Policy
 
 
@@ -71,22 +75,33 @@ class LocalSampler:
         return [[Response(tuple(row.tokens), row.finished) for row in own] for own in by_request]
 
     def _decode_shared(self, rows: list[_Row], codec: Codec, max_new_tokens: int) -> None:
-        attention = self._prefill(_by_prompt(rows))
+        body, by_prompt = self.policy.body, _by_prompt(rows)
+        cache = (*self._prefill(by_prompt), [len(own) for own in by_prompt.values()])
+        run: Callable[[Sequence[int], np.ndarray], Tensor]
+        attention: DecodingAttention
+        if static := body.can_replay and body.device.type in RECORDERS:
+            run = Replayed(body, attention := StaticDecodingAttention(*cache))
+        else:
+            run = partial(body.packed, attention=(attention := DecodingAttention(*cache)))
+        del cache
         with packed_for_decoding(self.policy):
             for step in range(max_new_tokens):
                 tokens = [row.tokens[-1] if step else row.prompt[-1] for row in rows]
-                positions = np.array([len(row.prompt) - 1 + step for row in rows])
-                hidden = self.policy.body.packed(tokens, positions, attention)
-                _extend(rows, self.policy.head.posterior(hidden), codec)
-                if all(row.finished for row in rows):
+                hidden = run(tokens, np.array([len(row.prompt) - 1 + step for row in rows]))
+                live = [index for index, row in enumerate(rows) if not row.finished]
+                _extend([rows[index] for index in live], self.policy.head.posterior(hidden[live]), codec)
+                stays = [not row.finished for row in rows]
+                if not any(stays):
                     return
-                attention.advance([not row.finished for row in rows])
-                rows = [row for row in rows if not row.finished]
+                if static and 2 * sum(stays) > len(rows):  # idle rows cost less than a new recording
+                    stays = [True] * len(rows)
+                attention.advance(stays)
+                rows = list(compress(rows, stays))
 
-    def _prefill(self, by_prompt: dict[Ids, list[_Row]]) -> DecodingAttention:
-        prefixes = self.policy.body.prefixes(by_prompt)
-        paths = [prefixes.forest.paths[Branch((), prompt[:-1])] for prompt in by_prompt]
-        return DecodingAttention(prefixes.past, paths, [len(rows) for rows in by_prompt.values()])
+    def _prefill(self, prompts: Collection[Ids]) -> tuple[KeysValues, list[np.ndarray]]:
+        """The prompts' keys and values, and each one's tokens among them."""
+        prefixes = self.policy.body.prefixes(prompts)
+        return prefixes.past, [prefixes.forest.paths[Branch((), prompt[:-1])] for prompt in prompts]
 
     def _decode_plain(self, rows: list[_Row], codec: Codec, max_new_tokens: int) -> None:
         """Where the model must keep its own cache: `generate` runs it, and we pick the tokens."""

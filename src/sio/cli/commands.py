@@ -87,6 +87,9 @@ def predict(
     calibrate: Annotated[
         bool, Option("--calibrate", help="Take out label bias, as measured on the rows.")
     ] = False,
+    encoder: Annotated[
+        str | None, Option(help="The sentence encoder that estimates the class mix, or none.", metavar="NAME")
+    ] = None,
     review: Annotated[float, Option(help="The share of rows to mark as doubtful.", metavar="SHARE")] = 0.2,
     max_new_tokens: Annotated[int | None, Option(help="The longest response (default 512).")] = None,
     base: o.Base = None,
@@ -109,6 +112,7 @@ def predict(
         model,
         out=out,
         calibrate=calibrate,
+        encoder=encoder,
         review=review,
         max_new_tokens=max_new_tokens,
         base=base,
@@ -136,7 +140,7 @@ def train(
     model: Annotated[str | None, Option(help="A hub id or a model folder.", metavar="NAME")] = None,
     out: o.Out = None,
     no_labels: Annotated[
-        bool, Option("--no-labels", help="Read no targets but the demonstrations'.")
+        bool, Option("--no-labels", help="Learn from the demonstrations and rows without targets.")
     ] = False,
     settings: o.Settings = None,
     log_with: Annotated[

@@ -41,6 +41,9 @@ class Data(NamedTuple):
     input: Annotated[str | None, _data("The question's column, or several with commas.", "COLUMN")] = None
     target: Annotated[str | None, _data("The answer's column.", "COLUMN")] = None
     labels: Annotated[str | None, _data("The labels. They name integer targets, in order.", "A,B,...")] = None
+    class_mix: Annotated[
+        str | None, _data("How the rows are mixed, if you know: spam=12%,ham=88% or even.", "SHARES")
+    ] = None
     choices: Annotated[str | None, _data("The column of each row's own options, or several.", "COLUMN")] = (
         None
     )

@@ -126,7 +126,7 @@ def evaluate(
         )
         data, dated = without_long_demonstrations(data, source), [source.dated_fingerprint()]
         local, borrowed = LocalModel.of(source, device, dtype, memory, sampling, join=True), source.borrowed()
-        backend = LocalBackend(local, Codec(source, data))
+        backend, memory = LocalBackend(local, Codec(source, data)), local.memory
     examiner = Examiner(backend, data, protocol, seed, controls)
     cases, odd = examiner.cases(selection.questions)
     texts = (

@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 
 from sio.data.dataset import TaskData
 from sio.data.given import is_given
+from sio.data.mix import EVEN
 from sio.data.prompt.writing import write_prompt
 from sio.data.task import Task, build_task
 from sio.evaluation.advice import TRAINING, advise, leaves_flips
 from sio.evaluation.remedies import BEST_ORDER, study_remedies
 from sio.evaluation.results import Evaluation
 from sio.folders.evaluation import BEST_PROMPT
-from sio.prediction.pooling import class_mix
+from sio.prediction.pooling import assumed_mix
 from sio.support.functions import was_passed
 
 _FILES = ("data", "test_data", "demos")
@@ -34,12 +35,12 @@ class Call(NamedTuple):
 
 
 def with_advice(evaluation: Evaluation, data: TaskData, call: Call) -> Evaluation:
-    remedies = study_remedies(evaluation.records, data.task, class_mix(data, ()))
+    remedies = study_remedies(evaluation.records, data.task, mix := assumed_mix(data))
     advice = advise(remedies, evaluation.records, evaluation.metrics, evaluation.controls)
     evaluation, steps = replace(evaluation, remedies=remedies, advice=advice), {}
     chosen, trainable = remedies.get(advice.remedy), not (call.is_run or evaluation.identity.server)
     if chosen:
-        steps["predict"] = _predict(evaluation, call, advice.remedy)
+        steps["predict"] = _predict(evaluation, call, advice.remedy, mix)
     if chosen and trainable and leaves_flips(chosen):
         advice.reason += " For the flips that remain, try training."
     if trainable and (leaves_flips(chosen) if chosen else advice.remedy == TRAINING):
@@ -52,7 +53,9 @@ def with_advice(evaluation: Evaluation, data: TaskData, call: Call) -> Evaluatio
         )
     advice.commands = {name: _command(name, flags) for name, flags in steps.items() if flags}
     if chosen and "predict" not in advice.commands:
-        keywords = f"variants={chosen.passes}" + ", calibrate=True" * chosen.calibrated
+        keywords = (
+            f"variants={chosen.passes}" + f", calibrate=True, class_mix={_tried(mix)!r}" * chosen.calibrated
+        )
         order = f", and the demonstrations in the order {chosen.order}, from 0" if chosen.order else ""
         advice.reason += f" Call sio.predict with this audit's model and task, with {keywords}{order}."
     return evaluation
@@ -71,7 +74,7 @@ def _best_prompt(evaluation: Evaluation) -> Path | None:
     return None if own and own.file == str(path) else path
 
 
-def _predict(evaluation: Evaluation, call: Call, name: str) -> Flags | None:
+def _predict(evaluation: Evaluation, call: Call, name: str, mix: Mapping[str, float]) -> Flags | None:
     identity, remedy = evaluation.identity, evaluation.remedies[name]
     task, best = identity.task, _best_prompt(evaluation) if name == BEST_ORDER else None
     flags = _task_flags(call._replace(task=None, flags=_unworded(task)) if best and not task.prompt else call)
@@ -91,6 +94,7 @@ def _predict(evaluation: Evaluation, call: Call, name: str) -> Flags | None:
         **({"prompt": _near(best), "demos": None, "shots": None} if best else {}),
         "variants": remedy.passes,
         "calibrate": remedy.calibrated,
+        "class_mix": _tried(mix) if remedy.calibrated else None,  # the one that the remedy was tried with
         "out": _near((evaluation.folder or Path()) / "answers.csv"),
     }
 
@@ -131,6 +135,8 @@ def _task_flags(call: Call) -> Flags | None:
             flags[key] = _near(value if key in _FILES else value.file)
         elif key in _LISTS and (listed := _listed(given, key)):
             flags[key] = listed
+        elif key == "class_mix":
+            flags[key] = _typed(value)
         elif key in _PLAIN or key == "chat":
             flags |= {"raw": not value} if key == "chat" else {key: value}
         else:
@@ -144,6 +150,14 @@ def _listed(task: Task, key: str) -> str | None:
     if key == "labels" and task.label_numbers:
         names = [f"{number}={label}" for number, label in zip(task.label_numbers, names, strict=True)]
     return None if any("," in name for name in names) else ",".join(names) or None
+
+
+def _typed(mix: Mapping[str, float]) -> str:
+    return ",".join(f"{label}={share:.6g}" for label, share in mix.items()) or EVEN
+
+
+def _tried(mix: Mapping[str, float]) -> str:
+    return _typed(mix if len(set(mix.values())) > 1 else {})
 
 
 def _near(name: str | Path) -> str:

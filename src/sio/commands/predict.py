@@ -20,7 +20,7 @@ from sio.evaluation.selection import without_long_demonstrations
 from sio.folders.prediction import responses_for
 from sio.folders.run import Run
 from sio.model.given import Model, name_of
-from sio.model.settings import Dtype, Engine, Memory, Sampling
+from sio.model.settings import USUAL_ENCODER, Dtype, Engine, Memory, Sampling
 from sio.prediction.asking import Asker
 from sio.prediction.job import Job
 from sio.prediction.results import Prediction
@@ -47,6 +47,7 @@ def predict(
     task: str | Path | Task | None = None,
     variants: int | None = None,
     calibrate: bool = False,
+    encoder: str | None = None,
     review: float = 0.2,
     max_new_tokens: int | None = None,
     limit: int | None = None,
@@ -68,9 +69,10 @@ def predict(
 ) -> Prediction | Plan:
     """Answers every row of `data`, and writes them to `out` if given: .csv, .jsonl, .parquet or .xlsx.
 
-    Each answer is pooled over `variants` orders. `calibrate` takes out label bias, and `review` is the share
-    of the rows to mark as doubtful. A run or an export, as `model` or as `task`, brings its own prompt, and
-    takes one pass by default. The same call again resumes. The other keywords are those of `evaluate`.
+    Each answer is pooled over `variants` orders. `calibrate` takes out label bias. Unless `class_mix` is
+    given, it estimates that with `encoder`'s help. `review` is the share of the rows to mark as doubtful.
+    A run or an export, as `model` or as `task`, brings its own prompt, and takes one pass by default. The
+    same call again resumes. The other keywords are those of `evaluate`.
     """
     options = _Options.of(variants=variants, review=review, max_new_tokens=max_new_tokens, limit=limit)
     memory, sampling = Memory.of(batch_tokens=batch_tokens), Sampling.of(engine=sampler, vllm=vllm or None)
@@ -117,12 +119,19 @@ def predict(
             data = with_one_draw(without_long_demonstrations(data, source), seed)
             local = LocalModel.of(source, device, dtype, memory, sampling)
             stack.enter_context(source.borrowed())
-            backend = OpeningsBackend(local, Codec(source, data))
+            backend, memory = OpeningsBackend(local, Codec(source, data)), local.memory
             stack.enter_context(memory_advice(f"--batch-tokens {memory.batch_tokens // 2}"))
         asker = Asker(
             backend, data, options.variants or (1 if home else None), tokens, seed, memory.batch_tokens
         )
-        job = Job(asker, rows, calibrate, choice.learnt, _announce(data, rows, choice, flags))
+        job = Job(
+            asker,
+            rows,
+            calibrate,
+            encoder or USUAL_ENCODER,
+            choice.learnt,
+            _announce(data, rows, choice, flags),
+        )
         if dry_run:
             return job.plan(asker.identity(rows.stream.name))
         responses.begin(asker.identity(rows.stream.name), overwrite)

@@ -15,7 +15,7 @@ from sio.data.task import Task
 from sio.folders import Stored
 from sio.folders.evaluation import Protocol
 from sio.folders.run import Run
-from sio.model.hardware import training_gigabytes
+from sio.model.footprint import training_gigabytes
 from sio.model.source import Source
 from sio.reports.paper import Pairs, cases_table, results_table
 from sio.reports.tables import Table

@@ -21,6 +21,7 @@ from sio.evaluation.selection import named_files, without_long_demonstrations
 from sio.folders import REPORT, locked
 from sio.folders.run import Manifest, Run
 from sio.model.codec import Codec, Problem
+from sio.model.footprint import fitted
 from sio.model.hardware import choose_device, choose_dtype, memory_advice
 from sio.model.policy import Policy
 from sio.model.settings import Dtype, Engine
@@ -32,17 +33,17 @@ from sio.support.errors import UserError
 from sio.support.files import user_path
 from sio.support.progress import log
 from sio.support.settings import given
+from sio.support.version import VERSION
 from sio.training.checkpoints import RunWriter
 from sio.training.loop import Trainer
 from sio.training.recipe import Recipe, shipped
-from sio.training.resolve import resolve
+from sio.training.resolve import EDITION, resolve
 from sio.training.schedule import Schedule
+from sio.training.sorter import pool_of
 from sio.training.teacher import Teacher
+from sio.training.terms import FineTuning
 from sio.training.trackers import check_installed, tracking
 from sio.training.validation import Validator
-
-DEFAULTS = 2
-"""The edition of the default recipes."""
 
 
 @dataclass(frozen=True)
@@ -123,10 +124,11 @@ def train(
         recipe = shipped("sio")
     # An earlier release may have inferred other columns from the same file.
     begun = run.recipe.tasks if run and run.exists() and run.manifest.files is None else ()
+    edition = (run and run.exists() and run.manifest.defaults) or EDITION
     held = [own.prompt for own in run.recipe.tasks] if run and run.exists() else []
     task_settings["prompt"] = resumed(task_settings.get("prompt"), held)
     resolved, tasks = resolve(
-        recipe, task, Task.of(**task_settings), given(**flags), settings or {}, begun=begun
+        recipe, task, Task.of(**task_settings), given(**flags), settings or {}, begun=begun, edition=edition
     )
     for data in tasks:
         data.announce()
@@ -141,8 +143,8 @@ def train(
         revision = revision or run.manifest.model_revision
     source = Source(resolved.model, trust_remote_code, revision)
     tasks = [without_long_demonstrations(data, source) for data in tasks]
-    resolved = resolved.replace(model=source.base)
     local = _model(resolved, source, processes.join(choose_device("cpu" if dry_run else device)))
+    resolved = resolved.replace(model=source.base, memory=local.memory.model_dump())
     codecs = [Codec(source, data) for data in tasks]
     schedule, validator = Schedule(resolved, codecs), Validator(resolved, local, codecs)
     # Rendering every prompt now finds the one that is too long before hours are spent, not after.
@@ -151,6 +153,8 @@ def train(
     ]
     trained = {problem.question.key for problem in asked}
     odd = leave_out(list(schedule.odd.values()), len(trained | schedule.odd.keys()))
+    if resolved.objective[FineTuning].self_taught:  # the teacher chooses among more rows than are asked
+        trained |= {q.key for data in tasks if data.task.kind == "choice" for q in pool_of(data, resolved)}
     for warning in (*odd, *(warning for data in tasks for warning in data.warnings)):
         log.warning(warning)
     sources = functions.fingerprint(resolved.functions)
@@ -159,12 +163,13 @@ def train(
 
     manifest = Manifest(
         recipe=resolved.model_dump(mode="json"),
-        defaults=DEFAULTS,
+        defaults=EDITION,
         model_revision=source.revision,
         data_fingerprints=[data.fingerprint() for data in tasks],
         functions=sources or None,
-        versions={name: version(name) for name in ("sio-llm", "torch", "transformers", "peft")},
+        versions={"sio-llm": VERSION} | {name: version(name) for name in ("torch", "transformers", "peft")},
         trained_on=sorted(trained),
+        labelled=tuple(q.key for data in tasks for q in data.train if q.target and not resolved.use_labels),
         files=named_files(resolved.tasks),
         rows=[
             sorted(row_of(question) for question in data.train if question.key in trained) for data in tasks
@@ -175,7 +180,8 @@ def train(
         processes.on_main(lambda: stack.enter_context(locked(run.folder)))
         processes.on_main(lambda: run.check(manifest, source))
         if not any(processes.gather([run.finished()])):
-            with memory_advice("--set memory.batch_tokens=1024 --set memory.checkpointing=true"):
+            smaller = f"--set memory.batch_tokens={local.memory.batch_tokens // 2}"
+            with memory_advice(f"{smaller} --set memory.checkpointing=true"):
                 log.info(
                     "Training %s on %s in %s.",
                     source.base,
@@ -190,7 +196,9 @@ def train(
                     tracking(resolved.log_with if processes.is_main() else (), run.folder)
                 )
                 if resolved.needs_teacher:
-                    schedule = _taught(schedule, trained - schedule.odd.keys(), local, run)
+                    teacher = Teacher(resolved, local, run)
+                    schedule = _taught(schedule, trained - schedule.odd.keys(), teacher)
+                    validator.taught = teacher.labels()
                 trainer = Trainer(local, schedule, validator, run, track)
                 trainer.run()
             processes.on_main(lambda: write_run_report(run.folder / REPORT, run, trainer.state.log))
@@ -200,6 +208,7 @@ def train(
 
 def _model(recipe: Recipe, source: Source, device: torch.device) -> LocalModel:
     dtype = choose_dtype(recipe.dtype, device)
+    memory = fitted(recipe.memory, source, device, dtype, training=True)
 
     def load() -> Policy:
         policy = Policy(source.base_model(device, dtype), recipe.adapter, recipe.seed)
@@ -207,12 +216,12 @@ def _model(recipe: Recipe, source: Source, device: torch.device) -> LocalModel:
             policy.body.checkpoint_layers()
         return policy
 
-    return LocalModel(source, device, dtype, load, recipe.memory, recipe.sampler)
+    return LocalModel(source, device, dtype, load, memory, recipe.sampler)
 
 
-def _taught(schedule: Schedule, asked: Set[str], model: LocalModel, run: Run) -> Schedule:
-    """The same questions, once the base model has read their items."""
-    teacher = Teacher(schedule.recipe, model, run)
+def _taught(schedule: Schedule, asked: Set[str], teacher: Teacher) -> Schedule:
+    """The same, once the base model has read the questions."""
+    model = teacher.model
     if schedule.recipe.objective.needs("support") and not model.policy.body.can_be_watched:
         log.warning("objective.focus has no effect: this architecture's attention cannot be watched.")
     tasks = [teacher.taught(c, [q for q in c.data.train if q.key in asked]) for c in schedule.codecs]

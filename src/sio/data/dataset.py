@@ -9,6 +9,7 @@ from pathlib import Path
 from sio.answers.rules import LabelRule, Rule, make_rule
 from sio.data.formats import Reading
 from sio.data.given import is_given
+from sio.data.mix import shares_of
 from sio.data.odd import first_few
 from sio.data.prompt.reading import demonstrations, doubts
 from sio.data.questions.columns import is_named_as_target, varies_like_prose
@@ -63,9 +64,13 @@ class TaskData:
         self, question: Question, count: int, draw: object, as_seen: Callable[[Variant], Seen]
     ) -> dict[Seen, Variant]:
         """`draw` seeds the demonstrations and their orders: questions that share it share their prefixes."""
-        task = self.task
-        shown = self.demonstration if task.demos else draw_demonstrations(self.strata, task.shots, draw)
-        return distinct_variants(Variant.of(task.frame, shown, question), task.noise, count, draw, as_seen)
+        first = Variant.of(self.task.frame, self.shown(draw), question)
+        return distinct_variants(first, self.task.noise, count, draw, as_seen)
+
+    def shown(self, draw: object) -> list[Question]:
+        return (
+            self.demonstration if self.task.demos else draw_demonstrations(self.strata, self.task.shots, draw)
+        )
 
     def fingerprint(self) -> str:
         splits = (self.demonstration, self.train, self.validation, self.test)
@@ -237,6 +242,8 @@ def _answered(reader: QuestionReader, fixed: Sequence[Table]) -> list[Question]:
 
 def _finished(task: Task, reader: QuestionReader) -> Task:
     task = task.replace(name=task.name or _name(task.data or task.test_data or ""))
+    if task.class_mix is not None:
+        shares_of(task.class_mix, task.labels or ())  # refuses a mix of other labels
     if task.instruction is None:
         return task.replace(instruction="" if reader.has_tools else task.default_instruction)
     return task

@@ -10,6 +10,7 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from sio.answers.rules import RULES, make_rule
 from sio.data import given
+from sio.data.mix import read_mix, shares_of
 from sio.data.prompt import PromptFile
 from sio.data.prompt.placeholders import as_jinja
 from sio.prompts.drawing import KINDS
@@ -62,6 +63,8 @@ class Task(Settings):
     labels: tuple[str, ...] | None = None
     label_numbers: tuple[int, ...] | None = None
     """The integer target that each label names. Labels written as `1=billing` set it."""
+    class_mix: dict[str, float] | None = Field(None, exclude_if=lambda mix: mix is None)
+    """Each label's share of the rows, for calibration and for training without labels."""
     kind: Literal["choice", "generation"] | None = None
     answer: str | None = None
     """label, verdict, math, text, span, json, tool, or a function from a response to its answer."""
@@ -111,6 +114,11 @@ class Task(Settings):
         if self.positions:
             return f"Choose the best of the answers given. {instruction}"
         return instruction if self.template else f"Use the numbered items. {instruction}"
+
+    @property
+    def shares(self) -> list[float] | None:
+        """`class_mix`, label by label."""
+        return None if self.class_mix is None else shares_of(self.class_mix, self.labels or ())
 
     @property
     def frame(self) -> Frame:
@@ -166,6 +174,11 @@ class Task(Settings):
         ):
             raise ValueError("give each label a number of its own")
         return numbers
+
+    @field_validator("class_mix", mode="before")
+    @classmethod
+    def _read_mix(cls, value: Any) -> Any:
+        return read_mix(value)
 
     @field_validator("answer", mode="before")
     @classmethod
@@ -246,6 +259,7 @@ class TaskKeywords(TypedDict, total=False):
     cluster: str | None
     target: str | None
     labels: _Names
+    class_mix: str | Mapping[str, float] | None
     kind: str | None
     answer: str | Callable[[str], str | None] | None
     system: str | None

@@ -11,8 +11,10 @@ from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
+from scipy.special import softmax
 
 from sio.data.task import Task
+from sio.evaluation.calibration import for_labels, shift_to
 from sio.evaluation.intervals import of_difference, of_mean
 from sio.evaluation.warnings import taken_over
 from sio.folders.evaluation import Remedy
@@ -178,21 +180,20 @@ def _mostly_scored(records: Sequence[Record]) -> bool:
 def _calibrated(
     records: Sequence[Record], plain: Sequence[_Ballots], task: Task, mix: Mapping[str, float]
 ) -> list[_Ballots]:
-    """Batch calibration: a variant's mean log-probs over the questions are its bias. No target is read."""
+    """Each variant's answers are brought to `mix`. No target is read."""
     spoken = [[_as_spoken(variant, task) for variant in record.variants] for record in records]
     peers = defaultdict(list)
     for variants in spoken:
         for number, (meant, log_probs) in enumerate(variants):
             if meant and np.isfinite(log_probs).all():  # items that are the same text have one probability
                 peers[number, len(meant)].append(log_probs)
-    prior = np.log([mix[label] for label in task.labels or ()])
-    shifts = {key: (prior if key[1] == len(prior) else 0) - np.mean(own, 0) for key, own in peers.items()}
+    shares = [mix[label] / sum(mix.values()) for label in task.labels or ()]
+    shifts = {key: shift_to(np.array(own), for_labels(key[1], shares)) for key, own in peers.items()}
 
     def ballot(number: int, meant: list[str], log_probs: np.ndarray, was: _Ballot) -> _Ballot:
         if was.answer is None or not meant:
             return was
-        shares = np.exp(log_probs + shifts.get((number, len(meant)), 0))
-        shares /= shares.sum()
+        shares = softmax(log_probs + shifts.get((number, len(meant)), 0))
         return _Ballot(meant[shares.argmax()], dict(zip(meant, shares.tolist(), strict=True)))
 
     return [

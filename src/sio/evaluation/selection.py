@@ -12,7 +12,7 @@ from sio.data.dataset import TaskData, load_task, load_tasks
 from sio.data.odd import are_few, first_few
 from sio.data.task import IN_PROMPT, Task, build_task
 from sio.evaluation.leaks import TrainedRows, demonstrated, row_of
-from sio.folders.run import Run
+from sio.folders.run import Run, StoredRecipe
 from sio.prompts.question import Question, sample
 from sio.support.errors import UserError
 from sio.support.files import MAX_BYTES, file_digest
@@ -48,9 +48,7 @@ class Past:
         """Whether these are the very questions of one of its tasks, in the same words."""
         recipe = self.manifest.recipe
         with suppress(UserError):
-            used = for_training(
-                data, recipe.use_labels, recipe.limit, recipe.validation.questions, recipe.seed
-            )
+            used = for_training(data, recipe)
             return used.fingerprint() in self.manifest.data_fingerprints
         return False
 
@@ -171,21 +169,31 @@ def choose_questions(data: TaskData, past: Past | None, limit: int | None, seed:
     return Selection(questions, sorted(left_out), warnings)
 
 
-def for_training(
-    data: TaskData, use_labels: bool, limit: int | None, most_validated: int, seed: int
-) -> TaskData:
+def for_training(data: TaskData, recipe: StoredRecipe) -> TaskData:
     """The questions that a run uses. Without labels they lose their targets here, so none can leak."""
+    limit, seed, most_validated = recipe.limit, recipe.seed, recipe.validation.questions
+    labelled = sum(question.target is not None for question in (*data.train, *data.validation))
+    few = recipe.few_labels and 0 < 2 * labelled < len(data.train) + len(data.validation)
 
     def usable(questions: list[Question]) -> list[Question]:
-        if use_labels:
+        if recipe.use_labels:
             return [question for question in questions if question.target is not None]
+        if few:
+            return questions
         return [
             replace(q, target=None, solution=None, accepted=(), right_item=None, row={}) for q in questions
         ]
 
-    train = sample(usable(data.train), limit, seed)
+    def chosen(questions: list[Question], most: int | None) -> list[Question]:
+        return sorted(sample(questions, None, seed), key=lambda question: question.target is None)[:most]
+
+    train, spare = usable(data.train), usable(data.validation)
     held_out = min(most_validated, max(8, limit or most_validated))
-    validation = sample(usable(data.validation), held_out, seed)
+    if few:  # a tenth of a few would check nothing
+        wanted = min(labelled // 3, held_out) - sum(question.target is not None for question in spare)
+        lent = chosen(train, max(0, wanted))
+        train, spare = [question for question in train if question not in lent], [*spare, *lent]
+    train, validation = chosen(train, limit), chosen(spare, held_out)
     if not train or not validation:
         advice = (
             "Add rows." if usable(data.train) == data.train else "Add rows with targets, or pass --no-labels."

@@ -37,7 +37,7 @@ class ExportedTask(BaseModel):
 
     @classmethod
     def of(cls, task: Task, shown: Sequence[Question], used_labels: bool) -> Self:
-        files = dict.fromkeys(("data", "test_data", "encoding", "sheet", "cluster"))
+        files = dict.fromkeys(("data", "test_data", "encoding", "sheet", "cluster", "class_mix"))
         files["demos"] = IN_PROMPT if task.demos == IN_PROMPT else HELD if shown else None
         own = without_code(task).replace(**files, prompt=task.prompt and {"content": task.prompt.content})
         return cls(

@@ -36,6 +36,7 @@ class StoredRecipe(BaseModel, extra="allow"):
     model: str
     tasks: tuple[Task, ...]
     use_labels: bool
+    few_labels: bool = False
     limit: int | None
     seed: int
     adapter: Adapter
@@ -55,6 +56,8 @@ class Manifest(Stored):
     trained_on: list[str]
     """The training questions' keys."""
     # Earlier runs lack these.
+    labelled: tuple[str, ...] = ()
+    """In a run without labels, the keys of the few whose targets it read."""
     weights: str | None = None
     """A digest of the base model's."""
     quantised: bool = False
@@ -75,6 +78,8 @@ class Validated(TypedDict):
     accuracy: float | None
     accuracy_error: NotRequired[float]
     """Its standard error, with the questions of one draw of demonstrations counted together."""
+    teacher_agreement: NotRequired[float]
+    """The share of answers that are the teacher's, where a choice task has no labels."""
     flip_rate: float | None
     self_inconsistency: float | None
     top_answer_share: float
@@ -83,10 +88,13 @@ class Validated(TypedDict):
 def describe(result: Validated) -> str:
     shown = {
         "accuracy": (result["accuracy"], ".3f"),
+        "agreement with the teacher": (result.get("teacher_agreement"), ".3f"),
         "flip rate": (result["flip_rate"], ".3f"),
         "Self-Inconsistency": (result["self_inconsistency"], ".3g"),
         "top answer's share": (result["top_answer_share"], ".2f"),
     }
+    if "teacher_agreement" not in result:
+        del shown["agreement with the teacher"]
     return ", ".join(
         f"{name} {'unknown' if v is None else format(v, form)}" for name, (v, form) in shown.items()
     )
@@ -110,11 +118,20 @@ class Reading(BaseModel):
     """Its answer from that item alone, in a run without labels."""
 
 
+class Sorted(BaseModel):
+    rows: dict[str, tuple[str, float]]
+    """By key: the label that a row is taken to have, and its probability."""
+    mix: list[float]
+    """Each label's share of the rows."""
+
+
 class Readings(Stored):
     """readings.json"""
 
     by_task: dict[str, dict[str, Reading]] = Field(default_factory=dict)
     """Then by the question's key."""
+    sorted: dict[str, Sorted] = Field(default_factory=dict)
+    """By task, for choice tasks."""
 
 
 class StoredGroup(BaseModel):

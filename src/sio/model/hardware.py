@@ -1,15 +1,14 @@
 """Which device and dtype a model runs in, and what to say when it does not fit."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, get_args
 
 import torch
-from accelerate import init_empty_weights
-from transformers import AutoModelForCausalLM, PreTrainedConfig
+from transformers import PreTrainedModel
 
-from sio.model.adapters import lora_config
-from sio.model.settings import Adapter, Dtype, Memory
+from sio.model.settings import Dtype
 from sio.support.errors import UserError
 
 
@@ -59,29 +58,23 @@ def memory_advice(settings: str) -> Iterator[None]:
         raise UserError(f"Out of memory. Try {settings}, or lower.") from None
 
 
-def training_gigabytes(
-    config: PreTrainedConfig, adapter: Adapter, memory: Memory, prompt: int, response: int, variants: int
-) -> dict[str, float]:
-    """For one process in bfloat16, given the longest prompt and response in tokens."""
-    with init_empty_weights():
-        model = AutoModelForCausalLM.from_config(config)
-    model.tie_weights()
-    text = config.get_text_config()
-    width, layers, heads = text.hidden_size, text.num_hidden_layers, text.num_attention_heads
-    adapted = [model.get_submodule(name) for name in lora_config(model, adapter).target_modules]
-    adapted += [model.get_output_embeddings()] if adapter.value_head else []
-    trained = adapter.rank * sum(sum(module.weight.shape) for module in adapted)
-    head_size = getattr(text, "head_dim", None) or width // heads
-    cached = 2 * layers * getattr(text, "num_key_value_heads", heads) * head_size  # numbers a token
-    a_layer = 16 * width + 4 * (getattr(text, "intermediate_size", None) or 4 * width)
-    kept = layers * width + a_layer if memory.checkpointing else layers * a_layer
-    tokens = max(memory.batch_tokens, variants * response) + max(memory.batch_tokens, variants * prompt)
-    sizes = {
-        "weights": 2 * sum(parameter.numel() for parameter in model.parameters()),
-        "adapters and optimiser": 16 * trained,
-        # The prompts' keys are held in bfloat16, and in float32 beside their gradient.
-        "update": 2 * kept * tokens + 10 * cached * max(memory.batch_tokens, variants * prompt),
-        "logit chunks": 4 * 16 * 2**27,
-        "sampling (between updates)": 2 * cached * (memory.sampling_rows * response + 2 * variants * prompt),
-    }
-    return {name: size / 2**30 for name, size in sizes.items()}
+@contextmanager
+def quick_products(model: PreTrainedModel) -> Iterator[None]:
+    """TF32 for the float32 adapters beside a bfloat16 model, and never in a float32 one.
+
+    Rotary angles are left out: TF32 would round positions past 2,048.
+    """
+    products = torch.backends.cuda.matmul
+    before = products.fp32_precision
+
+    def use(precision: str, *_: object) -> None:
+        products.fp32_precision = precision
+
+    with ExitStack() as stack:
+        if model.dtype == torch.bfloat16:
+            stack.callback(use, before)
+            use("tf32")
+            for module in (own for own in model.modules() if "Rotary" in type(own).__name__):
+                stack.enter_context(module.register_forward_pre_hook(partial(use, "ieee")))
+                stack.enter_context(module.register_forward_hook(partial(use, "tf32")))
+        yield

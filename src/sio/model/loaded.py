@@ -13,7 +13,7 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from sio.model.packed.body import relative_error
+from sio.losses.precision import relative_error
 from sio.model.policy import Policy
 from sio.model.source import Source
 from sio.support.errors import UserError

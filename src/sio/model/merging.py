@@ -85,11 +85,19 @@ def packed_for_decoding(policy: Policy) -> Iterator[None]:
 
 
 @torch.no_grad()
-def merged(policy: Policy) -> PreTrainedModel:
-    """Folds everything trained into the policy's own model, which uses the policy up."""
+def fold_adapters(policy: Policy) -> None:
+    """Leaves a policy that runs as fast as its base model, and that can no longer train."""
     for name in policy.offsets:
         parametrize.remove_parametrizations(policy.model.get_submodule(name), "weight")
-    model = policy.peft.merge_and_unload()
+    policy.peft.merge_and_unload()
+    policy.loras, policy.offsets = {}, {}
+
+
+@torch.no_grad()
+def merged(policy: Policy) -> PreTrainedModel:
+    """Folds everything trained into the policy's own model, which uses the policy up."""
+    fold_adapters(policy)
+    model = policy.model
     if (value := policy.head.value) is not None:
         # A tensor of its own: tied, the update would change the input embeddings too.
         head = policy.head.unembedding

@@ -15,9 +15,10 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 from transformers import PreTrainedModel
 
+from sio.losses.precision import relative_error
 from sio.model.adapters import NormOffset, bare_layers, is_delta_net, lora_config, norms
 from sio.model.head import Head, ValueHead
-from sio.model.packed.body import Body, relative_error
+from sio.model.packed.body import Body
 from sio.model.packed.device_check import check_device
 from sio.model.packed.operators import speed_up_products
 from sio.model.settings import Adapter

@@ -8,6 +8,7 @@ from sio.support.settings import Settings
 
 Dtype = Literal["auto", "float32", "bfloat16"]
 Engine = Literal["local", "vllm", "auto"]
+USUAL_ENCODER, NO_ENCODER = "intfloat/e5-small-v2", "none"
 
 
 class Adapter(Settings):
@@ -21,7 +22,10 @@ class Adapter(Settings):
 
 
 class Memory(Settings):
-    """None of these changes a result beyond rounding, so a run may resume with others."""
+    """None of these changes a result beyond rounding, so a run may resume with others.
+
+    On a GPU, the two sizes of batch default to what its free memory holds.
+    """
 
     batch_tokens: int = Field(2048, ge=1)
     """Tokens whose activations are in memory at once."""

@@ -23,7 +23,17 @@ from sio.support.seeds import digest, seed_of
 from sio.support.spools import batches
 
 _USUAL_VARIANTS, _MOST_BALANCED = 4, 12
-_NOT_WORDING = {"name", "data", "test_data", "demos", "prompt", "target", "right_item", "cluster"}
+_NOT_WORDING = {
+    "name",
+    "data",
+    "test_data",
+    "demos",
+    "prompt",
+    "target",
+    "right_item",
+    "cluster",
+    "class_mix",
+}
 _REFUSED = "the server refused it"
 _UNSEEN = 1e-6
 """The probability of a label that is not among a server's likeliest tokens."""

@@ -1,25 +1,33 @@
 """One prediction, from its rows to their answers."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import tee
+from heapq import nsmallest
+from itertools import compress, tee
 from pathlib import Path
+from typing import cast
 
-from sio.data.odd import first_few
+import numpy as np
+
+from sio.data.mix import in_words
 from sio.data.task import Task
+from sio.evaluation.calibration import batch_shift, shift_to
 from sio.evaluation.results import Plan
 from sio.folders.prediction import Identity, Shelf
 from sio.prediction.asking import Asker, Said
-from sio.prediction.pooling import Shifts, calibration, class_mix, pool
+from sio.prediction.pooling import Shifts, assumed_mix, calibration, pool
 from sio.prediction.results import Asked, Prediction, conclude
 from sio.prediction.rows import Input
+from sio.prediction.sorting import Embedded, mix_of, sort_rows
 from sio.support.errors import OddRow, UserError
 from sio.support.seeds import seed_of
 from sio.support.spools import Spool
 
 _FEWEST, _FEW = 2, 10
 """Rows for each label. With fewer, a calibration says more about the rows than about the model."""
+_SAMPLE = 2000
+"""The rows that bias and the class mix are measured on."""
 _PATIENCE = 32
 """A server that gives no log-probs for so many rows will give none."""
 
@@ -29,6 +37,7 @@ class Job:
     asker: Asker
     rows: Input
     calibrate: bool
+    encoder: str
     learnt: Collection[str] | None
     """The keys of the questions whose targets the model was trained on. None if they are not known."""
     warnings: list[str]
@@ -37,6 +46,8 @@ class Job:
         task, rows = self.asker.data.task, len(self.rows.given)
         if self.calibrate and not _has_label_bias(task):
             raise UserError("--calibrate needs labels that all rows share, and that the model gives at once.")
+        if task.shares and not self.calibrate:
+            self.warnings.append("--class-mix changes no answer without --calibrate.")
         if self.calibrate and rows < _FEWEST * len(task.labels or ()):
             raise UserError(
                 f"--calibrate measures the bias on the rows, and {rows} are too few. Leave it out."
@@ -88,7 +99,9 @@ class Job:
             counts = question.target is not None and question.key not in known
             seen += question.target is not None and not counts
             labelled = replace(question, arrange=None) if counts else None
-            yield Asked(heard, question.place, seed_of(question.text), labelled)
+            yield Asked(
+                heard, question.place, seed_of(question.text), labelled, question.text * self.calibrate
+            )
         if not put:
             raise UserError(f"No row can be answered. {problem}")
         if self.calibrate and not scored:
@@ -103,22 +116,30 @@ class Job:
             self.warnings.append(f"Accuracy leaves out {seen:,} rows that the model was shown or trained on.")
 
     def _shifts(self, asked: Spool[Asked]) -> Shifts:
-        def heard() -> Iterator[list[Said]]:
-            return (own.heard for own in asked if not isinstance(own.heard, str))
-
-        task = self.asker.data.task
-        few = len(asked) < _FEW * len(task.labels or ())
-        if not _has_label_bias(task) or (few and not self.calibrate):
+        data = self.asker.data
+        labels, few = data.task.labels or (), len(asked) < _FEW * len(data.task.labels or ())
+        if not _has_label_bias(data.task) or (few and not self.calibrate):
             return {}
-        mix = class_mix(self.asker.data, heard())
-        if self.calibrate:
-            shares = first_few([f"{label} {share:.0%}" for label, share in mix.items()], ", ", 12)
+        answered = (own for own in asked if not isinstance(own.heard, str))
+        rows = nsmallest(_SAMPLE, answered, key=lambda own: own.lot)
+        heard, mix = [cast(list[Said], own.heard) for own in rows], list(assumed_mix(data).values())
+        if not self.calibrate:  # they then only cast doubt on an answer
+            return calibration(heard, mix, batch_shift)
+        if data.task.class_mix is None and not data.task.positions:
+            mix = self._estimated_mix([own.text for own in rows], heard)
             self.warnings.append(
-                f"--calibrate assumes that the rows' labels are mixed like this: {shares}. If they are not, "
-                "it takes the true skew for the model's bias, and does harm. Check it on some labelled rows."
+                f"--calibrate estimates that the rows are mixed like this: {in_words(labels, mix)}. "
+                "If you know better, give --class-mix."
             )
-            self.warnings.extend([f"{len(asked)} rows are few to calibrate {len(mix)} labels on."] * few)
-        return calibration(heard(), list(mix.values()))
+        self.warnings.extend([f"{len(asked)} rows are few to calibrate {len(mix)} labels on."] * few)
+        return calibration(heard, mix, shift_to)
+
+    def _estimated_mix(self, texts: Sequence[str], heard: Sequence[Sequence[Said]]) -> list[float]:
+        data, labels = self.asker.data, self.asker.data.task.labels or ()
+        scored = [[said.log_probs for said in variants if said.labels] for variants in heard]
+        log_probs = np.array([np.mean(own, 0) for own in scored if own])
+        embedded = Embedded.of(self.encoder, list(compress(texts, scored)), labels, data.demonstration, "cpu")
+        return mix_of(sort_rows(log_probs, embedded)).tolist()
 
 
 def _has_label_bias(task: Task) -> bool:

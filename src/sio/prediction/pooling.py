@@ -2,13 +2,14 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from scipy.special import softmax
 
 from sio.data.dataset import TaskData
+from sio.evaluation.calibration import for_labels
 from sio.prediction.asking import Said
 
 Shifts = Mapping[tuple[int, int], np.ndarray]
@@ -45,25 +46,25 @@ def pool(variants: Sequence[Said], shifts: Shifts, calibrate: bool) -> Pooled:
     return Pooled(answer, confidence, votes[answer] / len(variants), response)
 
 
-def class_mix(data: TaskData, rows: Iterable[Sequence[Said]]) -> dict[str, float]:
-    """The share of the rows that each label is taken to have. What was said of them is not consulted."""
+def assumed_mix(data: TaskData) -> dict[str, float]:
+    """The user's; or the demonstrations', where nothing is estimated."""
+    labels = data.task.labels or ()
     counts = Counter(question.target for question in data.demonstration if not question.positions)
-    weights = {label: counts[label] + 1 for label in data.task.labels or ()}  # so that none is ruled out
-    return {label: weight / sum(weights.values()) for label, weight in weights.items()}
+    weights = data.task.shares or [counts[label] + 1 for label in labels]  # so that none is ruled out
+    return {label: weight / sum(weights) for label, weight in zip(labels, weights, strict=True)}
 
 
-def calibration(rows: Iterable[Sequence[Said]], mix: Sequence[float]) -> Shifts:
-    """Batch calibration: each variant's mean log-probs over the rows are its label bias."""
-    sums: dict[tuple[int, int], np.ndarray] = {}
-    counts: Counter[tuple[int, int]] = Counter()
+def calibration(
+    rows: Iterable[Sequence[Said]],
+    mix: Sequence[float],
+    shift: Callable[[np.ndarray, np.ndarray], np.ndarray],
+) -> Shifts:
+    peers = defaultdict(list)
     for variants in rows:
         for number, said in enumerate(variants):
             if said.labels:
-                key = number, len(said.labels)
-                sums[key] = sums.get(key, 0) + np.array(said.log_probs)
-                counts[key] += 1
-    # A row with fewer items has fewer positions, and those are alike.
-    return {key: (np.log(mix) if key[1] == len(mix) else 0) - sums[key] / counts[key] for key in sums}
+                peers[number, len(said.labels)].append(said.log_probs)
+    return {key: shift(np.array(own), for_labels(key[1], mix)) for key, own in peers.items()}
 
 
 def _shares(said: Said, shift: np.ndarray | None) -> dict[str, float]:

@@ -40,6 +40,8 @@ class Asked(NamedTuple):
     lot: int = 0
     labelled: Question | None = None
     """Its question, if that counts towards accuracy."""
+    text: str = ""
+    """Its question's, if the class mix may have to be estimated."""
 
 
 @dataclass(frozen=True)

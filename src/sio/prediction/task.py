@@ -17,7 +17,7 @@ from sio.prompts.drawing import draw_demonstrations
 from sio.support.errors import UserError
 
 _OF_THE_FILES = {"data", "test_data", "encoding", "sheet"}
-_OF_THE_ROWS = _OF_THE_FILES | {"input", "target", "choices", "reorder", "right_item"}
+_OF_THE_ROWS = _OF_THE_FILES | {"input", "target", "choices", "reorder", "right_item", "class_mix"}
 
 
 class Choice(NamedTuple):
@@ -40,8 +40,8 @@ def choose_task(home: Path | None, task: str | Path | Task | None, flags: Task, 
     exported = [] if run.exists() else ExportedTasks.read(home / TASKS).tasks
     entries = list(run.recipe.tasks) if run.exists() else [own.task for own in exported]
     learnt: Collection[str] | None = None if any(own.used_labels for own in exported) else ()
-    if run.exists() and run.recipe.use_labels:
-        learnt = set(run.manifest.trained_on)
+    if run.exists():
+        learnt = set(run.manifest.trained_on if run.recipe.use_labels else run.manifest.labelled)
     asked = flags.model_fields_set
     named = [entry for entry in entries if task in (None, entry.name)]
     if not named and (task is not None or asked & {"prompt", "demos"}):
@@ -61,7 +61,7 @@ def choose_task(home: Path | None, task: str | Path | Task | None, flags: Task, 
     if own and (entry.functions or entry.data or entry.test_data or (entry.prompt and entry.prompt.file)):
         raise UserError(f"{home / TASKS} names code to run or a file to read, which no export does.")
 
-    for_rows = entry.replace(cluster=None)
+    for_rows = entry.replace(cluster=None, class_mix=None)
     if asked & {"data", "test_data"}:
         for_rows = for_rows.replace(data=None, test_data=None, encoding=None, sheet=None)
     if asked & {"prompt", "demos"}:
@@ -76,7 +76,7 @@ def choose_task(home: Path | None, task: str | Path | Task | None, flags: Task, 
     else:
         data = without_rows(build_task(entry, wording))
         data = replace(data, demonstration=own.questions() if own else [])
-    columns = for_rows.model_dump(include={*_OF_THE_FILES, "cluster"})
+    columns = for_rows.model_dump(include={*_OF_THE_FILES, "cluster"}) | {"class_mix": None}
     settled = build_task(data.task.replace(**columns), _only(flags, asked & _OF_THE_ROWS))
     if past:
         past.check(settled.replace(demos=None, prompt=None), flags)

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
+from sio.model.hardware import quick_products
 from sio.model.packed.scoring import MicroBatch, teacher_force
 from sio.model.policy import Policy
 from sio.model.settings import Memory
@@ -34,7 +35,7 @@ class Batch:
 
         The batch that steps first can skip this: its own first pass is the old policy's.
         """
-        with torch.no_grad():
+        with torch.no_grad(), quick_products(self.policy.model):
             for micro_batch in self._micro_batches():
                 MicroBatchObjective(self.policy.head, self.groups, micro_batch, self.objective).record_old()
         self.has_old = True
@@ -43,13 +44,14 @@ class Batch:
         """Adds `scale` times the gradient of the sum of the groups' losses. Returns each term, as scaled."""
         totals: Counter[str] = Counter()
         references = self._references()
-        reference = next(references, None)
-        for micro_batch in self._micro_batches():
-            objective = MicroBatchObjective(self.policy.head, self.groups, micro_batch, self.objective)
-            if not self.has_old:
-                objective.record_old()
-            totals.update(objective.backward(reference, scale))
+        with quick_products(self.policy.model):
             reference = next(references, None)
+            for micro_batch in self._micro_batches():
+                objective = MicroBatchObjective(self.policy.head, self.groups, micro_batch, self.objective)
+                if not self.has_old:
+                    objective.record_old()
+                totals.update(objective.backward(reference, scale))
+                reference = next(references, None)
         self.has_old = True
         return totals
 

@@ -85,15 +85,20 @@ class RunWriter(Run):
         write_jsonl(self.folder / LOG, state.log)
 
     def save_checkpoint(self, policy: Policy, validations: Sequence[Validated], iterations: int) -> None:
-        base, chosen, completed = validations[0], best(validations), validations[-1]["iteration"]
-        write_tensors(self.checkpoint(completed), _weights(policy))
+        """The base model's is written only where it may be the one to keep."""
+        base, completed = validations[0], validations[-1]["iteration"]
+        if completed or "teacher_agreement" in base:
+            write_tensors(self.checkpoint(completed), _weights(policy))
+        if not completed:
+            return
+        chosen = best(validations)
         Summary(
             iterations=iterations,
             completed=completed,
             best=chosen["iteration"],
             before=base,
             after=chosen,
-            warnings=regressions(base, chosen),
+            warnings=regressions(base, chosen, validations[-1]),
         ).write(self.folder / SUMMARY)
 
     def save_state(self, policy: Policy, optimizer: torch.optim.Optimizer, state: State) -> None:

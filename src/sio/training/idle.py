@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from sio.training.recipe import Recipe
-from sio.training.terms import Gspo
+from sio.training.terms import FineTuning, Gspo
 
 _SAMPLING = ("samples", "temperatures", "replay", "format_reward", "field_reward")
 
@@ -52,6 +52,8 @@ def _reasons(recipe: Recipe) -> dict[str, str]:
     idle("choice" not in kinds, sampled, "objective", "off_label", "calibrated_di")
     idle("choice" not in kinds, sampled, "rollout", "gold_share")
 
+    sorts = objective[FineTuning].self_taught and "choice" in kinds
+    idle(not sorts, "no rows are sorted", "teacher", "encoder", "rows")
     idle(not any(task.reorder for task in recipe.tasks), "no task has items", "objective", "focus")
     idle(not any(task.reorder for task in recipe.tasks), "no task has items", "rollout", "questions_per_list")
 

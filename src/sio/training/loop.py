@@ -150,9 +150,8 @@ class Trainer:
             return
         result = self.validator(state.iteration, state.validation_texts)
         log.info("Validation after %d iterations: %s", state.iteration, describe(result))
-        if state.iteration:
-            results = [*state.validations, result]
-            processes.on_main(lambda: self.folder.save_checkpoint(self.policy, results, iterations))
+        results = [*state.validations, result]
+        processes.on_main(lambda: self.folder.save_checkpoint(self.policy, results, iterations))
         with self.interrupts.held():
             self._log(**result)
         self._save()

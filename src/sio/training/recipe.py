@@ -7,7 +7,7 @@ from pydantic import Field, field_validator, model_validator
 
 from sio.data.task import Task, anchored, task_fields
 from sio.folders.evaluation import Protocol
-from sio.model.settings import Adapter, Dtype, Memory, Sampling
+from sio.model.settings import USUAL_ENCODER, Adapter, Dtype, Memory, Sampling
 from sio.support.errors import UserError
 from sio.support.functions import Function, beside
 from sio.support.settings import Settings, find_toml, merge, read_toml
@@ -76,17 +76,29 @@ class Validation(Protocol):
     """Iterations between validations. There is always one before the first and after the last."""
 
 
+class Teaching(Settings):
+    """For a choice task under `objective.self_taught`."""
+
+    encoder: str = USUAL_ENCODER
+    """A sentence encoder's hub id or folder, or `none`."""
+    rows: int = Field(1000, ge=1, le=100_000)
+    """The most training rows that are sorted."""
+
+
 class Recipe(Settings):
     model: str
     tasks: tuple[Task, ...] = Field(min_length=1)
     use_labels: bool = True
     """If false, only the demonstrations' targets are ever read."""
+    few_labels: bool = False
+    """Even so, read the rows' targets where fewer than half have one."""
     limit: int | None = Field(None, ge=1)
     seed: int = Field(0, ge=-(2**63), lt=2**64)
     dtype: Dtype = "auto"
     adapter: Adapter = Adapter()
     rollout: Rollout = Rollout()
     objective: Objective = Objective()
+    teacher: Teaching = Teaching()
     optimizer: Optimizer = Optimizer()
     validation: Validation = Validation()
     memory: Memory = Memory()
@@ -97,6 +109,12 @@ class Recipe(Settings):
     @classmethod
     def _split_commas(cls, value: Any) -> Any:
         return [part.strip() for part in value.split(",")] if isinstance(value, str) else value
+
+    def replace(self, **changes: Any) -> Self:
+        """`memory` still knows which of its settings were given."""
+        return self.parse(
+            merge(self.model_dump() | {"memory": self.memory.model_dump(exclude_unset=True)}, changes)
+        )
 
     @property
     def functions(self) -> list[str]:
@@ -119,6 +137,8 @@ class Recipe(Settings):
             raise ValueError("objective.sft trains on the targets, so it cannot go with --no-labels")
         if objective[FineTuning].self_taught and self.use_labels:
             raise ValueError("objective.self_taught takes the place of the targets, so it needs --no-labels")
+        if self.few_labels and not objective[FineTuning].self_taught:
+            raise ValueError("few_labels is for objective.self_taught")
         if objective[SelfInconsistency].on and self.rollout.variants < 2:
             raise ValueError("objective.si compares variants, so rollout.variants must be 2 or more")
         if objective[CalibratedDi].on and min(self.rollout.questions, self.rollout.questions_per_draw) < 2:

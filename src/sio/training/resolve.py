@@ -9,6 +9,7 @@ from typing import Any
 from sio.data.dataset import TaskData, load_tasks
 from sio.data.task import Task, build_task
 from sio.evaluation.selection import for_training
+from sio.folders.run import StoredRecipe
 from sio.prompts.drawing import usual_variants
 from sio.prompts.lists import takes_any_list
 from sio.support.errors import UserError
@@ -18,9 +19,13 @@ from sio.training.idle import idle_settings, in_effect
 from sio.training.recipe import Recipe, read_recipe, shipped
 from sio.training.terms import CalibratedDi, FineTuning, Gspo, Objective
 
+EDITION = 3
+"""Of the default recipes. A run resumes under the one that it began with."""
+
 _DEFAULTS = Path(__file__).parent / "defaults"
 _INFERRED = ("input", "choices", "target", "labels", "kind", "answer", "system", "instruction")
 _REWARDS = {"rewards", "accuracy_reward", "format_reward", "field_reward", "gold_share"}
+_CALIBRATED = {*CalibratedDi.recipe_keys(), "off_label"}
 _ONLY_THE_PAPERS = {"gspo", "di", "weights", "clip_low", "clip_high", *_REWARDS}
 
 
@@ -30,6 +35,7 @@ def resolve(
     task_flags: Task,
     *overriding: Mapping[str, object],
     begun: Sequence[Task] = (),
+    edition: int = EDITION,
 ) -> tuple[Recipe, list[TaskData]]:
     """Layer over layer: the defaults for the kind of task, the recipe, then `overriding`, by dotted key.
 
@@ -54,7 +60,7 @@ def resolve(
     )
     defaults = default_layers([data.task for data in loaded], checked.use_labels)
     if name is None:
-        default = _default_recipe(overrides, loaded, checked.use_labels)
+        default = _default_recipe(overrides, loaded, checked.use_labels, edition)
         log.info("Recipe: %s.", default)
         defaults.append(read_recipe(shipped(default)))
     recipe = Recipe.parse(merge(*defaults, chosen, {"tasks": [data.task for data in loaded]}))
@@ -70,18 +76,18 @@ def resolve(
     if recipe.rollout.rewards and not recipe.objective[Gspo].on:
         raise UserError("rollout.rewards would have no effect: GSPO is off under --no-labels or gspo = 0.")
     _refuse_idle_options(checked.objective, recipe.objective)
-    if recipe.objective[FineTuning].self_taught and not all(map(_answers_from_a_list, loaded)):
+    teachable = (_answers_from_a_list(data) or _can_be_sorted(data) for data in loaded)
+    if recipe.objective[FineTuning].self_taught and not all(teachable):
         raise UserError(
-            "objective.self_taught is for a generation task with a question and a list of items (--reorder), "
-            "whose wording takes a list of any length and whose answers name no position."
+            "objective.self_taught is for a choice task whose rows share their labels; or for a generation "
+            "task with a question and a list of items (--reorder), whose wording takes a list of any length. "
+            "No answer may name a position."
         )
     if not (recipe.objective[Gspo].on or recipe.objective.needs("gold")):
         # Without a reward nothing anchors z_v, and it would reach SI = 0 by always giving one answer.
         recipe = recipe.replace(adapter={"value_head": False})
-    loaded = [
-        for_training(data, recipe.use_labels, recipe.limit, recipe.validation.questions, recipe.seed)
-        for data in loaded
-    ]
+    stored = StoredRecipe.model_validate(recipe.model_dump())
+    loaded = [for_training(data, stored) for data in loaded]
     if recipe.limit is not None and "iterations" not in overrides.get("rollout", {}):
         one_pass = math.ceil(max(len(data.train) for data in loaded) / recipe.rollout.questions)
         recipe = recipe.replace(rollout={"iterations": min(recipe.rollout.iterations, one_pass)})
@@ -94,6 +100,8 @@ def resolve(
     asked = overrides if name is None or not Path(name).is_file() or Path(name) == shipped("sio") else chosen
     for key, reason in idle_settings(asked, recipe).items():
         log.warning("%s has no effect: %s.", key, reason)
+    if any(task.shares for task in recipe.tasks) and not recipe.objective[FineTuning].self_taught:
+        log.warning("--class-mix has no effect: it is for the recipe sorted, under --no-labels.")
     return recipe, loaded
 
 
@@ -114,12 +122,15 @@ def default_layers(tasks: Sequence[Task], use_labels: bool) -> list[dict[str, An
     return [read_toml(_DEFAULTS / f"{layer}.toml") for layer, wanted in applies.items() if wanted]
 
 
-def _default_recipe(overrides: Mapping[str, Any], loaded: Sequence[TaskData], use_labels: bool) -> str:
+def _default_recipe(
+    overrides: Mapping[str, Any], loaded: Sequence[TaskData], use_labels: bool, edition: int
+) -> str:
     """The best for this kind of task, unless a setting that it has no use for asks for the paper's."""
     unused = _ONLY_THE_PAPERS | ({"off_label", "calibrated_di"} if use_labels else set())
     asked = {*overrides.get("objective", ()), *overrides.get("rollout", ())}
     if all(data.task.kind == "choice" and data.task.labels for data in loaded):
-        usual = "labelled" if use_labels else "unlabelled"
+        sorts = edition > 2 and all(map(_can_be_sorted, loaded)) and not asked & _CALIBRATED
+        usual = "labelled" if use_labels else "sorted" if sorts else "unlabelled"
     elif all(map(_answers_from_a_list, loaded)):
         usual, unused = "focused" if use_labels else "self-taught", unused | {"si", "samples", "replay"}
     else:
@@ -135,6 +146,14 @@ def _default_recipe(overrides: Mapping[str, Any], loaded: Sequence[TaskData], us
 def _answers_from_a_list(data: TaskData) -> bool:
     """Whether the model writes its answers, and a question can be asked with a list that is not its own."""
     return data.task.kind == "generation" and all(map(takes_any_list, data.train[:100]))
+
+
+def _can_be_sorted(data: TaskData) -> bool:
+    return (
+        data.task.kind == "choice"
+        and bool(data.task.labels)
+        and not (data.task.positions or data.task.choices)
+    )
 
 
 def _refuse_idle_options(asked: Objective, resolved: Objective) -> None:

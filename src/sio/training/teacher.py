@@ -1,7 +1,7 @@
 """Which item holds each question's answer, and without labels what that answer is.
 
 The base model is the teacher. It reads items one at a time: the one after which it finds the question
-likeliest is nearly always the right one.
+likeliest is nearly always the right one. A choice task's rows go to `training.sorter` instead.
 """
 
 import re
@@ -22,6 +22,7 @@ from sio.support import processes
 from sio.support.errors import UserError
 from sio.support.progress import bar, log
 from sio.training.recipe import Recipe
+from sio.training.sorter import sort, with_labels
 from sio.training.terms import FineTuning
 
 _LEAD, _SPAN_TOKENS = 'The answer is "', 16
@@ -39,8 +40,21 @@ class Teacher:
         self.readings = next(iter(processes.gather(stored)), Readings())
         self.answers = recipe.objective[FineTuning].self_taught
 
+    def sorts(self, codec: Codec) -> bool:
+        return self.answers and codec.data.task.kind == "choice"
+
+    def labels(self) -> dict[str, str]:
+        """By key, of the rows that were sorted."""
+        return {key: label for own in self.readings.sorted.values() for key, (label, _) in own.rows.items()}
+
     def taught(self, codec: Codec, questions: Sequence[Question]) -> TaskData:
         """The task, with these as its training questions. `right_item` is set only where it alone answers."""
+        if self.sorts(codec):
+            name = str(codec.data.task.name)
+            if name not in self.readings.sorted:
+                self.readings.sorted[name] = sort(codec, self.recipe, self.model)
+                processes.on_main(lambda: self.readings.write(self.file))
+            return with_labels(codec.data, self.recipe, self.readings.sorted[name])
         if self.answers:
             return replace(codec.data, train=self._answered(codec, list(filter(takes_any_list, questions))))
         questions = [replace(question, right_item=_holder(question)) for question in questions]

@@ -1,7 +1,8 @@
 """Watching held-out questions during a run, and choosing the checkpoint to keep."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from statistics import fmean
 from typing import Any, cast
 
 from sio.backends.local import LocalBackend, LocalModel
@@ -22,6 +23,8 @@ from sio.training.recipe import Recipe
 class Validator:
     def __init__(self, recipe: Recipe, model: LocalModel, codecs: Sequence[Codec]) -> None:
         self.exams: list[tuple[Examiner, list[Case]]] = []
+        self.taught: Mapping[str, str] = {}
+        """By key, the teacher's labels."""
         for codec in codecs:
             examiner = Examiner(LocalBackend(model, codec), codec.data, recipe.validation, recipe.seed)
             cases, odd = examiner.cases(codec.data.validation, recipe.rollout.questions_per_draw)
@@ -39,7 +42,11 @@ class Validator:
             if not iteration:
                 texts |= {c.question.key: r.response_ids for c, r in zip(cases, records, strict=True)}
         tasks = {name: _summarise(records) for name, records in by_task.items()}
-        overall = _summarise([record for records in by_task.values() for record in records])
+        overall = _summarise(records := [record for own in by_task.values() for record in own])
+        if agreed := [
+            v.top_answer == self.taught[r.key] for r in records if r.key in self.taught for v in r.variants
+        ]:
+            overall["teacher_agreement"] = fmean(agreed)
         overall["collapsed"] = any(task["collapsed"] for task in tasks.values())
         overall |= {"tasks": tasks} if len(tasks) > 1 else {}
         return cast(Validated, {"event": "validation", "iteration": iteration, **overall})
@@ -49,6 +56,9 @@ def best(results: Sequence[Validated]) -> Validated:
     """The most self-consistent trained checkpoint, among those that have not collapsed and whose accuracy is
     within a standard error of the highest. Without labels, the last that has not collapsed."""
     trained = [result for result in results if result["iteration"]]
+    if "teacher_agreement" in results[0]:
+        chosen = max(reversed(trained), key=lambda result: result["teacher_agreement"])
+        return results[0] if harm(results[0], chosen) else chosen
     candidates = [result for result in trained if not result["collapsed"]] or trained
     if candidates[0]["accuracy"] is None:
         return candidates[-1]  # with no accuracy to check it, a lower score may only be a stronger label bias
@@ -57,10 +67,28 @@ def best(results: Sequence[Validated]) -> Validated:
     return min(candidates, key=_inconsistency)
 
 
-def regressions(base: Validated, chosen: Validated) -> list[str]:
-    """How the kept checkpoint is worse than the base model."""
+def harm(base: Validated, trained: Validated) -> str | None:
+    """The sign, if any, that the teacher has made the model worse. Labels have the last word."""
+    was, now = base["accuracy"], trained["accuracy"]
+    if was is not None and now is not None and abs(now - was) > trained.get("accuracy_error", 0):
+        return f"on the labelled rows its accuracy fell from {was:.0%} to {now:.0%}" if now < was else None
+    was, now = base["teacher_agreement"], trained["teacher_agreement"]
+    if now < was - math.sqrt(was * (1 - was) / base["questions"]):
+        return f"its agreement with the teacher fell from {was:.0%} to {now:.0%}"
+    return None
+
+
+def regressions(base: Validated, chosen: Validated, last: Validated | None = None) -> list[str]:
+    """How the kept checkpoint is worse than the base model, or why that is the one kept."""
+    if not chosen["iteration"]:
+        sign = (last and harm(base, last)) or "no checkpoint beats it"
+        return [
+            f"Training made the model worse: {sign}. The base model is kept. "
+            "Give --class-mix, label more rows, or lower optimizer.learning_rate."
+        ]
     warnings = []
-    if chosen["collapsed"]:
+    # Where one class has nearly all the rows, one answer is no collapse.
+    if chosen["collapsed"] and chosen.get("teacher_agreement", 0) <= chosen["top_answer_share"]:
         warnings.append(
             f"Collapse: the trained model gives one answer to {chosen['top_answer_share']:.0%} of validation "
             f"prompts (the base model: {base['top_answer_share']:.0%}). "

@@ -6,11 +6,7 @@ import weakref
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
-from sio.model.packed.attention import ForestAttention, Scoring, _plain
-from sio.model.packed.forest import Branch, Forest, packed_size
 from sio.model.packed.scoring import Group, label_log_probs, self_inconsistency, teacher_force
 
 import tiny
@@ -110,74 +106,6 @@ def test_the_activations_in_memory_stay_near_the_budget_however_long_the_prompts
     for batch in teacher_force(policy.body, [group], budget):
         assert 0 < sum(alive.shape[1] for output in outputs if (alive := output()) is not None) <= budget
         batch.hidden.sum().backward()
-
-
-sequences = st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=6).map(tuple), min_size=1, max_size=8)
-
-
-@given(sequences, sequences, st.integers(1, 5), st.sampled_from([None, 1, 3]))
-def test_a_token_sees_exactly_its_own_sequence(prefixes, suffixes, block_size, window):
-    trunk = Forest(Branch((), prefix) for prefix in prefixes)
-    branches = [Branch(prefixes[i % len(prefixes)], suffix) for i, suffix in enumerate(suffixes)]
-    forest = Forest(branches, trunk)
-    assert (
-        len(trunk.tokens)
-        == packed_size(prefixes)
-        == len({p[:n] for p in prefixes for n in range(1, len(p) + 1)})
-    )
-    tokens = np.array(trunk.tokens + forest.tokens)
-    seen = [
-        tuple(tokens[keys[row]]) for keys, visible in forest.blocks(block_size, window) for row in visible
-    ]
-    for branch in branches:
-        for position in range(len(branch.prefix), len(branch.prefix + branch.tokens)):
-            history = (branch.prefix + branch.tokens)[: position + 1]
-            assert seen[forest.paths[branch][position] - forest.offset] == history[-(window or 99) :]
-
-
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 0.1)])
-@pytest.mark.parametrize("key_heads", [1, 2])
-@pytest.mark.parametrize("tokens", [1, 33, 64, 65, 129, 193])  # one past each size of tile
-@pytest.mark.parametrize("device", DEVICES)
-def test_attention_is_right_at_the_edge_of_a_kernels_tile(dtype, tolerance, key_heads, tokens, device):
-    seeded = torch.Generator().manual_seed(0)
-    queries, slope = torch.randn(2, key_heads, 3, tokens, 64, generator=seeded, dtype=dtype)
-    keys_values = torch.randn(2, key_heads, tokens, 64, generator=seeded, dtype=dtype)
-    attention = ForestAttention(Forest([Branch((), tiny.ids(random.Random(0), tokens))]))
-
-    def ours(queries, keys_values):
-        return attention(None, queries, keys_values, Scoring(0.125, None, None))
-
-    def plain(queries, keys_values):
-        keys, values = keys_values[:, :, None]
-        future = torch.full((tokens, tokens), -torch.inf).triu(1)
-        return (queries @ keys.mT / 8 + future).softmax(-1) @ values
-
-    def results(attend, *placement):
-        inputs = [tensor.to(*placement).detach() for tensor in (queries, keys_values)]
-        without_gradient = attend(*inputs)  # which may take another kernel
-        output = attend(*(tensor.requires_grad_() for tensor in inputs))
-        gradients = torch.autograd.grad(output, inputs, slope.to(*placement))
-        return [tensor.cpu().double() for tensor in (without_gradient, output, *gradients)]
-
-    torch.testing.assert_close(results(ours, device), results(plain, torch.float64), atol=tolerance, rtol=0)
-
-
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-12), (torch.bfloat16, 0.02)])
-@pytest.mark.parametrize("window", [None, 50])
-def test_fused_attention_on_a_cpu_matches_the_blocks_that_a_gpu_runs(dtype, tolerance, window):
-    rng, seeded = random.Random(0), torch.Generator().manual_seed(0)
-    stem = tiny.ids(rng, 150)
-    forest = Forest(Branch((), stem + tiny.ids(rng, 70)) for _ in range(5))
-    queries, keys_values, slope = torch.randn(3, 2, 2, len(forest.tokens), 8, generator=seeded, dtype=dtype)
-    inputs, scoring = (queries.requires_grad_(), keys_values.requires_grad_()), Scoring(0.3, window, None)
-    attention = ForestAttention(forest)
-    fused = attention(None, *inputs, scoring)
-    assert len(attention.blocks[window]) == 3
-    plain = torch.cat([_plain(*b.inputs(*inputs), b.mask, scoring) for b in attention.blocks[window]], 2)
-    got, expected = ([output, *torch.autograd.grad(output, inputs, slope)] for output in (fused, plain))
-    for one, other in zip(got, expected, strict=True):
-        assert (one - other).norm() < tolerance * other.norm()
 
 
 @pytest.mark.parametrize("budget", [10_000, 20])

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from sio.losses.precision import precise
+from sio.losses.precision import precise, relative_error
 from sio.model.packed.attention import IMPLEMENTATION, Attention, ForestAttention, KeysValues
 from sio.model.packed.forest import Branch, Forest, Ids, packed_size
 from sio.model.packed.gaze import Gaze, Spans
@@ -34,6 +34,8 @@ class Body:
         self.device: torch.device = model.device
         self._own_attention = self.decoder.config._attn_implementation
         self.shares_prefixes = False
+        self.can_replay = True
+        """Until a recorded decoding step has failed."""
         self.short = _short_context(self.decoder.config)
         """One longer sequence in a row changes the rotary frequencies of all, so the two kinds run apart."""
         self._held: Prefixes | None = None
@@ -43,10 +45,12 @@ class Body:
         ids = torch.tensor([tokens], device=self.device)
         return self.decoder(input_ids=ids, use_cache=False)[0][0]
 
-    def packed(self, tokens: Sequence[int], positions: np.ndarray, attention: Attention) -> Tensor:
+    def packed(
+        self, tokens: Sequence[int] | Tensor, positions: np.ndarray | Tensor, attention: Attention
+    ) -> Tensor:
         """[T, H] for one packed row, whose structure only `attention` knows."""
         return self.decoder(
-            input_ids=torch.tensor([tokens], device=self.device),
+            input_ids=torch.as_tensor(tokens, device=self.device)[None],
             position_ids=torch.as_tensor(positions, device=self.device)[None],
             use_cache=False,
             sio_attention=attention,
@@ -205,7 +209,7 @@ class Prefixes:
         body.packed(self.forest.tokens, self.forest.positions, attention)
         # Checkpointed layers call the attention again on the way back, and must not keep anything then.
         self._computed, attention.kept, attention.keep = attention.kept, {}, False
-        self.windows = list(attention.blocks)
+        self.windows = list(attention.by_window)
         self.past: KeysValues = {
             layer: precise(tensor.detach()).requires_grad_() if tensor.requires_grad else tensor
             for layer, tensor in self._computed.items()
@@ -231,10 +235,6 @@ def _short_context(config: PreTrainedConfig) -> float:
         own for own in (rope, *rope.values()) if isinstance(own, dict) and own.get("rope_type") == "longrope"
     ]
     return min((own["original_max_position_embeddings"] for own in scaled), default=math.inf)
-
-
-def relative_error(got: Tensor, expected: Tensor) -> float:
-    return float((precise(got) - precise(expected)).norm() / precise(expected).norm())
 
 
 class _Checkpointed(NamedTuple):

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from sio.losses.precision import precise
+from sio.losses.precision import errors_by_row, precise
 from sio.model.packed.body import Body, Pair, Prefixes
 from sio.support.progress import log
 
@@ -38,7 +38,9 @@ def errors(body: Body) -> tuple[float, float]:
     with body.unshared():
         expected = _states_and_gradient(body, pairs, apart=False)
     routes = [_states_and_gradient(body, pairs, apart) for apart in (False, True)]
-    states, gradient = (torch.stack([_errors(own[n], expected[n]) for own in routes]).max() for n in (0, 1))
+    states, gradient = (
+        torch.stack([errors_by_row(own[n], expected[n]) for own in routes]).max() for n in (0, 1)
+    )
     return float(states), float(gradient)
 
 
@@ -67,9 +69,3 @@ def _states_and_gradient(body: Body, pairs: Sequence[Pair], apart: bool) -> tupl
             prefixes.backward()
     assert offsets.grad is not None
     return hidden.detach(), offsets.grad
-
-
-def _errors(got: Tensor, expected: Tensor) -> Tensor:
-    """A row near zero is judged by the size of a usual one."""
-    sizes = expected.norm(dim=-1)
-    return (got - expected).norm(dim=-1) / sizes.clamp_min(sizes.median())

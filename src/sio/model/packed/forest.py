@@ -1,7 +1,7 @@
 """Token sequences packed into one row, with each shared prefix stored once."""
 
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -17,25 +17,21 @@ class Branch(NamedTuple):
     tokens: Ids
 
 
-class Block(NamedTuple):
-    """What a run of consecutive queries attends to."""
-
-    keys: np.ndarray  # [K] indices into the trunk's tokens followed by the forest's own
-    visible: np.ndarray  # [Q, K]
-
-
 class Forest:
     """A prefix tree in depth-first order. It may grow from a trunk: a forest that was run earlier."""
 
     def __init__(self, branches: Iterable[Branch], trunk: "Forest | None" = None) -> None:
+        self.trunk = trunk
         self.offset: int = len(trunk.tokens) if trunk else 0
         self.tokens: list[int] = []
         self.paths: dict[Branch, np.ndarray] = {}
         """For each branch, the index of the token at each of its positions, prefix included."""
         positions: list[int] = []
-        owners: list[int] = []
+        anchors: list[int] = []
+        branches = sorted(set(branches))
+        ends = np.zeros(self.offset + sum(len(branch.tokens) for branch in branches), np.int64)
         last, path = Branch((), ()), np.zeros(0, np.int64)
-        for owner, branch in enumerate(sorted(set(branches))):
+        for branch in branches:
             if trunk and branch.prefix != last.prefix:
                 last = Branch(branch.prefix, ())
                 path = trunk.paths[Branch((), branch.prefix)]
@@ -45,26 +41,13 @@ class Forest:
             self.paths[branch], last = path, branch
             self.tokens += new
             positions += range(start, len(path))
-            owners += [owner] * len(new)
+            anchors += [path[len(branch.prefix) - 1] if branch.prefix else -1] * len(new)
+            ends[path[len(branch.prefix) :]] = self.offset + len(self.tokens)
         self.positions: np.ndarray = np.array(positions, np.int64)
-        self._owners = np.array(owners, np.int64)
-        self._key_positions: np.ndarray = (
-            np.concatenate([trunk.positions, self.positions]) if trunk else self.positions
-        )
-
-    def blocks(self, size: int, window: int | None) -> Iterator[Block]:
-        """Each `size` queries with only the keys that one of them sees, so cost grows with depth alone."""
-        paths = list(self.paths.values())
-        for start in range(0, len(self.tokens), size):
-            owners, owner_of_query = np.unique(self._owners[start : start + size], return_inverse=True)
-            keys = np.unique(np.concatenate([paths[owner] for owner in owners]))
-            on_path = np.stack([np.isin(keys, paths[owner], assume_unique=True) for owner in owners])
-            distance = self.positions[start : start + size, None] - self._key_positions[keys]
-            visible = on_path[owner_of_query] & (distance >= 0)
-            if window is not None:
-                visible &= distance < window
-            seen = visible.any(0)
-            yield Block(keys[seen], visible[:, seen])
+        self.anchors: np.ndarray = np.array(anchors, np.int64)
+        """For each token, the last token of its prefix in the trunk; -1 if it has none."""
+        self.ends: np.ndarray = ends[self.offset : self.offset + len(self.tokens)]
+        """For each token, the index after the last of its descendants."""
 
 
 def packed_size(sequences: Iterable[Ids]) -> int:

@@ -6,7 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from sio.model.packed.attention import Attention, Scoring
+from sio.model.packed.attention import Attention
+from sio.model.packed.blocks import Scoring
 
 Spans = Sequence[Sequence[int]]
 """The start and end of each item among a prompt's tokens. The item that is watched comes first."""

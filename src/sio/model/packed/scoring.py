@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
-from itertools import chain, pairwise
+from itertools import accumulate, chain, pairwise
 from typing import ClassVar, NamedTuple, TypeVar
 
 import torch
@@ -16,6 +16,8 @@ from sio.model.packed.gaze import Spans
 from sio.model.policy import Policy
 
 T = TypeVar("T")
+Case = tuple[Ids, tuple[Ids, ...]]
+"""A prompt, and the responses to score under it."""
 
 
 @dataclass(eq=False)
@@ -99,12 +101,18 @@ def label_log_probs(policy: Policy, prompts: Sequence[Ids], labels: Sequence[Ids
     return response_log_probs(policy, [Group(prompts, labels)], budget)[0]
 
 
-@torch.no_grad()
 def response_log_probs(policy: Policy, groups: Sequence[Group], budget: int) -> list[Tensor]:
     """For each group, the posterior's log-prob of each whole response: [prompts, responses], on the CPU."""
+    cases = [[(prompt, tuple(group.responses)) for prompt in group.prompts] for group in groups]
+    scores = {case: log_probs for case, log_probs, _ in scored(policy, chain(*cases), budget)}
+    return [torch.stack([scores[case] for case in own]) for own in cases]
+
+
+@torch.no_grad()
+def scored(policy: Policy, asked: Iterable[Case], budget: int) -> Iterator[tuple[Case, Tensor, Tensor]]:
+    """Each case once, with its responses' log-probs and the hidden state at its prompt's last token."""
     body = policy.body
-    # Sorted, prompts that share demonstrations fall in the same pass.
-    cases = sorted({(prompt, tuple(group.responses)) for group in groups for prompt in group.prompts})
+    cases = sorted(set(asked))  # so prompts that share demonstrations fall in the same pass
     first, last = cases[0][0], cases[-1][0]
     stem = shared_length(first[:-1], last[:-1]) if body.shares_prefixes else 0
     costs = []
@@ -115,15 +123,15 @@ def response_log_probs(policy: Policy, groups: Sequence[Group], budget: int) -> 
     passes = list(_fill(range(len(cases)), lambda chosen: sum(costs[index] for index in chosen), budget))
     # What all prompts open with, such as a long list of labels, runs once for all passes.
     opening = Prefixes(body, [first[: stem + 1]]) if stem and len(passes) > 1 else None
-    scores: dict[tuple[Ids, tuple[Ids, ...]], Tensor] = {}
     for indices in passes:
         own_cases = [cases[index] for index in indices]
         pairs = [(prompt, response) for prompt, responses in own_cases for response in responses]
         states, rows = body.states(pairs, opening)
         replies = [response for _, response in pairs]
         sums = sum_by_response(policy.head.log_probs(states, rows, flatten(replies, policy.device)), replies)
-        scores |= zip(own_cases, sums.cpu().split([len(case[1]) for case in own_cases]), strict=True)
-    return [torch.stack([scores[p, tuple(group.responses)] for p in group.prompts]) for group in groups]
+        starts = list(accumulate((sum(map(len, responses)) for _, responses in own_cases[:-1]), initial=0))
+        by_case = sums.cpu().split([len(responses) for _, responses in own_cases])
+        yield from zip(own_cases, by_case, states[rows[starts]], strict=True)
 
 
 def self_inconsistency(policy: Policy, groups: Sequence[Group], budget: int) -> list[float]:

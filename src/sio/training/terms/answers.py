@@ -39,7 +39,7 @@ class FineTuning(Term):
     worst_order: bool = False
     """Take it under the variant where it is highest, and not the mean over variants."""
     self_taught: bool = False
-    """Without labels: the response is the base model's own, from the most relevant item alone."""
+    """Without labels: the response is a teacher's. `training.teacher` says how it comes by one."""
     needs: ClassVar[frozenset[Need]] = frozenset({"gold"})
 
     def on_responses(self, group: TrainingGroup, span: slice, log_probs: Tensor) -> Readings:

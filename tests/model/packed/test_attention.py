@@ -1,0 +1,156 @@
+"""Each route of attention over a forest, against the sequences that the forest stands for."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.nn.attention.flex_attention import flex_attention
+
+from sio.model.packed import flex
+from sio.model.packed.attention import ForestAttention
+from sio.model.packed.blocks import Scoring, _plain
+from sio.model.packed.forest import Branch, Forest, packed_size
+from sio.model.packed.reach import Reach
+from sio.model.packed.scoring import label_log_probs
+
+import tiny
+from conftest import DEVICES, NEEDS_GPU
+from oracle import Oracle
+
+sequences = st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=6).map(tuple), min_size=1, max_size=8)
+
+
+@given(sequences, sequences, st.integers(1, 5), st.sampled_from([None, 1, 3]))
+def test_a_token_sees_exactly_its_own_sequence(prefixes, suffixes, block_size, window):
+    trunk = Forest(Branch((), prefix) for prefix in prefixes)
+    branches = [Branch(prefixes[i % len(prefixes)], suffix) for i, suffix in enumerate(suffixes)]
+    forest = Forest(branches, trunk)
+    assert (
+        len(trunk.tokens)
+        == packed_size(prefixes)
+        == len({p[:n] for p in prefixes for n in range(1, len(p) + 1)})
+    )
+    tokens = np.array(trunk.tokens + forest.tokens)
+    reach, keys = Reach.of(forest, window), torch.arange(len(tokens))
+    visible = reach.sees(torch.arange(len(forest.tokens))[:, None], keys)
+    seen = [tuple(tokens[row.numpy()]) for row in visible]
+    for start in range(0, len(visible), block_size):
+        span = slice(start, start + block_size)
+        assert visible[span, reach.keys_for(span)].sum() == visible[span].sum()
+    padded = reach.padded(block_size)
+    whole = padded.sees(torch.arange(len(padded.places))[:, None], torch.arange(len(padded.ends)))
+    by_tile = whole.unflatten(1, (-1, block_size)).unflatten(0, (-1, block_size))
+    some, every = padded.tiles(block_size)
+    assert (some >= by_tile.any((1, 3))).all() and (every <= by_tile.all((1, 3))).all()
+    assert whole.any(1).all() and torch.equal(whole[: len(visible)].nonzero(), visible.nonzero())
+    for branch in branches:
+        for position in range(len(branch.prefix), len(branch.prefix + branch.tokens)):
+            history = (branch.prefix + branch.tokens)[: position + 1]
+            assert seen[forest.paths[branch][position] - forest.offset] == history[-(window or 99) :]
+
+
+def test_a_block_reads_no_other_branch():
+    rng = random.Random(0)
+    stem = tiny.ids(rng, 256)
+    trunk = Forest([Branch((), stem), Branch((), tiny.ids(rng, 256))])
+    reach = Reach.of(Forest((Branch(stem, (n, *tiny.ids(rng, 127))) for n in range(20)), trunk), None)
+    assert len(reach.keys_for(slice(1280, 1408))) == 256 + 128
+    some, every = reach.tiles(128)
+    assert some.sum(1).tolist() == [3] * 20 and every.sum(1).tolist() == [2] * 20
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 0.1)])
+@pytest.mark.parametrize("key_heads", [1, 2])
+@pytest.mark.parametrize("tokens", [1, 33, 64, 65, 129, 193])  # one past each size of tile
+@pytest.mark.parametrize("device", DEVICES)
+def test_attention_is_right_at_the_edge_of_a_kernels_tile(dtype, tolerance, key_heads, tokens, device):
+    seeded = torch.Generator().manual_seed(0)
+    queries, slope = torch.randn(2, key_heads, 3, tokens, 64, generator=seeded, dtype=dtype)
+    keys_values = torch.randn(2, key_heads, tokens, 64, generator=seeded, dtype=dtype)
+    attention = ForestAttention(Forest([Branch((), tiny.ids(random.Random(0), tokens))]))
+
+    def ours(queries, keys_values):
+        return attention(None, queries, keys_values, Scoring(0.125, None, None))
+
+    def plain(queries, keys_values):
+        keys, values = keys_values[:, :, None]
+        future = torch.full((tokens, tokens), -torch.inf).triu(1)
+        return (queries @ keys.mT / 8 + future).softmax(-1) @ values
+
+    def results(attend, *placement):
+        inputs = [tensor.to(*placement).detach() for tensor in (queries, keys_values)]
+        without_gradient = attend(*inputs)  # which may take another kernel
+        output = attend(*(tensor.requires_grad_() for tensor in inputs))
+        gradients = torch.autograd.grad(output, inputs, slope.to(*placement))
+        return [tensor.cpu().double() for tensor in (without_gradient, output, *gradients)]
+
+    torch.testing.assert_close(results(ours, device), results(plain, torch.float64), atol=tolerance, rtol=0)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-12), (torch.bfloat16, 0.02)])
+@pytest.mark.parametrize("window", [None, 50])
+def test_fused_attention_on_a_cpu_matches_the_blocks_that_a_gpu_runs(dtype, tolerance, window):
+    rng, seeded = random.Random(0), torch.Generator().manual_seed(0)
+    stem = tiny.ids(rng, 150)
+    forest = Forest(Branch((), stem + tiny.ids(rng, 70)) for _ in range(5))
+    queries, keys_values, slope = torch.randn(3, 2, 2, len(forest.tokens), 8, generator=seeded, dtype=dtype)
+    inputs, scoring = (queries.requires_grad_(), keys_values.requires_grad_()), Scoring(0.3, window, None)
+    attention = ForestAttention(forest)
+    fused = attention(None, *inputs, scoring)
+    assert len(attention.by_window[window].blocks) == 3
+    plain = torch.cat(
+        [_plain(*b.inputs(*inputs), b.mask, scoring) for b in attention.by_window[window].blocks], 2
+    )
+    got, expected = ([output, *torch.autograd.grad(output, inputs, slope)] for output in (fused, plain))
+    for one, other in zip(got, expected, strict=True):
+        assert (one - other).norm() < tolerance * other.norm()
+
+
+@pytest.fixture
+def everywhere(monkeypatch):
+    """Every row takes FlexAttention, on a CPU too."""
+    monkeypatch.setattr(flex, "DEVICES", ("cpu", "cuda"))
+    monkeypatch.setattr(flex, "FEWEST_KEYS", 0)
+    flex.agrees.cache_clear()
+    yield
+    flex.agrees.cache_clear()
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.parametrize("family", ["qwen3", "gemma2"])
+@pytest.mark.parametrize("budget", [10_000, 40])
+def test_flex_attention_scores_as_the_plain_model_does(family, budget, everywhere, monkeypatch, caplog):
+    calls = []
+    monkeypatch.setattr(flex, "kernel", lambda: calls.append(1) or flex_attention)
+    policy, rng = tiny.policy(family), random.Random(0)
+    stem, before = tiny.ids(rng, 129), len(calls)
+    prompts, labels = [stem + tiny.ids(rng, n) for n in (1, 30, 31)], [tiny.ids(rng, n) for n in (3, 1)]
+    got = label_log_probs(policy, prompts, labels, budget)
+    expected = Oracle(family, policy).label_log_probs(prompts, labels).detach()
+    torch.testing.assert_close(got.double(), expected, atol=2e-4, rtol=0)
+    assert len(calls) > before and "instead" not in caplog.text
+
+
+def one_token_wrong(*inputs, **options):
+    return flex_attention(*inputs, **options).index_fill(2, torch.tensor([256]), 1)
+
+
+def no_compiler(*inputs, **options):
+    raise RuntimeError("No compiler.")
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.parametrize("fault", [one_token_wrong, no_compiler])
+def test_a_faulty_flex_kernel_is_never_used(fault, everywhere, monkeypatch, caplog):
+    monkeypatch.setattr(flex, "kernel", lambda: fault)
+    assert not flex.suits(torch.zeros(2, 2, 9, 8), torch.zeros(2, 2, 9, 8), Scoring(0.3, None, None))
+    assert "Attention runs in blocks instead" in caplog.text
+
+
+@NEEDS_GPU
+@pytest.mark.parametrize("window", [None, 200])
+def test_the_compiled_flex_kernel_and_its_gradient(window):
+    assert flex.agrees(torch.device("cuda:0"), torch.bfloat16, 8, 4, 128, Scoring(128**-0.5, window, None))
