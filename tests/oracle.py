@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import torch
 from torch.func import functional_call
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 import tiny
 
@@ -83,6 +84,24 @@ class Oracle:
             item, whole = masses[0] + 1e-7, masses.sum(0) + 1e-7
             losses.append(-(item.sum() / whole.sum()).log() - (item[-1] / whole[-1]).log())
         return sum(losses) / len(losses)
+
+    def hidden_si(self, prompts, response, common):
+        """A whole pass for each prompt. With two layers, both are read."""
+        outputs = []
+        layers = [own for own in self.model.modules() if isinstance(own, GradientCheckpointingLayer)]
+        hooks = [own.register_forward_hook(lambda _, __, out: outputs.append(out[0])) for own in layers]
+        for prompt in prompts:
+            self.logits("prior", prompt, (*response[:-1], 0))
+        for hook in hooks:
+            hook.remove()
+        count, shares = common + len(response) - 1, []
+        for depth in range(len(layers)):
+            own = zip(prompts, outputs[depth :: len(layers)], strict=True)
+            states = torch.stack([out[len(prompt) - common :][:count] for prompt, out in own])
+            states = states / states.square().mean(-1, keepdim=True).sqrt()
+            shares.append((states.var(0) / states.flatten(0, 1).var(0)).mean(-1))
+        by_token = sum(shares) / len(shares)
+        return (by_token[: common - 1].mean() + by_token[common - 1 :].mean()) / 2
 
     def label_log_probs(self, prompts, labels):
         return torch.stack(

@@ -5,6 +5,7 @@ import json
 import math
 import re
 import shlex
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -113,6 +114,7 @@ def test_every_remedy_is_what_predict_gives_on_a_local_model(base):
     write_rows(Path(ROWS), [row | {"label": row["label"][0]} for row in review_rows(30)])
     write_rows(Path("demos.jsonl"), [row | {"label": row["label"][0]} for row in DEMOS[:3]])
     remedies = sio.evaluate(base, test_data=ROWS, demos="demos.jsonl", controls=False).remedies
+    mix = Counter([*"gb", *(row["label"][0] for row in DEMOS[:3])])  # the demonstrations', plus one
     for name in set(remedies) - {"best_order"}:
         own = remedies[name]
         sio.predict(
@@ -121,6 +123,7 @@ def test_every_remedy_is_what_predict_gives_on_a_local_model(base):
             demos="demos.jsonl",
             variants=own.passes,
             calibrate=own.calibrated,
+            class_mix=mix if own.calibrated else None,
             out=f"{name}.jsonl",
         )
         rows = list(map(json.loads, Path(f"{name}.jsonl").read_text().splitlines()))

@@ -4,6 +4,7 @@ import csv
 import json
 import math
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -258,11 +259,24 @@ def test_calibration_takes_out_a_bias_and_costs_no_second_asking(reviews, tmp_pa
         fair = sio.predict("served", base_url=url, prompt=PROMPT, calibrate=True, **options)
     assert set(biased.answers) == {"good"} and any("100% of the answers" in w for w in biased.warnings)
     assert fair.accuracy.value == 1 and len(calls) == 80
-    assert any("assumes" in w and "bad 50%, good 50%" in w for w in fair.warnings)
+    bad = sum(row["label"] == "bad" for row in fair)
+    assert any("estimates" in w and f"bad {(bad + 0.5) / 41:.0%}" in w for w in fair.warnings)
     numbers = [int(row["text"].split()[0]) for row in read(options["out"])]
     assert numbers == sorted(numbers) != list(range(40))
     with pytest.raises(UserError, match="the server gives none"):
         served(last_word, data=reviews, calibrate=True, variants=1)
+
+
+@pytest.mark.parametrize("mix", [None, "bad=10%"])
+def test_calibration_keeps_a_true_skew(mix):
+    rows = [{"text": f"{n} it is {w}", "label": w} for n, w in enumerate((["good"] * 9 + ["bad"]) * 10)]
+
+    def script(body):
+        noise = int(re.findall(r"(\d+) it is", str(body["messages"][-1]))[0]) % 7 / 40
+        return with_odds({"good": 0.8, "bad": 0.55}[last_word(body)] + noise)
+
+    assert served(script, data=rows, calibrate=True, class_mix=mix, variants=1).accuracy.value == 1
+    assert served(script, data=rows, calibrate=True, class_mix="even", variants=1).accuracy.value < 0.7
 
 
 def test_an_answer_that_rests_on_label_bias_is_reviewed_before_a_less_likely_one():

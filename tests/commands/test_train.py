@@ -59,7 +59,7 @@ def test_without_labels_a_model_learns_to_tell_questions_apart_in_every_order(ba
     ]
     settings = {"rollout.iterations": 40, "validation.every": 40, "optimizer.learning_rate": 0.01}
     data = write_rows(tmp_path / "a.jsonl", rows)
-    run = sio.train(base, data=data, shots=3, no_labels=True, settings=settings, out=tmp_path / "run")
+    run = sio.train(base, recipe="unlabelled", data=data, shots=3, settings=settings, out=tmp_path / "run")
     assert run.before["collapsed"] and run.after["top_answer_share"] < 0.75
     assert run.after["flip_rate"] < 0.1
     # The loss over the whole vocabulary: a random model gives the labels too little of it to judge by them.

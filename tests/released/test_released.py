@@ -7,6 +7,9 @@ import pytest
 
 from released import observe
 
+FORMER_DEFAULTS = {"default reviews no-labels": "unlabelled reviews no-labels"}
+"""Where the default has changed, the earlier one is still there by name."""
+
 
 def pinned(name):
     return json.loads((observe.HERE / f"{name}.json").read_text())
@@ -39,8 +42,9 @@ def folder(tmp_path):
 
 @pytest.mark.parametrize("run", observe.RUNS)
 def test_a_recipe_has_its_settings_losses_and_gradients(folder, run):
-    assert_holds(observe.settings(folder, run), pinned("settings")[run])
-    assert_same_steps(observe.steps(folder, run), pinned("steps")[run])
+    named = FORMER_DEFAULTS.get(run, run)
+    assert_holds(observe.settings(folder, named), pinned("settings")[run])
+    assert_same_steps(observe.steps(folder, named), pinned("steps")[run])
 
 
 @pytest.mark.parametrize("noise", observe.NOISES)
@@ -48,10 +52,13 @@ def test_a_question_has_its_variants(folder, noise):
     assert observe.prompts(folder, noise) == pinned("prompts")[noise]
 
 
-@pytest.mark.parametrize("run", observe.STOPPED)
-def test_a_run_stopped_within_an_iteration_ends_as_an_unbroken_one(folder, run):
-    name = run.replace(" ", "-")
-    manifest = shutil.copytree(observe.HERE / "stopped" / name, folder / name) / "run.json"
+@pytest.mark.parametrize(
+    ("stored", "run"),
+    [*((run, run) for run in observe.STOPPED), ("unlabelled reviews", "default reviews no-labels")],
+)
+def test_a_run_stopped_within_an_iteration_ends_as_an_unbroken_one(folder, stored, run):
+    source = observe.HERE / "stopped" / stored.replace(" ", "-")
+    manifest = shutil.copytree(source, folder / run.replace(" ", "-")) / "run.json"
     manifest.write_text(manifest.read_text().replace("$HERE", str(folder)))
     resumed = observe.steps(folder, run)
     assert len(resumed["gradients"]) == 3

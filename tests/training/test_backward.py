@@ -154,6 +154,25 @@ def test_focus_on_the_right_item(family, batch_tokens, device):
     assert_matches(loss, gradients, rest + 0.8 * focus, oracle)
 
 
+@pytest.mark.parametrize(("family", "batch_tokens"), [("qwen3", 10_000), ("gpt2", 10_000), ("gemma3", 10)])
+@pytest.mark.parametrize("device", DEVICES)
+def test_self_inconsistency_of_hidden_states(family, batch_tokens, device):
+    policy, objective = tiny.policy(family, device=device), OBJECTIVE.replace(gspo=0, sft=1.4, hidden_si=3)
+    rng = random.Random(0)
+    lists, questions = [tiny.ids(rng, n) for n in (9, 12)], [tiny.ids(rng, n) for n in (4, 6, 2)]
+    cases = [([own + asked for own in lists], tiny.ids(rng, 1 + n)) for n, asked in enumerate(questions)]
+    groups = [GoldGroup(*case) for case in cases]
+    for group, asked in zip(groups, questions[:2], strict=False):
+        group.targets["hidden_si"] = torch.tensor([[len(asked)]], dtype=torch.float64)
+    batch = Batch(policy, groups, objective, Memory(batch_tokens=batch_tokens))
+    loss, terms, gradients = gradients_of(policy, batch, objective)
+    oracle = Oracle(family, policy)
+    hidden = sum(oracle.hidden_si(*cases[n], len(questions[n])) for n in (0, 1)) / 3
+    assert terms["hidden_si"] == pytest.approx(hidden.item(), rel=1e-4)
+    rest = sum(oracle.gold_loss(*case, objective) for case in cases) / 3
+    assert_matches(loss, gradients, rest + 3 * hidden, oracle)
+
+
 @pytest.mark.parametrize("family", ["gemma2", "granite"])
 def test_a_scale_or_cap_on_the_logits_is_in_the_gradient(family):
     policy, specs, objective = tiny.policy(family), sampled_specs(), OBJECTIVE.replace(l2=0)

@@ -18,6 +18,7 @@ from sio.training.resolve import resolve
 from sio.training.sharing import sharing_lists
 from sio.training.teacher import Teacher
 from sio.training.terms.focus import item_spans
+from sio.training.terms.hidden import HiddenSi
 
 import tiny
 from conftest import log, weights, write_rows
@@ -84,6 +85,21 @@ def test_questions_share_a_list_that_answers_each_of_them_once(tmp_path, size, f
             ]
             assert sorted(q.items, key=q.text.index) == list(q.items)
     assert len({q.right_item for q in shared}) == size
+
+
+def test_questions_that_share_a_list_share_its_orders(base, task):
+    codec = Codec(Source(base), load_task(task))
+    shared = sharing_lists(codec.data.train, 3, random.Random(0))[:12]
+    problems = [codec.problem(question, 2, 4, "draw") for question in shared]
+    assert (
+        len({prompt.variant.question.text.rpartition("\n")[0] for p in problems for prompt in p.prompts}) == 8
+    )
+    for problem, common in zip(problems, HiddenSi().prepare(tiny.policy("llama"), problems, 99), strict=True):
+        one, other = problem.ids
+        assert (
+            one[-int(common) :] == other[-int(common) :] and one[-int(common) - 1] != other[-int(common) - 1]
+        )
+        assert problem.question.text.rpartition("\n")[2] in codec.tokenizer.decode(one[-int(common) :])
 
 
 def test_questions_with_one_answer_never_share_a_list(tmp_path):

@@ -117,7 +117,7 @@ def test_kill_9_at_twenty_moments(options, tmp_path, processes):
 def test_ctrl_c_and_sigterm_save_every_step_taken(options, reviews, tmp_path, kind):
     settings = SETTINGS | {"rollout.iterations": 8, "validation.variants": 2}
     if kind != "generation":
-        options |= {"data": reviews, "no_labels": True}
+        options |= {"data": reviews, "recipe": "unlabelled"}
     options |= {"settings": settings, "seconds_between_saves": 300}
     assert attempt(options | {"out": tmp_path / "whole"}, 1) == 0
     options["out"], saved = tmp_path / "broken", set()

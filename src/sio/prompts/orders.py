@@ -59,9 +59,9 @@ class ItemOrder(VariantKind):
 
     def _next(self, question: Question) -> list[int]:
         if question not in self._orders:
-            self._orders[question] = islice(
-                _latin_squares(question, rng_of("items", self.seed, question.key)), 1, None
-            )
+            # Questions that share a list share its orders too, and so the cost of reading each.
+            rng = rng_of("items", self.seed, question.items if question.origin else question.key)
+            self._orders[question] = islice(_latin_squares(question, rng), 1, None)
         return next(self._orders[question])
 
 

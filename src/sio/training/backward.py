@@ -3,7 +3,7 @@
 1. A pass without gradient gives each response's log-prob. GSPO's clip needs the whole of it.
 2. The terms on responses, a function of those few numbers, give each log-prob its slope.
 3. Chunk by chunk, the head runs again: the terms on tokens, and slope x log-prob, go back through it.
-4. The hidden states' gradient goes through the body, once, with that of the terms on attention.
+4. The hidden states' gradient goes through the body, once, with that of the terms on its insides.
 """
 
 from collections import Counter
@@ -67,9 +67,13 @@ class MicroBatchObjective:
             assert hidden.grad is not None
             gradient[:, chunk] = hidden.grad
         outputs, gradients = [self.batch.hidden], [gradient]
-        for masses in self.batch.masses:
-            readings = _merged(term.on_attention(masses) for term in self.objective.terms)
-            share = scale / len(self.hidden)
+        terms = self.objective.terms
+        inside = [
+            (_merged(t.on_attention(own) for t in terms), scale / len(self.hidden))
+            for own in self.batch.masses
+        ]
+        inside += [(_merged(t.on_states(*own) for t in terms), scale) for own in self.batch.inner]
+        for readings, share in inside:
             outputs.append(self.objective.total(readings))
             gradients.append(torch.full_like(outputs[-1], share))
             totals.update({name: share * reading.item() for name, reading in readings.items()})

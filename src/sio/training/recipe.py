@@ -141,6 +141,8 @@ class Recipe(Settings):
             raise ValueError("few_labels is for objective.self_taught")
         if objective[SelfInconsistency].on and self.rollout.variants < 2:
             raise ValueError("objective.si compares variants, so rollout.variants must be 2 or more")
+        if objective.needs("states") and (self.rollout.variants < 2 or not objective.needs("gold")):
+            raise ValueError("objective.hidden_si needs objective.sft, and rollout.variants of 2 or more")
         if objective[CalibratedDi].on and min(self.rollout.questions, self.rollout.questions_per_draw) < 2:
             raise ValueError("calibrated_di needs rollout.questions and questions_per_draw of 2 or more")
         return self

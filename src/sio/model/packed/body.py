@@ -16,10 +16,13 @@ from sio.losses.precision import precise, relative_error
 from sio.model.packed.attention import IMPLEMENTATION, Attention, ForestAttention, KeysValues
 from sio.model.packed.forest import Branch, Forest, Ids, packed_size
 from sio.model.packed.gaze import Gaze, Spans
+from sio.model.packed.taps import tapping
 from sio.support.progress import log
 
 Pair = tuple[Ids, Ids]
 """A prompt and a response."""
+Ending = tuple[Sequence[Pair], int]
+"""Pairs that end in the same tokens, and how many of those to read."""
 
 
 def decoder_of(model: PreTrainedModel) -> PreTrainedModel:
@@ -88,21 +91,25 @@ class Body:
 
     @property
     def can_be_watched(self) -> bool:
-        return self.shares_prefixes and self.short == math.inf
+        return self.shares_prefixes and self.short == math.inf and bool(self._layers())
 
     def watched_states(
-        self, pairs: Sequence[Pair], watched: Sequence[tuple[Ids, Spans]]
-    ) -> tuple[Tensor, Tensor, list[Tensor]]:
-        """`states`, and `Gaze.masses` for the `watched` among the prompts."""
-        branches = [Branch((), prompt + reply[:-1]) for prompt, reply in pairs]
-        forest = Forest(branches)
-        paths = [(prompt, forest.paths[own]) for own, (prompt, _) in zip(branches, pairs, strict=True)]
-        by_prompt = {prompt: path[: len(prompt)] for prompt, path in paths}
-        prompts = [(by_prompt[prompt], spans) for prompt, spans in watched]
-        gaze = Gaze(ForestAttention(forest), prompts, self.decoder.config.num_hidden_layers, self.device)
-        states = self.packed(forest.tokens, forest.positions, gaze)
-        rows = np.concatenate([path[len(prompt) - 1 :] for prompt, path in paths])
-        return states, torch.as_tensor(rows, device=self.device), gaze.masses()
+        self, pairs: Sequence[Pair], watched: Sequence[tuple[Ids, Spans]], endings: Sequence[Ending]
+    ) -> tuple[Tensor, Tensor, list[Tensor], list[Tensor]]:
+        """`states`; `Gaze.masses` for the `watched` among the prompts; and for each of the `endings`, its
+        states in a few layers, [layers, pairs, tokens, H]."""
+        branches = {pair: Branch((), pair[0] + pair[1][:-1]) for pair in pairs}
+        forest = Forest(branches.values())
+        paths = {pair: forest.paths[branch] for pair, branch in branches.items()}
+        by_prompt = {prompt: path[: len(prompt)] for (prompt, _), path in paths.items()}
+        layers, prompts = self._layers(), [(by_prompt[prompt], spans) for prompt, spans in watched]
+        attention = ForestAttention(forest)
+        gaze = Gaze(attention, prompts, len(layers), self.device) if prompts else None
+        tapped = [np.stack([paths[pair][-count:] for pair in own]) for own, count in endings]
+        with tapping(layers, tapped, self.device) as taps:
+            states = self.packed(forest.tokens, forest.positions, gaze or attention)
+        rows = np.concatenate([paths[pair][len(pair[0]) - 1 :] for pair in pairs])
+        return states, torch.as_tensor(rows, device=self.device), gaze.masses() if gaze else [], taps
 
     def prefixes(self, prompts: Collection[Ids]) -> "Prefixes":
         """The prompts, run up to their last token; or those that are held, if they serve."""
@@ -145,8 +152,10 @@ class Body:
                 layer.forward = forward
 
     def _keeping_layers(self) -> list[GradientCheckpointingLayer]:
-        layers = (m for m in self.decoder.modules() if isinstance(m, GradientCheckpointingLayer))
-        return [layer for layer in layers if not isinstance(layer.forward, _Checkpointed)]
+        return [layer for layer in self._layers() if not isinstance(layer.forward, _Checkpointed)]
+
+    def _layers(self) -> list[GradientCheckpointingLayer]:
+        return [module for module in self.decoder.modules() if isinstance(module, GradientCheckpointingLayer)]
 
     def use_own_attention(self) -> None:
         self.shares_prefixes = False

@@ -33,6 +33,10 @@ class Group:
         """The prompts whose attention on their items is wanted."""
         return []
 
+    def compared(self) -> int:
+        """How many of the prompts' last tokens have their inner states read, with the first response's."""
+        return 0
+
 
 class Part(NamedTuple):
     """The responses of one group that a micro-batch holds."""
@@ -47,6 +51,8 @@ class MicroBatch(NamedTuple):
     hidden: Tensor  # [N, response tokens, H]
     masses: Sequence[Tensor] = ()
     """Of each watched prompt, as `Gaze` gives them."""
+    inner: Sequence[tuple[Tensor, int]] = ()
+    """Of each compared group: its states, [layers, N, T, H], and how many predict no response token."""
 
 
 def teacher_force(body: Body, groups: Sequence[Group], budget: int) -> Iterator[MicroBatch]:
@@ -61,7 +67,7 @@ def teacher_force(body: Body, groups: Sequence[Group], budget: int) -> Iterator[
         chosen = (groups[part.group] for part in parts)
         return body.cost(p + r[:-1] for group in chosen for p in group.prompts for r in group.responses)
 
-    if any(group.watched() for group in groups):  # a loss on a prompt's attention needs it in the same pass
+    if any(group.watched() or group.compared() for group in groups):  # then prompts must be in the same pass
         for parts in _fill(whole, size, budget):
             with body.checkpointing() if size(parts) > budget else nullcontext():
                 batch = _run(body, groups, parts, None)
@@ -145,7 +151,7 @@ def mean_divergence(
 ) -> list[float]:
     """For each group, the mean of any function from log-probs [N, T, V] to [T]."""
     totals, head = [0.0] * len(groups), policy.head
-    for parts, responses, hidden, _ in teacher_force(policy.body, groups, budget):
+    for parts, responses, hidden, *_ in teacher_force(policy.body, groups, budget):
         values = []
         for chunk in head.chunks(hidden.shape[1], len(hidden)):
             logits = head.posterior(hidden[:, chunk].contiguous())
@@ -185,11 +191,19 @@ def _run(body: Body, groups: Sequence[Group], parts: list[Part], prefixes: Prefi
     variants = len(members[0][0])
     pairs = [(prompts[j], reply) for j in range(variants) for prompts, reply in members]
     watched = [own for index, _ in parts for own in groups[index].watched()]
-    states, rows, masses = (
-        body.watched_states(pairs, watched) if watched else (*body.states(pairs, prefixes), [])
+    compared = [groups[index] for index, _ in parts if groups[index].compared()]
+    endings = [
+        ([(prompt, own.responses[0]) for prompt in own.prompts], own.compared() + len(own.responses[0]) - 1)
+        for own in compared
+    ]
+    states, rows, masses, taps = (
+        body.watched_states(pairs, watched, endings)
+        if watched or endings
+        else (*body.states(pairs, prefixes), [], [])
     )
     hidden = states.index_select(0, rows).unflatten(0, (variants, -1))
-    return MicroBatch(parts, [reply for _, reply in members], hidden, masses)
+    inner = [(own, group.compared() - 1) for own, group in zip(taps, compared, strict=True)]
+    return MicroBatch(parts, [reply for _, reply in members], hidden, masses, inner)
 
 
 def _fill(items: Iterable[T], cost: Callable[[list[T]], int], budget: int) -> Iterator[list[T]]:

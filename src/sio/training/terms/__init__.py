@@ -10,6 +10,7 @@ from sio.training.terms.answers import FineTuning, Gspo
 from sio.training.terms.calibrated import CalibratedDi
 from sio.training.terms.consistency import DistributionalInconsistency, SelfInconsistency
 from sio.training.terms.focus import Focus
+from sio.training.terms.hidden import HiddenSi
 from sio.training.terms.own import OwnLoss
 from sio.training.terms.penalties import OffLabel, ValueL2
 from sio.training.terms.term import Need, Term
@@ -24,6 +25,7 @@ TERMS: tuple[type[Term], ...] = (
     CalibratedDi,
     OwnLoss,
     Focus,
+    HiddenSi,
 )
 
 T = TypeVar("T", bound=Term)

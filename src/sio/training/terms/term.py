@@ -14,8 +14,9 @@ if TYPE_CHECKING:
     from sio.model.policy import Policy
     from sio.training.groups import TrainingGroup
 
-Need = Literal["gold", "reference", "support"]
-"""The gold response in place of the model's own; the reference's logits; the item that holds the answer."""
+Need = Literal["gold", "reference", "support", "states"]
+"""The gold response in place of the model's own; the reference's logits; the item that holds the answer; the
+hidden states of inner layers."""
 
 Readings = dict[str, "Tensor"]
 """Scalars for the log. The one under the term's name is its loss, before its weight."""
@@ -49,7 +50,7 @@ class Views(NamedTuple):
 
 
 class Term(Settings):
-    """A weight, and a loss in one of four places. A term of weight 0 is logged where that costs no pass.
+    """A weight, and a loss in one of five places. A term of weight 0 is logged where that costs no pass.
 
     Each field is a key of a recipe's [objective]. The weight's key is its alias, which is the term's name.
     """
@@ -89,4 +90,8 @@ class Term(Settings):
 
     def on_attention(self, masses: Tensor) -> Readings:
         """From one watched prompt's `Gaze.masses`. The mean is taken over a group's variants."""
+        return {}
+
+    def on_states(self, states: Tensor, asking: int) -> Readings:
+        """From one group's, [layers, N, T, H]. Those after the first `asking` predict its response."""
         return {}
