@@ -195,6 +195,15 @@ def train(
                 track = stack.enter_context(
                     tracking(resolved.log_with if processes.is_main() else (), run.folder)
                 )
+                for term in resolved.objective.terms:
+                    if (
+                        term.on
+                        and term.needs & {"support", "states"}
+                        and not local.policy.body.can_be_watched
+                    ):
+                        log.warning(
+                            f"objective.{term.name} has no effect: this architecture cannot be watched."
+                        )
                 if resolved.needs_teacher:
                     teacher = Teacher(resolved, local, run)
                     schedule = _taught(schedule, trained - schedule.odd.keys(), teacher)
@@ -222,8 +231,6 @@ def _model(recipe: Recipe, source: Source, device: torch.device) -> LocalModel:
 def _taught(schedule: Schedule, asked: Set[str], teacher: Teacher) -> Schedule:
     """The same, once the base model has read the questions."""
     model = teacher.model
-    if schedule.recipe.objective.needs("support") and not model.policy.body.can_be_watched:
-        log.warning("objective.focus has no effect: this architecture's attention cannot be watched.")
     tasks = [teacher.taught(c, [q for q in c.data.train if q.key in asked]) for c in schedule.codecs]
     return Schedule(schedule.recipe, [Codec(model.source, data) for data in tasks], taught=True)
 

@@ -125,7 +125,7 @@ class Trainer:
         if not self.recipe.objective.needs("gold"):
             own.update(off_label=0, calibrated_di=0)  # in the log of every such run
             own.update({"reward": sum((g.shares() @ g.rewards).item() for g in batch.groups) / groups})
-        if self.recipe.rollout.variants == 1:
+        if self.schedule.variants(self.state.iteration) == 1:
             own.pop("si", None)  # zero by definition, which would read as perfect consistency
         terms: Counter[str] = Counter()
         for part in processes.gather([own]):

@@ -26,6 +26,8 @@ class Rollout(Settings):
     questions_per_list: int = Field(1, ge=1)
     """How many questions put their right items in one list, and so share the cost of reading it."""
     variants: int = Field(2, ge=1, le=5040)
+    single_share: float = Field(0.0, ge=0, lt=1)
+    """The share of the iterations, from the first, that take a single variant."""
     samples: int = Field(14, ge=1, le=1024)
     """Responses drawn under each variant, in a generation task."""
     temperatures: tuple[float, float] = (0.8, 1.2)
@@ -141,8 +143,8 @@ class Recipe(Settings):
             raise ValueError("few_labels is for objective.self_taught")
         if objective[SelfInconsistency].on and self.rollout.variants < 2:
             raise ValueError("objective.si compares variants, so rollout.variants must be 2 or more")
-        if objective.needs("states") and (self.rollout.variants < 2 or not objective.needs("gold")):
-            raise ValueError("objective.hidden_si needs objective.sft, and rollout.variants of 2 or more")
+        if objective.needs("states") and not objective.needs("gold"):
+            raise ValueError("objective.hidden_si is read on the gold response, so it needs objective.sft")
         if objective[CalibratedDi].on and min(self.rollout.questions, self.rollout.questions_per_draw) < 2:
             raise ValueError("calibrated_di needs rollout.questions and questions_per_draw of 2 or more")
         return self

@@ -24,26 +24,32 @@ class Schedule:
     def batches(self, iteration: int) -> list[list[Problem]]:
         """The iteration's questions, step by step. Tasks take turns, a draw of demonstrations at a time."""
         rollout, size = self.recipe.rollout, self.recipe.optimizer.groups
-        problems = []
+        problems, variants = [], self.variants(iteration)
         for first in range(0, rollout.questions, rollout.questions_per_draw):
             for codec in self.codecs:
                 draw = ("train", self.recipe.seed, iteration, first, codec.data.task.name)
                 for question in self._questions(codec, iteration)[first : first + rollout.questions_per_draw]:
-                    problems.append(self._problem(codec, question, draw))
+                    problems.append(self._problem(codec, question, variants, draw))
         return [list(filter(None, problems[start : start + size])) for start in range(0, len(problems), size)]
 
-    def _problem(self, codec: Codec, question: Question, draw: tuple[object, ...]) -> Problem | None:
+    def variants(self, iteration: int) -> int:
+        rollout = self.recipe.rollout
+        return 1 if iteration + 1 <= rollout.single_share * rollout.iterations else rollout.variants
+
+    def _problem(
+        self, codec: Codec, question: Question, variants: int, draw: tuple[object, ...]
+    ) -> Problem | None:
         rollout = self.recipe.rollout
         # Or the order given would be in every group. A shared list is shuffled already, and once for all.
         if "items" in codec.data.task.noise and question.origin is None:
             question = shuffled(question, rng_of("given order", draw, question.key))
         try:
-            problem = codec.problem(question, rollout.variants, rollout.max_new_tokens, *draw)
+            problem = codec.problem(question, variants, rollout.max_new_tokens, *draw)
         except OddRow as error:
             self.odd[question.key] = str(error)
             return None
         # A step's groups are all of one size, and a short list has few orders.
-        return problem._replace(prompts=list(islice(cycle(problem.prompts), rollout.variants)))
+        return problem._replace(prompts=list(islice(cycle(problem.prompts), variants)))
 
     def _questions(self, codec: Codec, iteration: int) -> list[Question]:
         """The next questions of an endless series of shuffled passes over the training split."""

@@ -39,7 +39,9 @@ class HiddenSi(Term):
             ends = [ids[::-1][:MOST_TOKENS] for ids in problem.ids]
             count = min(shared_length(ends[0], other) for other in ends)
             # A response that names a position should differ between orders.
-            usable = count > 1 and policy.body.can_be_watched and not problem.question.positions
+            usable = (
+                min(count, len(ends)) > 1 and policy.body.can_be_watched and not problem.question.positions
+            )
             return torch.tensor([[count]], dtype=torch.float64) if usable else None
 
         return list(map(ending, problems))
