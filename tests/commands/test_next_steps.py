@@ -140,8 +140,14 @@ def test_the_training_command_runs(cli, base):
 
 
 def test_each_flag_of_a_task_can_be_repeated():
-    known = {*next_steps._FILES, *next_steps._LISTS, *next_steps._PLAIN, "prompt"}
+    known = {*next_steps._FILES, *next_steps._LISTS, *next_steps._PLAIN, "prompt", "class_mix"}
     assert known == set(Data._fields) & set(sio.Task.model_fields)
+
+
+def test_a_class_mix_is_repeated_in_a_form_that_reads_back():
+    task = sio.Task(data="rows.csv", class_mix={"a, b": 0.7})
+    flags = next_steps._task_flags(next_steps.Call({"model": "m"}, None, task, is_run=False))
+    assert sio.Task(class_mix=flags["class_mix"]).class_mix == task.class_mix
 
 
 def test_what_no_flag_can_say_gets_no_command():
@@ -152,7 +158,7 @@ def test_what_no_flag_can_say_gets_no_command():
 def test_a_runs_rows_from_python_get_no_command():
     evaluation = audit(biased, test_data=review_rows(24), demos="demos.jsonl")
     call = next_steps.Call({"model": "run"}, None, sio.Task(), is_run=True)
-    assert not evaluation.advice.commands and next_steps._predict(evaluation, call, "calibration") is None
+    assert not evaluation.advice.commands and next_steps._predict(evaluation, call, "calibration", {}) is None
 
 
 def test_without_labels_it_shows_the_answers_and_rows_to_check(cli):

@@ -109,7 +109,7 @@ def test_reading_the_demonstrations_once_changes_nothing(family, task, tmp_path,
 def test_the_demonstrations_are_read_once_however_many_batches(base, reviews, task, monkeypatch):
     packed, mark, seen = Body.packed, tiny.tokenizer().convert_tokens_to_ids("#"), []
     monkeypatch.setattr(
-        Body, "packed", lambda body, tokens, *rest: seen.append(tokens) or packed(body, tokens, *rest)
+        Body, "packed", lambda own, ids, *rest, **named: seen.append(ids) or packed(own, ids, *rest, **named)
     )
     prompt = [*PROMPT[:3], {"role": "user", "content": "a#b"}, PROMPT[4]]
     sio.predict(base, prompt=prompt, data=reviews, limit=70, **task)

@@ -16,7 +16,7 @@ def resolved(name, data, settings=(), **task):
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in shipped("sio").parent.glob("*.toml")))
 def test_every_shipped_recipe_keeps_its_own_settings(name, sums, reviews, tmp_path):
-    task, data = (None, reviews) if name == "unlabelled" else ("gsm8k", sums)
+    task, data = (None, reviews) if name in ("unlabelled", "sorted") else ("gsm8k", sums)
     if name == "self-taught":
         rows = ({"question": f"{n}?", "passages": ["a b", "c d"], "answer": "b"} for n in range(60))
         task, data = sio.Task(reorder="passages", answer="span"), write_rows(tmp_path / "rows.jsonl", rows)
@@ -33,7 +33,7 @@ def test_every_shipped_recipe_keeps_its_own_settings(name, sums, reviews, tmp_pa
     [
         ({}, {}, "labelled"),
         ({"objective.si": 5, "optimizer.epochs": 2}, {}, "labelled"),
-        ({"use_labels": False}, {}, "unlabelled"),
+        ({"use_labels": False}, {}, "sorted"),
         ({"use_labels": False, "objective.calibrated_di": 1}, {}, "unlabelled"),
         ({}, {"kind": "generation"}, "sio"),
         ({"objective.di": 0, "objective.si": 0}, {}, "sio"),

@@ -42,6 +42,7 @@ def sorted_in(run):
 def test_a_skewed_pool_is_learnt_and_its_mix_is_told(train, caplog):
     caplog.set_level(logging.INFO, "sio")
     settings = {"rollout.iterations": 60, "rollout.questions": 8, "validation.every": 60}
+    settings["adapter.value_head"] = True  # or a tiny random model has no way to say a label
     run = train(pool(), settings=settings | {"optimizer.learning_rate": 0.01, "validation.questions": 24})
     assert sorted_in(run)["mix"] == pytest.approx([0.2, 0.8], abs=0.04)
     assert "Class mix, estimated: g 8" in caplog.text or "Class mix, estimated: g 7" in caplog.text
@@ -94,14 +95,23 @@ def test_a_model_that_training_made_worse_is_not_kept(train, base, monkeypatch, 
     assert kept == pytest.approx(untrained, abs=1e-4)
 
 
-def test_labels_overrule_the_teacher():
-    def result(iteration, accuracy, agreement):
-        figures = {"accuracy": accuracy, "accuracy_error": 0.1, "teacher_agreement": agreement}
-        return {"iteration": iteration, "questions": 48, **figures}
+def result(iteration, accuracy, agreement, labelled=10, top=0.5, due=0.5):
+    figures = {"accuracy": accuracy, "teacher_agreement": agreement, "labelled": labelled}
+    figures |= {"top_answer_share": top, "teacher_top_share": due, "collapsed": top > 0.9}
+    return {"iteration": iteration, "questions": 48, **figures}
 
+
+def test_labels_overrule_the_teacher_but_one_row_does_not():
     assert "from 90% to 60%" in harm(result(0, 0.9, 0.5), result(8, 0.6, 0.95))
+    assert not harm(result(0, 1, 0.5, labelled=1), result(8, 0, 0.95, labelled=1))
     assert best([result(0, 0.5, 0.9), result(8, 0.9, 0.6)])["iteration"] == 8
     assert best([result(0, None, 0.5), result(8, None, 0.9), result(16, None, 0.8)])["iteration"] == 8
+
+
+def test_one_answer_is_harm_unless_the_rows_are_so_skewed():
+    base = result(0, None, 0.5, labelled=0)
+    assert "one answer" in harm(base, result(8, None, 0.8, 0, top=1, due=0.8))
+    assert not harm(base, result(8, None, 0.96, 0, top=0.95, due=0.94))
 
 
 def test_a_setting_of_calibrated_di_selects_the_recipe_that_has_it(train):

@@ -11,6 +11,13 @@ from sio.cli.commands import app
 from sio.support.errors import UserError
 from sio.support.progress import console, log, printable
 
+_ENVIRONMENT = {
+    "TRANSFORMERS_VERBOSITY": "error",
+    "HF_HUB_VERBOSITY": "error",
+    # Left to spin, a thread that waits for another holds the core that one needs, if the cores are shared.
+    "OMP_WAIT_POLICY": "PASSIVE",
+}
+
 
 class _Handler(logging.Handler):
     """Says each thing once: a warning about the data comes at the start, and again with the result."""
@@ -28,7 +35,7 @@ class _Handler(logging.Handler):
 
 
 def main() -> None:
-    for name, value in {"TRANSFORMERS_VERBOSITY": "error", "HF_HUB_VERBOSITY": "error"}.items():
+    for name, value in _ENVIRONMENT.items():
         os.environ.setdefault(name, value)
     if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal may lack some of the data's characters
         sys.stdout.reconfigure(errors="backslashreplace")

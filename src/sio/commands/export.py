@@ -93,7 +93,9 @@ def export(
         write_serving_files(staging, formats)
         pairs = zip(stored.recipe.tasks, prompts, strict=True)
         whole = [
-            ExportedTask.of(task, own.demonstration, stored.recipe.use_labels or bool(stored.labelled))
+            ExportedTask.of(
+                task, own.demonstration, stored.recipe.use_labels or bool(stored.manifest.labelled)
+            )
             for task, own in pairs
             if task.name not in lost
         ]

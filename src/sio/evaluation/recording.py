@@ -132,6 +132,6 @@ def _picked(variant: Variant, seen: VariantRecord) -> int | None:
     elif answer == question.target and question.right_item is not None:
         found = [question.right_item]
     else:
-        words = f" {spans.normalise(answer)} "
-        found = [index for index, item in enumerate(question.items) if words in f" {spans.normalise(item)} "]
+        words, texts = spans.normalise(answer), map(spans.normalise, question.items)
+        found = [index for index, item in enumerate(texts) if spans.contains(item, words)]
     return shown.item_order.index(found[0]) if len(found) == 1 else None

@@ -80,6 +80,9 @@ class Validated(TypedDict):
     """Its standard error, with the questions of one draw of demonstrations counted together."""
     teacher_agreement: NotRequired[float]
     """The share of answers that are the teacher's, where a choice task has no labels."""
+    teacher_top_share: NotRequired[float]
+    labelled: NotRequired[int]
+    """How many of the questions then have a target all the same."""
     flip_rate: float | None
     self_inconsistency: float | None
     top_answer_share: float

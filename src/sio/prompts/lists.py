@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from sio.answers.spans import normalise
+from sio.answers.spans import contains, normalise
 from sio.prompts.question import Question
 from sio.support.errors import UserError
 
@@ -52,4 +52,4 @@ def takes_any_list(question: Question) -> bool:
 def holds_answer(text: str, question: Question) -> bool:
     """Whether `text` has an accepted answer in it, as whole words."""
     answers = filter(None, (question.target or question.solution, *question.accepted))
-    return any(f" {normalise(answer)} " in f" {normalise(text)} " for answer in answers)
+    return any(contains(normalise(text), normalise(answer)) for answer in answers)

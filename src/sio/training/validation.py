@@ -1,6 +1,7 @@
 """Watching held-out questions during a run, and choosing the checkpoint to keep."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any, cast
@@ -11,7 +12,7 @@ from sio.evaluation.examiner import Examiner
 from sio.evaluation.intervals import standard_error
 from sio.evaluation.metrics import METRICS
 from sio.evaluation.recording import Case
-from sio.evaluation.warnings import collapsed
+from sio.evaluation.warnings import collapsed, taken_over
 from sio.folders.records import Record
 from sio.folders.run import Validated
 from sio.model.codec import Codec
@@ -43,10 +44,12 @@ class Validator:
                 texts |= {c.question.key: r.response_ids for c, r in zip(cases, records, strict=True)}
         tasks = {name: _summarise(records) for name, records in by_task.items()}
         overall = _summarise(records := [record for own in by_task.values() for record in own])
-        if agreed := [
-            v.top_answer == self.taught[r.key] for r in records if r.key in self.taught for v in r.variants
-        ]:
+        if taught := [record for record in records if record.key in self.taught]:
+            labels = [self.taught[record.key] for record in taught]
+            agreed = (v.top_answer == x for own, x in zip(taught, labels, strict=True) for v in own.variants)
             overall["teacher_agreement"] = fmean(agreed)
+            overall["teacher_top_share"] = max(Counter(labels).values()) / len(labels)
+            overall["labelled"] = sum(record.target is not None for record in records)
         overall["collapsed"] = any(task["collapsed"] for task in tasks.values())
         overall |= {"tasks": tasks} if len(tasks) > 1 else {}
         return cast(Validated, {"event": "validation", "iteration": iteration, **overall})
@@ -69,9 +72,11 @@ def best(results: Sequence[Validated]) -> Validated:
 
 def harm(base: Validated, trained: Validated) -> str | None:
     """The sign, if any, that the teacher has made the model worse. Labels have the last word."""
-    was, now = base["accuracy"], trained["accuracy"]
-    if was is not None and now is not None and abs(now - was) > trained.get("accuracy_error", 0):
-        return f"on the labelled rows its accuracy fell from {was:.0%} to {now:.0%}" if now < was else None
+    was, now, rows = base["accuracy"] or 0, trained["accuracy"] or 0, trained["labelled"]
+    if rows * abs(now - was) > max(1.5, math.sqrt(0.4 * rows)):  # about a standard error, and not one row
+        return f"on {rows} labelled rows its accuracy fell from {was:.0%} to {now:.0%}" if now < was else None
+    if _has_collapsed(trained) and not base["collapsed"]:
+        return f"it gives one answer to {trained['top_answer_share']:.0%} of the prompts"
     was, now = base["teacher_agreement"], trained["teacher_agreement"]
     if now < was - math.sqrt(was * (1 - was) / base["questions"]):
         return f"its agreement with the teacher fell from {was:.0%} to {now:.0%}"
@@ -87,8 +92,7 @@ def regressions(base: Validated, chosen: Validated, last: Validated | None = Non
             "Give --class-mix, label more rows, or lower optimizer.learning_rate."
         ]
     warnings = []
-    # Where one class has nearly all the rows, one answer is no collapse.
-    if chosen["collapsed"] and chosen.get("teacher_agreement", 0) <= chosen["top_answer_share"]:
+    if _has_collapsed(chosen):
         warnings.append(
             f"Collapse: the trained model gives one answer to {chosen['top_answer_share']:.0%} of validation "
             f"prompts (the base model: {base['top_answer_share']:.0%}). "
@@ -116,6 +120,12 @@ def _summarise(records: Sequence[Record]) -> dict[str, Any]:
             METRICS["accuracy"].values(records), [r.cluster for r in records]
         )
     return {"questions": len(records), "collapsed": collapsed(records), **values}
+
+
+def _has_collapsed(result: Validated) -> bool:
+    """Where the teacher gives nearly all rows one label too, one answer is no collapse."""
+    due = result.get("teacher_top_share")
+    return result["collapsed"] and (due is None or taken_over(result["top_answer_share"], due))
 
 
 def _inconsistency(result: Validated) -> float:

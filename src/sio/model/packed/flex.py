@@ -51,7 +51,7 @@ class Flex:
 
 @cache
 def kernel() -> Callable[..., Tensor]:
-    return torch.compile(flex_attention)  # type: ignore[return-value]
+    return torch.compile(flex_attention)
 
 
 def suits(queries: Tensor, keys_values: Tensor, scoring: Scoring) -> bool:
