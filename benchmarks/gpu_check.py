@@ -23,7 +23,11 @@ _SIDE_BY_SIDE, _IN_ALL = 170, 465
 
 def _run(arguments: list[str], seconds: float) -> dict[str, Any]:
     """A part prints its figures as lines of JSON, so those before a failure are kept."""
-    environment = os.environ | {"HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1"}
+    environment = os.environ | {
+        "HF_HUB_OFFLINE": "1",
+        "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+        "PYTHONUNBUFFERED": "1",
+    }
     paths = [str(_ROOT / "src"), *filter(None, [os.environ.get("PYTHONPATH")])]
     started = time.monotonic()
     with subprocess.Popen(

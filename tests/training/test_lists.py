@@ -143,6 +143,13 @@ def test_a_noisy_variant_is_not_watched(base, tmp_path):
     assert [item_spans(codec, prompt) is not None for prompt in prompts] == plain and not all(plain)
 
 
+def test_orders_are_compared_only_in_the_second_half(base, task, tmp_path, finds_the_item):
+    settings = SMALL | {"rollout.iterations": 4, "objective.hidden_si": 5}
+    steps = log(sio.train(base, task=task, settings=settings, out=tmp_path / "run").folder, "step")
+    assert [step.get("hidden_si", 0) > 0 for step in steps] == ["si" in step for step in steps]
+    assert ["si" in step for step in steps] == [False, False, True, True]
+
+
 def test_the_defaults(base, task, tmp_path):
     def recipe(task, **settings):
         return resolve(None, task, sio.Task(), {"model": str(base)} | settings)[0]

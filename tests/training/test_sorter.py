@@ -42,7 +42,8 @@ def sorted_in(run):
 def test_a_skewed_pool_is_learnt_and_its_mix_is_told(train, caplog):
     caplog.set_level(logging.INFO, "sio")
     settings = {"rollout.iterations": 60, "rollout.questions": 8, "validation.every": 60}
-    settings["adapter.value_head"] = True  # or a tiny random model has no way to say a label
+    # A tiny random model needs a head to say a label with, and cannot also spare its width for consistency.
+    settings |= {"adapter.value_head": True, "objective.hidden_si": 1, "rollout.single_share": 0}
     run = train(pool(), settings=settings | {"optimizer.learning_rate": 0.01, "validation.questions": 24})
     assert sorted_in(run)["mix"] == pytest.approx([0.2, 0.8], abs=0.04)
     assert "Class mix, estimated: g 8" in caplog.text or "Class mix, estimated: g 7" in caplog.text

@@ -41,9 +41,6 @@ class TrainingGroup(Group):
         spans = self.targets["focus"].long().unflatten(1, (-1, 2)).tolist() if "focus" in self.targets else []
         return [(prompt, own) for prompt, own in zip(self.prompts, spans, strict=False) if any(own[0])]
 
-    def compared(self) -> int:
-        return int(self.targets.get("hidden_si", 0))
-
     def shares(self) -> Tensor:
         """How much of the group each response is: [responses], summing to one."""
         return torch.full_like(self.rewards, 1 / len(self.responses))
@@ -129,6 +126,9 @@ class GoldGroup(TrainingGroup):
     def __init__(self, prompts: Sequence[Ids], *responses: Ids, gold: int = 0) -> None:
         super().__init__(prompts, responses, [1.0] * len(responses))
         self.gold = gold
+
+    def compared(self) -> int:
+        return int(self.targets.get("hidden_si", 0))
 
 
 def restore_group(stored: StoredGroup) -> TrainingGroup:

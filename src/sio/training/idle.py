@@ -52,6 +52,7 @@ def _reasons(recipe: Recipe) -> dict[str, str]:
     idle("choice" not in kinds, sampled, "objective", "off_label", "calibrated_di")
     idle("choice" not in kinds, sampled, "rollout", "gold_share")
 
+    idle(not gold, "it is read on the gold response of objective.sft", "objective", "hidden_si")
     idle(rollout.variants == 1, "there is one variant", "objective", "hidden_si")
     sorts = objective[FineTuning].self_taught and "choice" in kinds
     idle(not sorts, "no rows are sorted", "teacher", "encoder", "rows")

@@ -139,12 +139,8 @@ class Recipe(Settings):
             raise ValueError("objective.sft trains on the targets, so it cannot go with --no-labels")
         if objective[FineTuning].self_taught and self.use_labels:
             raise ValueError("objective.self_taught takes the place of the targets, so it needs --no-labels")
-        if self.few_labels and not objective[FineTuning].self_taught:
-            raise ValueError("few_labels is for objective.self_taught")
         if objective[SelfInconsistency].on and self.rollout.variants < 2:
             raise ValueError("objective.si compares variants, so rollout.variants must be 2 or more")
-        if objective.needs("states") and not objective.needs("gold"):
-            raise ValueError("objective.hidden_si is read on the gold response, so it needs objective.sft")
         if objective[CalibratedDi].on and min(self.rollout.questions, self.rollout.questions_per_draw) < 2:
             raise ValueError("calibrated_di needs rollout.questions and questions_per_draw of 2 or more")
         return self

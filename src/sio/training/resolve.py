@@ -76,6 +76,8 @@ def resolve(
     if recipe.rollout.rewards and not recipe.objective[Gspo].on:
         raise UserError("rollout.rewards would have no effect: GSPO is off under --no-labels or gspo = 0.")
     _refuse_idle_options(checked.objective, recipe.objective)
+    if recipe.few_labels and not recipe.objective[FineTuning].self_taught:
+        raise UserError("few_labels would have no effect: it is for objective.self_taught.")
     teachable = (_answers_from_a_list(data) or _can_be_sorted(data) for data in loaded)
     if recipe.objective[FineTuning].self_taught and not all(teachable):
         raise UserError(

@@ -96,7 +96,7 @@ def _errors(like: Tensor, scoring: Scoring, tiles: int) -> Iterator[Tensor]:
     def results(attend: Flex | Blocks) -> list[Tensor]:
         with torch.no_grad():  # which is another kernel
             found = [attend(queries, keys_values, scoring)]
-        if not like.is_cpu:
+        if not like.is_cpu:  # where only the way forward can be tried
             with torch.enable_grad():
                 inputs = [tensor.clone().requires_grad_() for tensor in (queries, keys_values)]
                 output = attend(inputs[0], inputs[1], scoring)
