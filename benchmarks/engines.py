@@ -25,6 +25,10 @@ class Work(NamedTuple):
     samples: int = 1
     """If one, it is greedy. If more, none may end early."""
 
+    @property
+    def context(self) -> int:
+        return max(map(len, [*self.prompts, _WARM_UP])) + self.new_tokens + 8
+
 
 Engine = Callable[[], list[list[int]]]
 """Returns the responses. A second call would find the prompts cached."""
@@ -44,7 +48,7 @@ def llama_cpp(kind: str, size: Size, work: Work) -> Iterator[Engine]:
     slots = work.samples if drawn else size.peer_slots
     flags = {"host": "127.0.0.1", "port": port, "model": size.gguf.format(kind), "cache-ram": 0}
     flags |= {"threads": torch.get_num_threads(), "flash-attn": "on" if size.peer_flash_attention else "off"}
-    flags |= {"parallel": slots, "ctx-size": slots * (max(map(len, work.prompts)) + work.new_tokens + 8)}
+    flags |= {"parallel": slots, "ctx-size": slots * work.context}
     body = {"n_predict": work.new_tokens, "n_cmpl": work.samples, "ignore_eos": drawn, "cache_prompt": True}
     body |= {"temperature": float(drawn), "samplers": ["temperature"], "return_tokens": True}
 
@@ -98,7 +102,7 @@ def vllm(size: Size, work: Work) -> Iterator[Engine]:
         enable_prefix_caching=True,
         enforce_eager=not size.peer_compiles,
         block_size=32,
-        max_model_len=max(map(len, work.prompts)) + work.new_tokens,
+        max_model_len=work.context,
         gpu_memory_utilization=0.2,
         generation_config="vllm",
         distributed_executor_backend="uni",
