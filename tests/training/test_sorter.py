@@ -58,6 +58,12 @@ def test_a_mix_that_is_given_is_kept(train):
         train(pool(), class_mix="x=50%", dry_run=True)
 
 
+def test_a_mistyped_encoder_leaves_no_run(train, tmp_path):
+    with pytest.raises(UserError, match="Cannot load the encoder"):
+        train(pool(), settings={"teacher.encoder": str(tmp_path)})
+    assert not (tmp_path / "run").exists()
+
+
 def test_a_few_labels_train_and_check_and_many_are_not_read(train, tmp_path):
     rows = [row | {"label": "b"} if n < 30 else row for n, row in enumerate(pool())]
     run = train(rows)

@@ -21,10 +21,11 @@ from sio.evaluation.selection import named_files, without_long_demonstrations
 from sio.folders import REPORT, locked
 from sio.folders.run import Manifest, Run
 from sio.model.codec import Codec, Problem
+from sio.model.encoder import embed
 from sio.model.footprint import fitted
 from sio.model.hardware import choose_device, choose_dtype, memory_advice
 from sio.model.policy import Policy
-from sio.model.settings import Dtype, Engine
+from sio.model.settings import USUAL_ENCODER, Dtype, Engine
 from sio.model.source import Source
 from sio.reports.pages import write_run_report
 from sio.support import functions, processes
@@ -161,6 +162,8 @@ def train(
     if run is None or dry_run:
         return Plan.of([(problem.prompts, _responses(problem, resolved)) for problem in asked], resolved)
 
+    if resolved.teacher.encoder != USUAL_ENCODER and not run.exists():
+        embed(resolved.teacher.encoder, ["Does it load?"])  # before the folder is tied to a mistyped name
     manifest = Manifest(
         recipe=resolved.model_dump(mode="json"),
         defaults=EDITION,
@@ -195,15 +198,7 @@ def train(
                 track = stack.enter_context(
                     tracking(resolved.log_with if processes.is_main() else (), run.folder)
                 )
-                for term in resolved.objective.terms:
-                    if (
-                        term.on
-                        and term.needs & {"support", "states"}
-                        and not local.policy.body.can_be_watched
-                    ):
-                        log.warning(
-                            f"objective.{term.name} has no effect: this architecture cannot be watched."
-                        )
+                _warn_of_unwatched(resolved, local.policy)
                 if resolved.needs_teacher:
                     teacher = Teacher(resolved, local, run)
                     schedule = _taught(schedule, trained - schedule.odd.keys(), teacher)
@@ -226,6 +221,12 @@ def _model(recipe: Recipe, source: Source, device: torch.device) -> LocalModel:
         return policy
 
     return LocalModel(source, device, dtype, load, memory, recipe.sampler)
+
+
+def _warn_of_unwatched(recipe: Recipe, policy: Policy) -> None:
+    for term in () if policy.body.can_be_watched else recipe.objective.terms:
+        if term.on and term.needs & {"support", "states"}:
+            log.warning(f"objective.{term.name} has no effect: this architecture cannot be watched.")
 
 
 def _taught(schedule: Schedule, asked: Set[str], teacher: Teacher) -> Schedule:
