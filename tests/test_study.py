@@ -166,13 +166,13 @@ def test_the_shipped_tables_are_those_of_the_shipped_results():
 
 
 @pytest.mark.parametrize(("setting", "labels"), [(0, True), (1, False)])
-def test_the_default_recipes_are_the_winners(reviews, setting, labels):
+def test_labelled_and_unlabelled_are_the_winners(reviews, setting, labels):
     plan = Plan.read(SHIPPED / "plan.toml")
     study = Study(plan, plan.settings[setting], Results(SHIPPED / "results.jsonl"))
     winner = study.best(baseline=False)
     flags = {"model": "any", "use_labels": labels, "rollout.iterations": 1}
     won, _ = resolve("sio", None, Task(data=reviews), flags, study.try_of(winner, study.tuned(winner)).recipe)
-    assert resolve(None, None, Task(data=reviews), flags)[0] == won
+    assert resolve("labelled" if labels else "unlabelled", None, Task(data=reviews), flags)[0] == won
 
 
 @pytest.mark.parametrize(
