@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from scipy.special import log_softmax, logsumexp
 
+_NO_SPREAD = 1e-9
 _SOFTNESS = 0.15
 """Of the spread of the log-probs. A row counts almost wholly for its answer, however unsure the model is."""
 
@@ -16,12 +17,20 @@ def batch_shift(log_probs: np.ndarray, mix: np.ndarray) -> np.ndarray:
 
 def shift_to(log_probs: np.ndarray, mix: np.ndarray) -> np.ndarray:
     """The one after which the rows' answers are mixed as `mix` is. [rows, labels], [labels]."""
-    centred = log_probs - log_probs.mean(0)
-    spread = (centred - centred.mean(1, keepdims=True)).std()
-    if spread < 1e-9:  # nothing tells the rows apart
+    if (size := spread(log_probs)) <= _NO_SPREAD:  # nothing tells the rows apart
         return batch_shift(log_probs, mix)
-    scale = _SOFTNESS * spread
-    return scale * matching(centred / scale, mix) - log_probs.mean(0)
+    scale, usual = _SOFTNESS * size, log_probs.mean(0)
+    return scale * matching((log_probs - usual) / scale, mix) - usual
+
+
+def centred(scores: np.ndarray) -> np.ndarray:
+    """Less what a label has in all rows, and what a row has for all labels."""
+    scores = scores - scores.mean(0)
+    return scores - scores.mean(1, keepdims=True)
+
+
+def spread(scores: np.ndarray) -> float:
+    return max(float(centred(scores).std()), _NO_SPREAD)
 
 
 def matching(logits: np.ndarray, mix: np.ndarray, rounds: int = 200) -> np.ndarray:

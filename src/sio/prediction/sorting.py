@@ -13,7 +13,7 @@ from typing import NamedTuple, Self
 import numpy as np
 from scipy.special import log_softmax, softmax
 
-from sio.evaluation.calibration import matching
+from sio.evaluation.calibration import centred, matching, spread
 from sio.prompts.question import Question
 
 # Tuned on AG News, SST-2 and CLINC, each even and skewed.
@@ -72,7 +72,7 @@ def sort_rows(
     `known` is the class of some of the rows, by number. `mix` is estimated unless it is given.
     """
     count, classes = log_probs.shape
-    vote = _centred(log_probs)
+    vote = centred(log_probs)
     hints = _VOTE * vote + (0 if embedded is None else _LIKENESS * _likeness(embedded))
     # A model whose log-probs spread widely has understood the task, and keeps more of its say.
     prior = _KEPT * hints + 0.5 * min(1, vote.var() / 4) * vote
@@ -87,10 +87,13 @@ def sort_rows(
         return shares
 
     shares = settled(hints)
-    for _ in range(_ROUNDS if views else 0):
+    if not views:
+        return shares
+    places = np.hstack(views)
+    for _ in range(_ROUNDS):
         # What the hints give every class alike is bias. Their mean over rows would hold the skew too.
         bias = _means(shares, prior).mean(0)
-        shares = settled(_by_place(np.hstack(views), shares) + prior - bias)
+        shares = settled(_by_place(places, shares) + prior - bias)
     return shares
 
 
@@ -108,14 +111,14 @@ def _likeness(embedded: Embedded) -> np.ndarray:
     if len(examples):  # a name such as "B" or "ENTY" may say nothing
         by_name = examples @ names.T
         lead = (members * (by_name - by_name.mean(1, keepdims=True))).sum(1).mean()
-        weight *= np.clip(2 * lead / _spread(rows @ names.T), 0.05, 1)
+        weight *= np.clip(2 * lead / spread(rows @ names.T), 0.05, 1)
     sizes = members.sum(0) + weight
     prototypes = (members.T @ examples + weight * names) / sizes[:, None]
     scores = rows @ prototypes.T
     usual = scores.mean(0)
     if members.any(0).all():  # unlike the rows, the examples can be weighed class by class
         usual = (usual + _means(members, examples @ prototypes.T - members / sizes).mean(0)) / 2
-    return (scores - usual) / _spread(scores)
+    return (scores - usual) / spread(scores)
 
 
 def _by_place(places: np.ndarray, shares: np.ndarray) -> np.ndarray:
@@ -142,15 +145,6 @@ def _principal(vectors: np.ndarray, size: int) -> np.ndarray:
 def _means(shares: np.ndarray, values: np.ndarray) -> np.ndarray:
     """Of each class."""
     return shares.T @ values / (shares.sum(0)[:, None] + 1e-9)
-
-
-def _centred(scores: np.ndarray) -> np.ndarray:
-    scores = scores - scores.mean(0)
-    return scores - scores.mean(1, keepdims=True)
-
-
-def _spread(scores: np.ndarray) -> float:
-    return max(float(_centred(scores).std()), 1e-9)
 
 
 def _unit(vectors: np.ndarray) -> np.ndarray:

@@ -40,16 +40,13 @@ class Teacher:
         self.readings = next(iter(processes.gather(stored)), Readings())
         self.answers = recipe.objective[FineTuning].self_taught
 
-    def sorts(self, codec: Codec) -> bool:
-        return self.answers and codec.data.task.kind == "choice"
-
     def labels(self) -> dict[str, str]:
         """By key, of the rows that were sorted."""
         return {key: label for own in self.readings.sorted.values() for key, (label, _) in own.rows.items()}
 
     def taught(self, codec: Codec, questions: Sequence[Question]) -> TaskData:
         """The task, with these as its training questions. `right_item` is set only where it alone answers."""
-        if self.sorts(codec):
+        if self.answers and codec.data.task.kind == "choice":
             name = str(codec.data.task.name)
             if name not in self.readings.sorted:
                 self.readings.sorted[name] = sort(codec, self.recipe, self.model)
