@@ -3,6 +3,7 @@
 import argparse
 import logging
 from collections.abc import Collection
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from sio.support.files import append_jsonl, read_jsonl, write_text
@@ -27,7 +28,11 @@ def run(plan: Plan, out: Path, data: Path | None, arms: Collection[str] = (), de
 
     (out / "runs").mkdir(parents=True, exist_ok=True)
     for name, job in plan.jobs():
-        if job.key not in results() and data is not None and (name in arms or not arms):
+        if (
+            job.key not in results()
+            and data is not None
+            and any(fnmatchcase(name, f"*{arm}") for arm in arms or [""])
+        ):
             log.info("%s, seed %d: %s", name, job.seed, job.exam.model)
             append_jsonl(file, [do(job, data, out / "runs", device).model_dump(mode="json")])
     results()
@@ -35,7 +40,7 @@ def run(plan: Plan, out: Path, data: Path | None, arms: Collection[str] = (), de
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m study.generation")
-    parser.add_argument("arms", nargs="*", metavar="ARM", help="as the plan names them; all by default")
+    parser.add_argument("arms", nargs="*", metavar="ARM", help="the end of 'title: arm', with * for anything")
     parser.add_argument("--data-dir", type=Path, help="without it, only the tables are written")
     parser.add_argument("--plan", type=Path, default=_HERE / "plan.toml")
     parser.add_argument("--out", type=Path, default=_HERE, help="a new folder runs the study from the start")

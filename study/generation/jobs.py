@@ -1,4 +1,4 @@
-"""Doing one job with `sio train` and `sio eval`, which both resume."""
+"""Doing one job: a run of `sio train`, which resumes, and then a greedy exam."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -8,20 +8,28 @@ from typing import Any
 import torch
 from pydantic import BaseModel
 from torch import Tensor, nn
-from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
-from sio.commands.evaluate import evaluate
+from sio.backends.local import LocalBackend, LocalModel
 from sio.commands.train import train
 from sio.data.dataset import load_task
-from sio.data.task import Task, anchored
+from sio.evaluation.examiner import Examiner
 from sio.evaluation.metrics import METRICS
-from sio.evaluation.results import Evaluation
+from sio.folders.evaluation import Protocol
+from sio.folders.records import Record
+from sio.folders.run import Run
+from sio.model.codec import Codec
+from sio.model.settings import Memory, Sampling
+from sio.model.source import Source
+from sio.prompts.lists import Item, relisted, without_list
 from sio.prompts.question import Question, sample
 from sio.support.files import read_text, write_jsonl, write_text
+from study.generation.derived import task_of
 from study.generation.plan import Job
+from study.generation.reranker import Reranker
 
 _KEPT = (
     *("accuracy", "worst_variant_accuracy", "best_variant_accuracy", "vote_accuracy", "contains_answer"),
+    *("field_accuracy", "valid_json_share"),
     *("flip_rate", "decisive_flip_rate", "field_flip_rate", "jaccard_distance", "self_inconsistency"),
 )
 # The exam comes after the last step, so a run's own validation is kept as small as it can be.
@@ -36,41 +44,53 @@ class Result(BaseModel):
     """Through the model in training, the teacher's included. One with a gradient counts twice."""
     scores: dict[str, list[float | None]]
     """Each metric, question by question."""
+    clusters: list[str | None] | None = None
 
 
 def do(job: Job, data: Path, runs: Path, device: str) -> Result:
-    exam, arm, task = job.exam, job.arm, Task.parse(anchored(job.exam.task, data))
-    common: dict[str, Any] = {"dtype": "float32", "device": device}
-    model, counter = exam.model, runs / f"{job.run_key}.tokens"
+    exam, arm, counter = job.exam, job.arm, runs / f"{job.run_key}.tokens"
+    source = Source(exam.model)
     if arm.recipe is not None:
-        settings, folder = arm.set | {"validation": _UNWATCHED}, runs / job.run_key
+        task, folder = task_of(exam.task, data, runs), runs / job.run_key
+        common: dict[str, Any] = {"task": task, "dtype": "float32", "device": device, "seed": job.seed}
         with _counting(counter):
-            train(model, recipe=arm.recipe, task=task, settings=settings, seed=job.seed, out=folder, **common)
-        model = str(folder)
-    questions = sample(load_task(task).test, exam.questions, 0)
-    if arm.reranker is not None:
-        file = runs / f"{job.key}.jsonl"
-        write_jsonl(file, _top_items(arm.reranker, task, questions))
-        task = task.replace(test_data=str(file))
-        questions = sorted(load_task(task).test, key=lambda question: question.row["number"])
-    evaluation = evaluate(
-        model,
-        task=task,
-        limit=exam.questions,
-        max_new_tokens=exam.max_new_tokens,
-        controls=False,
-        out=runs / f"{job.key}-exam",
-        **common,
-    )
-    assert isinstance(evaluation, Evaluation)
-    by_key = {record.key: record for record in evaluation.records}
-    values = {name: METRICS[name].values([by_key[own.key] for own in questions]) for name in _KEPT}
+            train(
+                exam.model,
+                recipe=arm.recipe,
+                settings=arm.set | {"validation": _UNWATCHED},
+                out=folder,
+                **common,
+            )
+        source = Run(folder).source()
+    records = _examined(job, LocalModel.of(source, device, "float32", Memory(), Sampling()), data, runs)
+    values = {name: METRICS[name].values(records) for name in _KEPT}
     scores = {name: [None if v != v else float(f"{v:.4g}") for v in own] for name, own in values.items()}
     return Result(
         job=job,
         tokens=int(read_text(counter)) if arm.recipe else 0,
         scores={name: own for name, own in scores.items() if set(own) != {None}},
+        clusters=[record.cluster for record in records] if exam.per_draw else None,
     )
+
+
+def _examined(job: Job, model: LocalModel, data: Path, runs: Path) -> list[Record]:
+    exam = job.exam
+    loaded = load_task(task_of(exam.task | exam.tested, data, runs))
+    questions = sample(getattr(loaded, exam.split), exam.questions, 0)
+    if job.arm.reranker is not None:
+        questions = list(_top_items(job.arm.reranker, questions))
+    protocol = Protocol(
+        variants=exam.variants or max(2, *(len(question.items) for question in questions)),
+        balanced=exam.variants is None,
+        samples=1,
+        temperature=0.0,
+        max_new_tokens=exam.max_new_tokens,
+    )
+    examiner = Examiner(LocalBackend(model, Codec(model.source, loaded)), loaded, protocol, 0)
+    cases, _ = examiner.cases(questions, exam.per_draw)
+    records = [record for batch in examiner.measure(cases, "Examining") for record in batch]
+    write_jsonl(runs / f"{job.key}.jsonl", (record.model_dump(exclude_defaults=True) for record in records))
+    return records
 
 
 @contextmanager
@@ -90,12 +110,8 @@ def _counting(file: Path) -> Iterator[None]:
         write_text(file, str(total))
 
 
-@torch.no_grad()
-def _top_items(reranker: str, task: Task, questions: Sequence[Question]) -> Iterator[dict[str, Any]]:
-    tokenizer = AutoTokenizer.from_pretrained(reranker)
-    model = AutoModelForSequenceClassification.from_pretrained(reranker)
-    (asked,), (listed,) = task.input or (), task.reorder or ()
-    for number, question in enumerate(questions):
-        items = list(question.items)
-        pairs = tokenizer([question.row[asked]] * len(items), items, padding=True, return_tensors="pt")
-        yield {**question.row, listed: [items[model(**pairs).logits.argmax()]], "number": number}
+def _top_items(name: str, questions: Sequence[Question]) -> Iterator[Question]:
+    reranker = Reranker(name)
+    for question in questions:
+        best = reranker.ranked(without_list(question), question.items)[0]
+        yield relisted(question, [Item(question, best)])

@@ -1,12 +1,13 @@
 """What the study runs, as `plan.toml` says it."""
 
+import json
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Literal
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from sio.support.seeds import digest
-from sio.support.settings import Settings
+from sio.support.settings import Settings, merge
 
 
 class Arm(Settings):
@@ -21,7 +22,14 @@ class Exam(Settings):
     model: str
     task: dict[str, Any]
     """Fields of `sio.Task`, with paths inside the data folder."""
+    tested: dict[str, Any] = Field(default_factory=dict)
+    """Those that differ in the exam from the training."""
+    split: Literal["test", "validation"] = "test"
     questions: int
+    variants: int | None = None
+    """With none, each item is once in each position."""
+    per_draw: int | None = None
+    """How many questions share a draw of demonstrations."""
     max_new_tokens: int
 
 
@@ -32,7 +40,7 @@ class Job(Settings):
 
     @property
     def key(self) -> str:
-        return digest(self.model_dump(exclude_defaults=True))[:12]
+        return digest(json.dumps(self.model_dump(exclude_defaults=True), sort_keys=True))[:12]
 
     @property
     def run_key(self) -> str:
@@ -54,9 +62,25 @@ class Comparison(Settings):
 class Plan(Settings):
     comparisons: tuple[Comparison, ...]
 
+    @model_validator(mode="before")
+    @classmethod
+    def _named_once(cls, plan: dict[str, Any]) -> dict[str, Any]:
+        """Any table may be `like` one under `[usual]`, with keys laid over it."""
+
+        def whole(table: Any) -> Any:
+            if not isinstance(table, dict):
+                return table
+            own = {key: whole(value) for key, value in table.items() if key != "like"}
+            return merge(whole(plan["usual"][table["like"]]), own) if "like" in table else own
+
+        return {"comparisons": list(map(whole, plan["comparisons"]))}
+
     def jobs(self) -> Iterator[tuple[str, Job]]:
-        """With their arms' names. Every arm has a first seed before any has a second."""
+        """Named "title: arm". Every arm has a first seed before any has a second."""
         named = [
-            (name, job) for own in self.comparisons for name, arm in own.arms.items() for job in own.jobs(arm)
+            (f"{own.title}: {name}", job)
+            for own in self.comparisons
+            for name, arm in own.arms.items()
+            for job in own.jobs(arm)
         ]
         yield from sorted(named, key=lambda pair: pair[1].seed)

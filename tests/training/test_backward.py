@@ -156,8 +156,10 @@ def test_focus_on_the_right_item(family, batch_tokens, device):
 
 @pytest.mark.parametrize(("family", "batch_tokens"), [("qwen3", 10_000), ("gpt2", 10_000), ("gemma3", 10)])
 @pytest.mark.parametrize("device", DEVICES)
-def test_self_inconsistency_of_hidden_states(family, batch_tokens, device):
-    policy, objective = tiny.policy(family, device=device), OBJECTIVE.replace(gspo=0, sft=1.4, hidden_si=3)
+@pytest.mark.parametrize("log", [False, True])
+def test_self_inconsistency_of_hidden_states(family, batch_tokens, device, log):
+    policy = tiny.policy(family, device=device)
+    objective = OBJECTIVE.replace(gspo=0, sft=1.4, hidden_si=3, hidden_log=log)
     rng = random.Random(0)
     lists, questions = [tiny.ids(rng, n) for n in (9, 12)], [tiny.ids(rng, n) for n in (4, 6, 2)]
     cases = [([own + asked for own in lists], tiny.ids(rng, 1 + n)) for n, asked in enumerate(questions)]
@@ -167,7 +169,8 @@ def test_self_inconsistency_of_hidden_states(family, batch_tokens, device):
     batch = Batch(policy, groups, objective, Memory(batch_tokens=batch_tokens))
     loss, terms, gradients = gradients_of(policy, batch, objective)
     oracle = Oracle(family, policy)
-    hidden = sum(oracle.hidden_si(*cases[n], len(questions[n])) for n in (0, 1)) / 3
+    shares = [oracle.hidden_si(*cases[n], len(questions[n])) for n in (0, 1)]
+    hidden = sum((1 + 1000 * share).log() if log else share for share in shares) / 3
     assert terms["hidden_si"] == pytest.approx(hidden.item(), rel=1e-4)
     rest = sum(oracle.gold_loss(*case, objective) for case in cases) / 3
     assert_matches(loss, gradients, rest + 3 * hidden, oracle)

@@ -4,6 +4,7 @@ import json
 import random
 from collections import Counter
 from dataclasses import replace
+from itertools import groupby
 
 import pytest
 import torch
@@ -106,6 +107,21 @@ def test_questions_with_one_answer_never_share_a_list(tmp_path):
     same = [row | {"answer": "is"} for row in rows()]
     assert all(
         q.origin is None for q in sharing_lists(everything(task_of(tmp_path, same)), 3, random.Random(0))
+    )
+
+
+def test_where_no_item_answers_alone_questions_with_the_same_items_share_one_order(tmp_path):
+    def facts(n):
+        return random.Random(n).sample([f"s{n // 5} fact {m}" for m in range(6)], 6)
+
+    own = [{"question": f"q{n}?", "passages": facts(n), "answer": "so"} for n in range(50)]
+    questions = everything(task_of(tmp_path, own))
+    shared, by_key = sharing_lists(questions, 3, random.Random(0)), {q.key: q for q in questions}
+    assert Counter(q.key for q in shared) == Counter(q.key for q in questions)
+    assert all(sorted(q.items) == sorted(by_key[q.key].items) and q.right_item is None for q in shared)
+    assert Counter(len(list(run)) for _, run in groupby(q.items for q in shared)) == {3: 10, 2: 10}
+    assert {q.items for q in shared}.isdisjoint(
+        q.items for q in sharing_lists(questions, 3, random.Random(1))
     )
 
 

@@ -55,6 +55,11 @@ class Rule:
         answer = self.extract(cell)
         return None if answer is None else (answer, cell)
 
+    def response(self, label: str) -> str:
+        """The gold response that gives this label."""
+        gold = self.gold(label)
+        return label if gold is None else gold[1]
+
     def grade(
         self, response: str, target: str | None, thinking: bool = False, accepted: Sequence[str] = ()
     ) -> Grade:

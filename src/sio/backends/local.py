@@ -130,7 +130,10 @@ class LocalBackend(ScoringBackend):
         return self.codec.labels_for(question)
 
     def log_probs(self, groups: Sequence[Scored]) -> list[np.ndarray]:
-        scores = response_log_probs(self.model.policy, _groups(groups), self.budget)
+        return self._log_probs(groups, None)
+
+    def _log_probs(self, groups: Sequence[Scored], openings: Prefixes | None) -> list[np.ndarray]:
+        scores = response_log_probs(self.model.policy, _groups(groups), self.budget, openings)
         return [own.double().numpy() for own in scores]
 
     def self_inconsistency(self, groups: Sequence[Scored]) -> list[float]:

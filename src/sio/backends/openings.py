@@ -1,6 +1,6 @@
 """A local model for any number of questions whose prompts open alike. Each opening is read once."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -14,7 +14,6 @@ from sio.backends.sampling import LocalSampler, Request
 from sio.model.packed.attention import ForestAttention, KeysValues
 from sio.model.packed.body import Prefixes
 from sio.model.packed.forest import Branch, Forest, Ids, shared_length
-from sio.model.packed.scoring import Case, flatten, sum_by_response
 from sio.prompts.question import Question
 from sio.prompts.variant import Prompt, Shown
 
@@ -26,22 +25,7 @@ class OpeningsBackend(LocalBackend):
 
     @torch.no_grad()
     def log_probs(self, groups: Sequence[Scored]) -> list[np.ndarray]:
-        policy = self.model.policy
-        if (openings := self._read([prompt for prompts, _ in groups for prompt in prompts])) is None:
-            return super().log_probs(groups)
-        scores: dict[Case, np.ndarray] = {}
-        cases = sorted(
-            {(prompt.ids, tuple(responses)) for prompts, responses in groups for prompt in prompts}
-        )
-        for own in self._passes(cases, openings):
-            pairs = [(prompt, response) for prompt, responses in own for response in responses]
-            replies = [response for _, response in pairs]
-            tokens = policy.head.log_probs(
-                *policy.body.states(pairs, openings), flatten(replies, policy.device)
-            )
-            sums = sum_by_response(tokens, replies).cpu().double().split([len(case[1]) for case in own])
-            scores |= {case: values.numpy() for case, values in zip(own, sums, strict=True)}
-        return [np.stack([scores[p.ids, tuple(responses)] for p in prompts]) for prompts, responses in groups]
+        return self._log_probs(groups, self._read([prompt for prompts, _ in groups for prompt in prompts]))
 
     @torch.no_grad()
     def generate(self, asks: Sequence[Ask], max_new_tokens: int) -> list[list[Reply]]:
@@ -70,22 +54,6 @@ class OpeningsBackend(LocalBackend):
         others = (replace(prompt.variant, question=Shown.of(Question(text))) for text in "0Z")
         texts = map(self.codec.render, others)
         return prompt.ids[: min(shared_length(prompt.ids, self.codec.encode(text)) for text in texts)]
-
-    def _passes(self, cases: Sequence[Case], openings: Prefixes) -> Iterator[list[Case]]:
-        own: list[Case] = []
-        tokens, before = 0, Ids()
-        for prompt, responses in cases:
-            stem, after = (
-                len(openings.stem_of(prompt)),
-                self.model.policy.body.cost(r[:-1] for r in responses),
-            )
-            cost = len(prompt) - max(stem, shared_length(before, prompt)) + after
-            if own and tokens + cost > self.budget:
-                yield own
-                own, tokens, cost = [], 0, len(prompt) - stem + after
-            own.append((prompt, responses))
-            tokens, before = tokens + cost, prompt
-        yield own
 
 
 class _Sampler(LocalSampler):

@@ -124,7 +124,7 @@ class Roller:
         if self.recipe.objective.needs("gold"):
             if not problem.question.positions:
                 return GoldGroup(problem.ids, problem.gold())
-            responses = [codec.response((rule.gold(label) or (label, label))[1]) for label in labels]
+            responses = [codec.response(rule.response(label)) for label in labels]
             return GoldGroup(problem.ids, *responses, gold=labels.index(target))
         extra = users_rewards(
             self.settings.rewards, problem, problem.labels, [0] * len(labels), self.progress

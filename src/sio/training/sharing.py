@@ -1,14 +1,16 @@
 """Lists that several questions share. Each brings the item that holds its answer, which distracts the others.
 
 The list is read once for all of them, and the same list then has a different answer for each question, so
-neither a position nor a likely-looking item can explain it.
+neither a position nor a likely-looking item can explain it. Where no one item answers, a list is shared by
+the questions that have it already.
 """
 
 import random
 from collections.abc import Sequence
 from itertools import zip_longest
 
-from sio.prompts.lists import Item, holds_answer, items_of, relisted, without_list
+from sio.prompts.lists import Item, holds_answer, items_of, relisted, takes_any_list, without_list
+from sio.prompts.orders import shuffled
 from sio.prompts.question import Question
 
 _TRIES = 20
@@ -16,12 +18,17 @@ _TRIES = 20
 
 
 def sharing_lists(questions: Sequence[Question], per_list: int, rng: random.Random) -> list[Question]:
-    """Each question once, beside those with its list. One with no right item keeps its own list."""
+    """Each question once, beside those with its list. One with no right item keeps its own items."""
     groups: list[list[Question]] = []
+    by_items: dict[object, list[Question]] = {}
     with_room: list[list[Question]] = []
     for question in questions:
         if question.right_item is None:
-            groups.append([question])
+            items = tuple(sorted(question.items)) if takes_any_list(question) else question.key
+            if len(by_items.get(items, ())) in (0, per_list):
+                by_items[items] = []
+                groups.append(by_items[items])
+            by_items[items].append(question)
             continue
         group = next((own for own in with_room[-_TRIES:] if _fits(question, own)), [])
         if not group:
@@ -51,6 +58,9 @@ def _with_one_list(group: Sequence[Question], rng: random.Random) -> list[Questi
     """As long as the first one's own list. Their other items fill it up."""
     if len(group) < 2:
         return list(group)
+    if group[0].right_item is None:
+        own = items_of(shuffled(group[0], rng))
+        return [relisted(question, own) for question in group]
     others = zip_longest(*(rng.sample(items_of(q), len(q.items)) for q in group))
     fillers = {item.text: item for turn in others for item in turn if item and not _clashes(item, group)}
     items = [*map(_right_item, group), *fillers.values()][: len(group[0].items)]

@@ -71,7 +71,7 @@ def with_labels(data: TaskData, recipe: Recipe, found: Sorted) -> TaskData:
     for label, own in by_label.items():
         share = min(_TAUGHT * len(pool) * len(own) ** 0.5 / roots, _MOST_OF_A_CLASS * len(own))
         count = max(math.ceil(share), sum(question.target is not None for question in own))
-        solution = (data.rule.gold(label) or (label, label))[1]
+        solution = data.rule.response(label)
         train += [replace(question, target=label, solution=solution) for question in own[:count]]
     log.info("Training on the surest %d of %d rows.", len(train), len(pool))
     return replace(data, train=train)

@@ -58,6 +58,7 @@ def test_self_inconsistency_of_prompts_that_span_several_attention_blocks(family
     policy, groups = tiny.policy(family, device=device), make_groups(prompt_length=230)
     oracle = Oracle(family, policy)
     policy.head.chunk_logits = 5 * tiny.VOCABULARY
+    groups[0].responses = [*groups[0].responses, *groups[0].responses[:1] * 2]  # it counts three times
 
     def plain(group):
         logits = [

@@ -27,6 +27,7 @@ class GoldReader:
         self.rows = sum(len(table.rows) for table in tables)
         self.unreadable: list[str] = []
         self.respelled: list[str] = []
+        self.shortened: list[str] = []
         self.names = _label_names(task, tables)
 
     def targets(self, table: Table) -> list[tuple[str, str | None]]:
@@ -83,6 +84,11 @@ class GoldReader:
         warnings = [f"{problem} It is used without a target." for problem in self.unreadable[:3]]
         if self.respelled:
             warnings.append(f"Stray spellings were read as their labels: {first_few(self.respelled)}.")
+        if self.shortened:
+            warnings.append(
+                f"The gold response leaves out the sums on the answer's line: {first_few(self.shortened)}. "
+                "To keep them, start a new line before the answer."
+            )
         labels = () if self.task.positions else self.task.labels or ()
         if self.names and (unused := [label for label in labels if label not in self.names.values()]):
             warnings.append(f"No row has these labels: {', '.join(unused)}.")
@@ -111,6 +117,14 @@ class GoldReader:
         if not self.task.chat:  # in plain text, a blank line ends a response
             texts = [re.sub(r"\n\s*\n", "\n", text) for text in texts]
         golds = [gold for text in texts if (gold := self.rule.gold(text))]
+        if (
+            self.task.answer == "math"
+            and golds
+            and "=" in cell
+            and "=" not in golds[0][1]
+            and "<<" not in cell
+        ):
+            self.shortened.append(place)
         if texts and not golds:
             # A stray one is a flaw in the data (MATH has empty boxes). More mean the wrong rule or column.
             self.unreadable.append(

@@ -42,6 +42,7 @@ class Body:
         self.short = _short_context(self.decoder.config)
         """One longer sequence in a row changes the rotary frequencies of all, so the two kinds run apart."""
         self._held: Prefixes | None = None
+        self._layers = [own for own in self.decoder.modules() if isinstance(own, GradientCheckpointingLayer)]
 
     def plain(self, tokens: Ids) -> Tensor:
         """[T, H] for one sequence, with the model's own attention."""
@@ -91,7 +92,7 @@ class Body:
 
     @property
     def can_be_watched(self) -> bool:
-        return self.shares_prefixes and self.short == math.inf and bool(self._layers())
+        return self.shares_prefixes and self.short == math.inf and bool(self._layers)
 
     def watched_states(
         self, pairs: Sequence[Pair], watched: Sequence[tuple[Ids, Spans]], endings: Sequence[Ending]
@@ -102,7 +103,7 @@ class Body:
         forest = Forest(branches.values())
         paths = {pair: forest.paths[branch] for pair, branch in branches.items()}
         by_prompt = {prompt: path[: len(prompt)] for (prompt, _), path in paths.items()}
-        layers, prompts = self._layers(), [(by_prompt[prompt], spans) for prompt, spans in watched]
+        layers, prompts = self._layers, [(by_prompt[prompt], spans) for prompt, spans in watched]
         attention = ForestAttention(forest)
         gaze = Gaze(attention, prompts, len(layers), self.device) if prompts else None
         tapped = [np.stack([paths[pair][-count:] for pair in own]) for own, count in endings]
@@ -152,10 +153,7 @@ class Body:
                 layer.forward = forward
 
     def _keeping_layers(self) -> list[GradientCheckpointingLayer]:
-        return [layer for layer in self._layers() if not isinstance(layer.forward, _Checkpointed)]
-
-    def _layers(self) -> list[GradientCheckpointingLayer]:
-        return [module for module in self.decoder.modules() if isinstance(module, GradientCheckpointingLayer)]
+        return [layer for layer in self._layers if not isinstance(layer.forward, _Checkpointed)]
 
     def use_own_attention(self) -> None:
         self.shares_prefixes = False

@@ -1,5 +1,6 @@
 """Teacher forcing: each response under every variant of its group, with each prefix computed once."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -107,32 +108,39 @@ def label_log_probs(policy: Policy, prompts: Sequence[Ids], labels: Sequence[Ids
     return response_log_probs(policy, [Group(prompts, labels)], budget)[0]
 
 
-def response_log_probs(policy: Policy, groups: Sequence[Group], budget: int) -> list[Tensor]:
+def response_log_probs(
+    policy: Policy, groups: Sequence[Group], budget: int, openings: Prefixes | None = None
+) -> list[Tensor]:
     """For each group, the posterior's log-prob of each whole response: [prompts, responses], on the CPU."""
     cases = [[(prompt, tuple(group.responses)) for prompt in group.prompts] for group in groups]
-    scores = {case: log_probs for case, log_probs, _ in scored(policy, chain(*cases), budget)}
+    scores = {case: log_probs for case, log_probs, _ in scored(policy, chain(*cases), budget, openings)}
     return [torch.stack([scores[case] for case in own]) for own in cases]
 
 
 @torch.no_grad()
-def scored(policy: Policy, asked: Iterable[Case], budget: int) -> Iterator[tuple[Case, Tensor, Tensor]]:
-    """Each case once, with its responses' log-probs and the hidden state at its prompt's last token."""
+def scored(
+    policy: Policy, asked: Iterable[Case], budget: int, openings: Prefixes | None = None
+) -> Iterator[tuple[Case, Tensor, Tensor]]:
+    """Each case once, with its responses' log-probs and the hidden state at its prompt's last token.
+
+    `openings` have been read already, and each prompt goes on from one of them.
+    """
     body = policy.body
     cases = sorted(set(asked))  # so prompts that share demonstrations fall in the same pass
     first, last = cases[0][0], cases[-1][0]
-    stem = shared_length(first[:-1], last[:-1]) if body.shares_prefixes else 0
+    stem = shared_length(first[:-1], last[:-1]) if body.shares_prefixes and openings is None else 0
     costs = []
     for (before, _), (prompt, responses) in pairwise([(first[:stem], ()), *cases]):
-        shared = body.shares_prefixes
-        own = len(prompt) - shared_length(before, prompt) if shared else len(prompt) * len(responses)
+        read = max(shared_length(before, prompt), len(openings.stem_of(prompt)) if openings else 0)
+        own = len(prompt) - read if body.shares_prefixes else len(prompt) * len(responses)
         costs.append(own + body.cost(response[:-1] for response in responses))
     passes = list(_fill(range(len(cases)), lambda chosen: sum(costs[index] for index in chosen), budget))
-    # What all prompts open with, such as a long list of labels, runs once for all passes.
-    opening = Prefixes(body, [first[: stem + 1]]) if stem and len(passes) > 1 else None
+    if stem and len(passes) > 1:  # what all prompts open with, such as a long list of labels, runs once
+        openings = Prefixes(body, [first[: stem + 1]])
     for indices in passes:
         own_cases = [cases[index] for index in indices]
         pairs = [(prompt, response) for prompt, responses in own_cases for response in responses]
-        states, rows = body.states(pairs, opening)
+        states, rows = body.states(pairs, openings)
         replies = [response for _, response in pairs]
         sums = sum_by_response(policy.head.log_probs(states, rows, flatten(replies, policy.device)), replies)
         starts = list(accumulate((sum(map(len, responses)) for _, responses in own_cases[:-1]), initial=0))
@@ -151,7 +159,10 @@ def mean_divergence(
 ) -> list[float]:
     """For each group, the mean of any function from log-probs [N, T, V] to [T]."""
     totals, head = [0.0] * len(groups), policy.head
-    for parts, responses, hidden, *_ in teacher_force(policy.body, groups, budget):
+    # A steady model gives one response under every variant, and it is scored once.
+    counts = [Counter(map(tuple, group.responses)) for group in groups]
+    distinct = [Group(group.prompts, list(own)) for group, own in zip(groups, counts, strict=True)]
+    for parts, responses, hidden, *_ in teacher_force(policy.body, distinct, budget):
         values = []
         for chunk in head.chunks(hidden.shape[1], len(hidden)):
             logits = head.posterior(hidden[:, chunk].contiguous())
@@ -160,7 +171,7 @@ def mean_divergence(
         owners = [part.group for part in parts for _ in range(part.span.start, part.span.stop)]
         sums = sum_by_response(torch.cat(values), responses).tolist()
         for owner, response, total in zip(owners, responses, sums, strict=True):
-            totals[owner] += total / len(response) / len(groups[owner].responses)
+            totals[owner] += total / len(response) * counts[owner][response] / counts[owner].total()
     return totals
 
 

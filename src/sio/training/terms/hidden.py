@@ -22,10 +22,14 @@ if TYPE_CHECKING:
 
 MOST_TOKENS = 48
 """Of a prompt."""
+_FLOOR = 1e-3
+"""A share below it gains little under `hidden_log`."""
 
 
 class HiddenSi(Term):
     weight: float = Field(0.0, ge=0, alias="hidden_si")
+    hidden_log: bool = False
+    """Take the share's logarithm, so that halving it is worth the same in any task."""
     needs: ClassVar[frozenset[Need]] = frozenset({"states"})
     auxiliary: ClassVar[bool] = True
 
@@ -52,4 +56,5 @@ class HiddenSi(Term):
 
         states = rms_norm(states, states.shape[-1:], eps=1e-6)
         shares = (states.var(1) / (states.flatten(1, 2).var(1, keepdim=True) + 1e-9)).mean((0, 2))
-        return {self.name: (shares[:asking].mean() + shares[asking:].mean()) / 2}
+        share = (shares[:asking].mean() + shares[asking:].mean()) / 2
+        return {self.name: (share / _FLOOR).log1p() if self.hidden_log else share}

@@ -1,0 +1,68 @@
+"""Files made from the benchmarks' own. The plan asks for one by a prefix: `harder/nq_passages/test.jsonl`."""
+
+import random
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from sio.answers.spans import contains, normalise
+from sio.data.task import Task, anchored
+from sio.model.encoder import embed
+from sio.model.settings import USUAL_ENCODER
+from sio.support.files import read_jsonl, write_jsonl
+from study.generation.reranker import Reranker
+
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+_SHORTLIST = 6
+Row = dict[str, Any]
+
+
+def task_of(fields: Mapping[str, Any], data: Path, made: Path) -> Task:
+    """What is derived is written under `made`, once."""
+    for name in (fields["data"], fields["test_data"]):
+        kind, _, source = name.partition("/")
+        if kind in _KINDS and not (made / name).exists():
+            (made / name).parent.mkdir(parents=True, exist_ok=True)
+            write_jsonl(made / name, _KINDS[kind]([row for _, row in read_jsonl(data / source)]))
+    return Task.parse(anchored(anchored(fields, made), data))
+
+
+def stepwise(rows: Sequence[Row]) -> Iterator[Row]:
+    """Each sum on a line of its own, where the math rule keeps it."""
+    return (row | {"solution": row["solution"].replace(". ", "\n")} for row in rows)
+
+
+def weather(rows: Sequence[Row]) -> Iterator[Row]:
+    """One intent, and so one schema."""
+    return (row for row in rows if row["intent"] == "GetWeather")
+
+
+def harder(rows: Sequence[Row], encoder: str = USUAL_ENCODER, reranker: str = RERANKER) -> Iterator[Row]:
+    """The distractors are the file's passages that lack the answer and that the reranker scores highest.
+
+    It reads the row's own distractors, and the passages nearest to the question.
+    """
+    pool = sorted({passage for row in rows for passage in row["passages"]})
+    vectors = embed(encoder, [*pool, *(row["question"] for row in rows)])
+    assert vectors is not None
+    passages, questions = np.split(vectors / np.linalg.norm(vectors, axis=1, keepdims=True), [len(pool)])
+    judge, rng = Reranker(reranker), random.Random(0)
+    for row, asked in zip(rows, questions, strict=True):
+        own, answers = list(row["passages"]), list(map(normalise, row["answers"]))
+        right = own.pop(row["gold"])
+        nearest = (pool[index] for index in np.argsort(-passages @ asked)[: 4 * _SHORTLIST])
+        wrong = [p for p in nearest if p != right and not any(contains(normalise(p), a) for a in answers)]
+        candidates = list(dict.fromkeys([*own, *wrong[:_SHORTLIST]]))
+        chosen = [candidates[index] for index in judge.ranked(row["question"], candidates)[: len(own)]]
+        rng.shuffle(chosen)
+        chosen.insert(row["gold"], right)
+        yield row | {"passages": chosen}
+
+
+_KINDS: dict[str, Callable[[Sequence[Row]], Iterator[Row]]] = {
+    "harder": harder,
+    "stepwise": stepwise,
+    "weather": weather,
+}
