@@ -53,11 +53,13 @@ def do(job: Job, data: Path, runs: Path, device: str) -> Result:
     if arm.recipe is not None:
         task, folder = task_of(exam.task, data, runs), runs / job.run_key
         common: dict[str, Any] = {"task": task, "dtype": "float32", "device": device, "seed": job.seed}
+        own = Path(__file__).with_name(f"{arm.recipe}.toml")
+        settings = arm.set | {"validation": _UNWATCHED}
         with _counting(counter):
             train(
                 exam.model,
-                recipe=arm.recipe,
-                settings=arm.set | {"validation": _UNWATCHED},
+                recipe=own if own.exists() else arm.recipe,
+                settings=settings,
                 out=folder,
                 **common,
             )

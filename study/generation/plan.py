@@ -12,7 +12,7 @@ from sio.support.settings import Settings, merge
 
 class Arm(Settings):
     recipe: str | None = None
-    """With none, the base model is tested."""
+    """A shipped one, or a file's stem in this folder. With none, the base model is tested."""
     set: dict[str, Any] = Field(default_factory=dict)
     reranker: str | None = None
     """If named, each test question keeps only the item that this cross-encoder scores highest."""
