@@ -28,11 +28,8 @@ def run(plan: Plan, out: Path, data: Path | None, arms: Collection[str] = (), de
 
     (out / "runs").mkdir(parents=True, exist_ok=True)
     for name, job in plan.jobs():
-        if (
-            job.key not in results()
-            and data is not None
-            and any(fnmatchcase(name, f"*{arm}") for arm in arms or [""])
-        ):
+        wanted = any(fnmatchcase(name, f"*{arm}") for arm in arms or [""])
+        if wanted and data is not None and job.key not in results():
             log.info("%s, seed %d: %s", name, job.seed, job.exam.model)
             append_jsonl(file, [do(job, data, out / "runs", device).model_dump(mode="json")])
     results()

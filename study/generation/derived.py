@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from sio.answers.spans import contains, normalise
 from sio.data.task import Task, anchored
 from sio.model.encoder import embed
 from sio.model.settings import USUAL_ENCODER
+from sio.prompts.lists import holds_answer
+from sio.prompts.question import Question
 from sio.support.files import read_jsonl, write_jsonl
 from study.generation.reranker import Reranker
 
@@ -39,21 +40,21 @@ def weather(rows: Sequence[Row]) -> Iterator[Row]:
     return (row for row in rows if row["intent"] == "GetWeather")
 
 
-def harder(rows: Sequence[Row], encoder: str = USUAL_ENCODER, reranker: str = RERANKER) -> Iterator[Row]:
+def harder(rows: Sequence[Row], reranker: str = RERANKER) -> Iterator[Row]:
     """The distractors are the file's passages that lack the answer and that the reranker scores highest.
 
     It reads the row's own distractors, and the passages nearest to the question.
     """
     pool = sorted({passage for row in rows for passage in row["passages"]})
-    vectors = embed(encoder, [*pool, *(row["question"] for row in rows)])
+    vectors = embed(USUAL_ENCODER, [*pool, *(row["question"] for row in rows)])
     assert vectors is not None
     passages, questions = np.split(vectors / np.linalg.norm(vectors, axis=1, keepdims=True), [len(pool)])
     judge, rng = Reranker(reranker), random.Random(0)
     for row, asked in zip(rows, questions, strict=True):
-        own, answers = list(row["passages"]), list(map(normalise, row["answers"]))
+        own, question = list(row["passages"]), Question(row["question"], accepted=tuple(row["answers"]))
         right = own.pop(row["gold"])
-        nearest = (pool[index] for index in np.argsort(-passages @ asked)[: 4 * _SHORTLIST])
-        wrong = [p for p in nearest if p != right and not any(contains(normalise(p), a) for a in answers)]
+        nearest = (pool[index] for index in np.argsort(passages @ -asked)[: 4 * _SHORTLIST])
+        wrong = [p for p in nearest if p != right and not holds_answer(p, question)]
         candidates = list(dict.fromkeys([*own, *wrong[:_SHORTLIST]]))
         chosen = [candidates[index] for index in judge.ranked(row["question"], candidates)[: len(own)]]
         rng.shuffle(chosen)

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import torch
 from pydantic import BaseModel
@@ -49,19 +48,21 @@ class Result(BaseModel):
 
 def do(job: Job, data: Path, runs: Path, device: str) -> Result:
     exam, arm, counter = job.exam, job.arm, runs / f"{job.run_key}.tokens"
-    source = Source(exam.model)
-    if arm.recipe is not None:
+    if arm.recipe is None:
+        source = Source(exam.model)
+    else:
         task, folder = task_of(exam.task, data, runs), runs / job.run_key
-        common: dict[str, Any] = {"task": task, "dtype": "float32", "device": device, "seed": job.seed}
         own = Path(__file__).with_name(f"{arm.recipe}.toml")
-        settings = arm.set | {"validation": _UNWATCHED}
         with _counting(counter):
             train(
                 exam.model,
                 recipe=own if own.exists() else arm.recipe,
-                settings=settings,
+                task=task,
+                settings=arm.set | {"validation": _UNWATCHED},
+                seed=job.seed,
+                dtype="float32",
+                device=device,
                 out=folder,
-                **common,
             )
         source = Run(folder).source()
     records = _examined(job, LocalModel.of(source, device, "float32", Memory(), Sampling()), data, runs)
