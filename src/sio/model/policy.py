@@ -17,6 +17,7 @@ from transformers import PreTrainedModel
 
 from sio.losses.precision import relative_error
 from sio.model.adapters import NormOffset, bare_layers, is_delta_net, lora_config, norms
+from sio.model.fusing import fuse_adapters, fuse_norms
 from sio.model.head import Head, ValueHead
 from sio.model.packed.body import Body
 from sio.model.packed.device_check import check_device
@@ -38,6 +39,7 @@ class Policy:
         self.body, self.head = Body(model), Head(model)
         tolerance = 1e-3 if model.dtype.itemsize >= 4 else 0.1
         self._check_logits(tolerance)
+        fuse_norms(norms(model).values())
         self.body.try_sharing_prefixes(tolerance)
         if self.body.shares_prefixes and self.device.type not in TESTED_DEVICES:
             check_device(self.body)
@@ -93,6 +95,7 @@ class Policy:
         trained_norms = norms(self.model) if adapter.norms else {}
         self.peft = get_peft_model(self.model, lora_config(self.model, adapter)).eval()
         self.loras = {name: m for name, m in self.model.named_modules() if isinstance(m, LoraLayer)}
+        fuse_adapters(self.loras.values())
         if bare := bare_layers(self.model):
             log.warning(
                 "No adapter fits %d of the layers, such as %s: they have no attention.", len(bare), bare[0]

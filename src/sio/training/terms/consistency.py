@@ -14,9 +14,6 @@ from pydantic import Field
 from sio.training.terms.term import Need, Readings, Term, Tokens, Views
 
 if TYPE_CHECKING:
-    pass
-
-if TYPE_CHECKING:
     from torch import Tensor
 
     from sio.model.codec import Problem

@@ -1,0 +1,46 @@
+"""Fused norms and adapters, beside the model's own norms and PEFT's own adapters."""
+
+import pytest
+import torch
+import transformers as hf
+
+from sio.losses.precision import relative_error
+from sio.model import fusing
+from sio.model.adapters import norms
+
+import tiny
+from conftest import DEVICES
+
+
+@pytest.fixture(autouse=True)
+def everywhere(monkeypatch):
+    monkeypatch.setattr(fusing, "DEVICES", ("cpu", "cuda"))
+
+
+def states_and_gradient(policy):
+    states = policy.body.states([(tuple(range(5, 40)), (12, 90, 14))])[0].float()
+    slope = torch.randn(states.shape, generator=torch.Generator().manual_seed(0)).to(states)
+    weights = [tensor for name, tensor in policy.trainable().items() if "value_head" not in name]
+    return states.detach(), torch.cat([own.flatten() for own in torch.autograd.grad(states, weights, slope)])
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 0.1)])
+@pytest.mark.parametrize(
+    ("family", "fused"), [("llama", 5), ("qwen3", 9), ("gemma3", 0), ("cohere", 0), ("gpt2", 0)]
+)
+def test_states_and_gradients_are_those_of_the_plain_modules(family, fused, dtype, tolerance, device):
+    fast, plain = (tiny.policy(family, dtype=dtype, device=device) for _ in range(2))
+    for module in (*norms(plain.model).values(), *plain.loras.values()):
+        vars(module).pop("forward", None)
+    assert sum("forward" in vars(norm) for norm in norms(fast.model).values()) == fused
+    for got, expected in zip(states_and_gradient(fast), states_and_gradient(plain), strict=True):
+        assert relative_error(got, expected) < tolerance
+
+
+def test_a_gated_norm_and_one_with_a_forward_of_the_callers_are_left_alone():
+    gated = hf.models.qwen3_next.modeling_qwen3_next.Qwen3NextRMSNormGated(8)
+    patched = hf.models.llama.modeling_llama.LlamaRMSNorm(8)
+    patched.forward = torch.neg
+    fusing.fuse_norms([gated, patched])
+    assert [vars(norm).get("forward") for norm in (gated, patched)] == [None, torch.neg]
