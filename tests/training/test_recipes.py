@@ -1,13 +1,15 @@
 import json
+import sys
 
 import pytest
 
 import sio
+from sio.folders.run import Run
 from sio.support.settings import merge
 from sio.training.recipe import read_recipe, shipped
 from sio.training.resolve import resolve
 
-from conftest import QUICK, write_rows
+from conftest import QUICK, log, write_rows
 
 
 def resolved(name, data, settings=(), **task):
@@ -97,3 +99,40 @@ def test_a_run_from_before_the_default_recipes_resumes_under_the_papers_objectiv
     (tmp_path / "run.json").write_text(json.dumps(manifest))
     (tmp_path / "report.html").unlink()
     assert sio.train(base, **options) == run
+
+
+@pytest.fixture
+def slots(tmp_path):
+    rows = ({"text": f"to {n}", "stops": ["a", "b"], "slots": f'{{"city": "{n}"}}'} for n in range(100))
+    return {"data": write_rows(tmp_path / "rows.jsonl", rows), "input": "text", "target": "slots"}
+
+
+@pytest.mark.parametrize(
+    ("settings", "task", "wanted"),
+    [
+        ({}, {}, "extraction"),
+        ({}, {"reorder": "stops"}, "focused"),
+        ({}, {"thinking": True}, "sio"),
+        ({}, {"thinking": True, "reorder": "stops"}, "sio"),
+        ({"use_labels": False}, {}, "sio"),
+        ({"rollout.samples": 2}, {}, "sio"),
+        ({"rollout.field_reward": 1}, {}, "sio"),
+    ],
+)
+def test_json_is_fine_tuned_unless_the_model_thinks_or_must_sample(slots, settings, task, wanted):
+    options = slots | task | {"settings": settings}
+    assert resolved(None, **options) == resolved(wanted, **options)
+
+
+def test_a_half_done_json_run_of_the_release_resumes_under_the_papers_objective(
+    base, slots, tmp_path, interrupt, monkeypatch
+):
+    settings = {"rollout.iterations": 2, "rollout.questions": 2, "validation.questions": 2}
+    options = slots | {"shots": 2, "settings": settings, "out": tmp_path / "run"}
+    with monkeypatch.context() as released, pytest.raises(KeyboardInterrupt):
+        released.setattr(sys.modules["sio.commands.train"], "EDITION", 2)
+        interrupt(2)
+        sio.train(base, **options)
+    run = Run(sio.train(base, **options).folder)
+    assert (run.summary().completed, run.manifest.defaults) == (2, 2)
+    assert all("gspo" in line for line in log(run.folder, "step"))

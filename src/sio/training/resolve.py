@@ -19,7 +19,7 @@ from sio.training.idle import idle_settings, in_effect
 from sio.training.recipe import Recipe, read_recipe, shipped
 from sio.training.terms import CalibratedDi, FineTuning, Gspo, Objective
 
-EDITION = 3
+EDITION = 4
 """Of the default recipes. A run resumes under the one that it began with."""
 
 _DEFAULTS = Path(__file__).parent / "defaults"
@@ -27,6 +27,7 @@ _INFERRED = ("input", "choices", "target", "labels", "kind", "answer", "system",
 _REWARDS = {"rewards", "accuracy_reward", "format_reward", "field_reward", "gold_share"}
 _CALIBRATED = {*CalibratedDi.recipe_keys(), "off_label"}
 _ONLY_THE_PAPERS = {"gspo", "di", "weights", "clip_low", "clip_high", *_REWARDS}
+_ONLY_SAMPLED = {"si", "samples", "temperatures", "replay"}
 
 
 def resolve(
@@ -133,8 +134,12 @@ def _default_recipe(
     if all(data.task.kind == "choice" and data.task.labels for data in loaded):
         sorts = edition > 2 and all(map(_can_be_sorted, loaded)) and not asked & _CALIBRATED
         usual = "labelled" if use_labels else "sorted" if sorts else "unlabelled"
+    elif edition > 3 and use_labels and any(data.task.thinking for data in loaded):
+        return "sio"  # a gold response with no thought would teach the model to skip it
     elif all(map(_answers_from_a_list, loaded)):
-        usual, unused = "focused" if use_labels else "self-taught", unused | {"si", "samples", "replay"}
+        usual, unused = "focused" if use_labels else "self-taught", unused | _ONLY_SAMPLED
+    elif edition > 3 and use_labels and all(data.task.answer == "json" for data in loaded):
+        usual, unused = "extraction", unused | _ONLY_SAMPLED
     else:
         return "sio"
     if keys := ", ".join(sorted(asked & unused)):
