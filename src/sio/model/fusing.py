@@ -7,9 +7,10 @@ from inspect import signature
 import torch
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
+from torch.func import functional_call
 from torch.nn.functional import linear, rms_norm
 
-from sio.losses.precision import precise
+from sio.losses.precision import errors_by_row, precise
 
 DEVICES = ("cuda",)
 """Those with a kernel for a whole norm."""
@@ -39,16 +40,23 @@ def _normed(norm: nn.Module, hidden: Tensor) -> Tensor:
     return rms_norm(hidden, weight.shape, weight, epsilon)
 
 
-@torch.no_grad()
+@torch.inference_mode(False)
+@torch.enable_grad()
 def _is_plain(norm: nn.Module) -> bool:
-    """The probe's rows are off centre, and one is so small that epsilon counts."""
-    if "variance_epsilon" not in vars(norm) or len(signature(norm.forward).parameters) > 1:  # as with a gate
+    """By outputs and gradients. The probe's rows are off centre, and one is so small that epsilon counts."""
+    epsilon, like = vars(norm).get("variance_epsilon"), norm.get_parameter("weight")
+    if epsilon is None or len(signature(norm.forward).parameters) > 1:  # as with a gate
         return False
-    weight = norm.get_parameter("weight")
-    rows = torch.rand(2, *weight.shape, generator=torch.Generator().manual_seed(0))
-    rows[1] *= 1e-3
-    got, expected = (precise(run(rows.to(weight))) for run in (partial(_normed, norm), norm))
-    return torch.allclose(got, expected, rtol=4 * torch.finfo(weight.dtype).eps, atol=0)
+    drawn = torch.rand(5, *like.shape, generator=torch.Generator().manual_seed(0)).to(like)
+    drawn[0] *= 1e-3
+    rows, weight, slope = drawn[:2].requires_grad_(), drawn[2].requires_grad_(), drawn[3:] - 0.5
+    outputs = rms_norm(rows, weight.shape, weight, epsilon), functional_call(norm, {"weight": weight}, rows)
+    got, expected = ((own, *torch.autograd.grad(own, (rows, weight), slope)) for own in outputs)
+    tolerance = 1e-4 if like.itemsize >= 4 else 0.05
+    return all(
+        errors_by_row(precise(ours), precise(theirs)).max() < tolerance
+        for ours, theirs in zip(got, expected, strict=True)
+    )
 
 
 def _adapted(lora: LoraLayer, inputs: Tensor) -> Tensor:

@@ -44,3 +44,11 @@ def test_a_gated_norm_and_one_with_a_forward_of_the_callers_are_left_alone():
     patched.forward = torch.neg
     fusing.fuse_norms([gated, patched])
     assert [vars(norm).get("forward") for norm in (gated, patched)] == [None, torch.neg]
+
+
+def test_a_kernel_with_a_wrong_gradient_is_not_used(monkeypatch):
+    def faulty(rows, shape, weight, epsilon):
+        return torch.nn.functional.rms_norm(rows, shape, weight.detach() + 0 * weight, epsilon)
+
+    monkeypatch.setattr(fusing, "rms_norm", faulty)
+    assert not any("forward" in vars(norm) for norm in norms(tiny.policy("qwen3").model).values())
