@@ -73,8 +73,9 @@ def test_many_prompts_of_uneven_length_thin_out_together(family, device, codec):
     many = [Request(tiny.ids(rng, 2 + 3 * n), [1.0] * n, range(10 * n, 11 * n)) for n in range(1, 5)]
     oracle = Oracle(family, policy)
     expected = [[plain_sample(oracle, codec, r.prompt, 1.0, seed, 20) for seed in r.seeds] for r in many]
+    forwards = [vars(module).get("forward") for module in policy.model.modules()]
     assert LocalSampler(policy, 64).sample(many, codec, 20) == expected
-    assert not any("forward" in vars(module) for module in policy.model.modules())
+    assert [vars(module).get("forward") for module in policy.model.modules()] == forwards
 
 
 @torch.no_grad()
