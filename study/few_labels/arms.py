@@ -53,7 +53,7 @@ def _untrained(model: str, rows: Rows, folder: Path) -> Answers:
 
 def _trained(recipe: str, model: str, rows: Rows, folder: Path) -> Answers:
     task = _task(rows, folder)
-    train(model, recipe=recipe, task=task, out=folder / recipe)
+    train(model, recipe=recipe, task=task, dtype="float32", out=folder / recipe)
     return {f"`{recipe}`": _log_probs(folder / recipe, rows, task, folder / f"{recipe}-exam").argmax(-1)}
 
 

@@ -60,6 +60,7 @@ def do(job: Job, data: Path, runs: Path, device: str) -> Result:
                 task=task,
                 settings=arm.set | {"validation": _UNWATCHED},
                 seed=job.seed,
+                dtype="float32",
                 device=device,
                 out=folder,
             )
