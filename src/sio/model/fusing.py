@@ -20,8 +20,8 @@ def fuse_norms(norms: Iterable[nn.Module]) -> None:
     """Only those that a probe finds to be plain RMSNorm. Gemma's, for one, scales by 1 + w."""
     plain: dict[tuple[type, torch.Size], bool] = {}
     for norm in norms:
-        weight = norm.get_parameter("weight")
-        if weight.device.type in DEVICES and "forward" not in vars(norm):
+        weight = norm.weight
+        if isinstance(weight, nn.Parameter) and weight.device.type in DEVICES and "forward" not in vars(norm):
             if (kind := (type(norm), weight.shape)) not in plain:
                 plain[kind] = _is_plain(norm)
             if plain[kind]:

@@ -52,3 +52,11 @@ def test_a_kernel_with_a_wrong_gradient_is_not_used(monkeypatch):
 
     monkeypatch.setattr(fusing, "rms_norm", faulty)
     assert not any("forward" in vars(norm) for norm in norms(tiny.policy("qwen3").model).values())
+
+
+def test_a_norm_whose_weight_is_a_buffer_is_left_alone():
+    norm = hf.models.llama.modeling_llama.LlamaRMSNorm(8)
+    del norm.weight
+    norm.register_buffer("weight", torch.ones(8))
+    fusing.fuse_norms([norm])
+    assert "forward" not in vars(norm)
