@@ -112,6 +112,8 @@ def slots(tmp_path):
     [
         ({}, {}, "extraction"),
         ({}, {"reorder": "stops"}, "focused"),
+        ({"rollout.temperatures": [0.5, 1]}, {"reorder": "stops"}, "focused"),
+        ({"rollout.temperatures": [0.5, 1]}, {}, "sio"),
         ({}, {"thinking": True}, "sio"),
         ({}, {"thinking": True, "reorder": "stops"}, "sio"),
         ({"use_labels": False}, {}, "sio"),

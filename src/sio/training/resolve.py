@@ -27,7 +27,7 @@ _INFERRED = ("input", "choices", "target", "labels", "kind", "answer", "system",
 _REWARDS = {"rewards", "accuracy_reward", "format_reward", "field_reward", "gold_share"}
 _CALIBRATED = {*CalibratedDi.recipe_keys(), "off_label"}
 _ONLY_THE_PAPERS = {"gspo", "di", "weights", "clip_low", "clip_high", *_REWARDS}
-_ONLY_SAMPLED = {"si", "samples", "temperatures", "replay"}
+_ONLY_SAMPLED = {"si", "samples", "replay"}
 
 
 def resolve(
@@ -139,7 +139,7 @@ def _default_recipe(
     elif all(map(_answers_from_a_list, loaded)):
         usual, unused = "focused" if use_labels else "self-taught", unused | _ONLY_SAMPLED
     elif edition > 3 and use_labels and all(data.task.answer == "json" for data in loaded):
-        usual, unused = "extraction", unused | _ONLY_SAMPLED
+        usual, unused = "extraction", unused | _ONLY_SAMPLED | {"temperatures"}
     else:
         return "sio"
     if keys := ", ".join(sorted(asked & unused)):
