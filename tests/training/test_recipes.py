@@ -126,6 +126,14 @@ def test_json_is_fine_tuned_unless_the_model_thinks_or_must_sample(slots, settin
     assert resolved(None, **options) == resolved(wanted, **options)
 
 
+@pytest.mark.parametrize(
+    ("name", "thinking", "warns"), [("sft", True, True), ("sft", False, False), (None, True, False)]
+)
+def test_fine_tuning_a_model_that_thinks_warns(slots, caplog, name, thinking, warns):
+    resolved(name, **slots, thinking=thinking)
+    assert ("may stop thinking" in caplog.text) == warns
+
+
 def test_a_half_done_json_run_of_the_release_resumes_under_the_papers_objective(
     base, slots, tmp_path, interrupt, monkeypatch
 ):

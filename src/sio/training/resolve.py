@@ -98,6 +98,11 @@ def resolve(
         log.warning(
             "Without labels there is no reward, so the recipe %s trains on %s.", name, in_effect(recipe)
         )
+    if recipe.objective.needs("gold") and recipe.use_labels and any(map(_lacks_thoughts, loaded)):
+        log.warning(
+            "objective.sft trains on answers with no thought before them, so the model may stop thinking. "
+            "With --thinking, the recipe sio trains on the model's own responses."
+        )
     log.info("Objective: %s.", in_effect(recipe))
     # A shipped recipe serves every kind of task, so only a user's own settings are worth a warning.
     asked = overrides if name is None or not Path(name).is_file() or Path(name) == shipped("sio") else chosen
@@ -153,6 +158,15 @@ def _default_recipe(
 def _answers_from_a_list(data: TaskData) -> bool:
     """Whether the model writes its answers, and a question can be asked with a list that is not its own."""
     return data.task.kind == "generation" and all(map(takes_any_list, data.train[:100]))
+
+
+def _lacks_thoughts(data: TaskData) -> bool:
+    """Whether the task asks for a thought, and its gold responses have none."""
+    return data.task.thinking and any(
+        data.rule_for(own).grade(own.solution, None, True).answer is None
+        for own in data.train[:100]
+        if own.solution
+    )
 
 
 def _can_be_sorted(data: TaskData) -> bool:
