@@ -1,5 +1,7 @@
 from pathlib import Path
 
+import pytest
+
 from sio.support.settings import read_toml
 from study.few_labels.__main__ import run, stored
 from study.few_labels.plan import Plan
@@ -26,6 +28,14 @@ def test_draws_share_their_test_rows_and_no_row_has_two_roles(base, tmp_path):
     assert one.test == other.test and set(one.examples) != set(other.examples)
     assert sorted(own.target for own in one.examples) == ["bad"] * 4 + ["good"] * 4
     assert len({*one.examples, *one.pool, *one.test}) == 8 + 40 + 10
+
+
+def test_the_test_rows_are_as_skewed_as_the_pool(tmp_path):
+    write_rows(tmp_path / "rows.jsonl", review_rows(1600))
+    tasks = {"reviews": {"task": {"data": "rows.jsonl"}, "mix": [1, 4]}}
+    rows = Plan(model="", pool=400, test=400, draws=1, arms=(), tasks=tasks).rows("reviews", 0, tmp_path)
+    for own in (rows.pool, rows.test):
+        assert sum(row.target == rows.labels[0] for row in own) / 400 == pytest.approx(0.2, abs=0.05)
 
 
 def test_the_figures(base, tmp_path):

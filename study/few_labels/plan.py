@@ -47,7 +47,8 @@ class Plan(Settings):
         if source.mix:
             most = min(len(own) / share for own, share in zip(by_label, source.mix, strict=True))
             kept = (own[: int(most * share)] for own, share in zip(by_label, source.mix, strict=True))
-            rows = sample((question for own in kept for question in own), None, "rows")
+            # In the first order, all that is left of a thinned class would stand at the front.
+            rows = sample((question for own in kept for question in own), None, "thinned")
         test, rest = rows[: self.test], sample(rows[self.test :], None, draw)
         each = 4 if len(labels) == 2 else 2
         examples = [q for label in labels for q in [own for own in rest if own.target == label][:each]]
