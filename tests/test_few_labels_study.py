@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 
 import pytest
@@ -49,6 +50,20 @@ def test_the_figures(base, tmp_path):
         "0.875",
         "0.250",
     ]
+
+
+def test_a_lead_is_paired_by_row_and_by_draw(base, tmp_path):
+    def result(draw, **answers):
+        return Result(task="reviews", draw=draw, arm="e5", seconds=0, targets="ab" * 200, answers=answers)
+
+    ours, worse = ["ab" * 180 + "ba" * 20], ["ab" * 160 + "ba" * 40]
+    results = [result(0, **{"`sorted`": ours}, same=ours, worse=worse), result(1, **{"`sorted`": worse})]
+    same, lower = (
+        line.split("|")[2].strip() for line in markdown(small(base, tmp_path), results).splitlines()[-2:]
+    )
+    assert same == "+0.0 [+0.0, +0.0]"
+    # They differ on a tenth of 400 rows, so the standard error is 1.5 points.
+    assert list(map(float, re.findall(r"[\d.]+", lower))) == pytest.approx([10, 7.1, 12.9], abs=0.3)
 
 
 def test_a_study_does_nothing_twice_and_trains_on_no_target(base, tmp_path):
