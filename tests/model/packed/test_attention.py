@@ -1,6 +1,7 @@
 """Each route of attention over a forest, against the sequences that the forest stands for."""
 
 import random
+from functools import cache, partial
 
 import numpy as np
 import pytest
@@ -132,6 +133,21 @@ def test_flex_attention_scores_as_the_plain_model_does(family, budget, everywher
     expected = Oracle(family, policy).label_log_probs(prompts, labels).detach()
     torch.testing.assert_close(got.double(), expected, atol=2e-4, rtol=0)
     assert len(calls) > before and "instead" not in caplog.text
+
+
+def test_every_shape_of_head_gets_a_compiled_kernel(monkeypatch):
+    graphs = []
+    monkeypatch.setattr(
+        torch, "compile", partial(torch.compile, backend=lambda graph, _: graphs.append(1) or graph)
+    )
+    monkeypatch.setattr(flex, "kernel", cache(flex.kernel.__wrapped__))
+    attend = flex.Flex(Reach.of(Forest([Branch((), (1, 2, 3))]), None), torch.zeros(0))
+    try:
+        for size in range(1, 11):
+            attend(torch.ones(1, 1, 3, 8 * size), torch.ones(2, 1, 3, 8 * size), Scoring(1.0, None, None))
+    finally:
+        torch.compiler.reset()
+    assert len(graphs) == 10
 
 
 def one_token_wrong(*inputs, **options):

@@ -51,7 +51,8 @@ class Flex:
 
 @cache
 def kernel() -> Callable[..., Tensor]:
-    return torch.compile(flex_attention)
+    # A shape of head takes up to 6 graphs. Past the usual limit of 8, torch would form every score at once.
+    return torch._dynamo.config.patch(recompile_limit=64)(torch.compile(flex_attention))
 
 
 def suits(queries: Tensor, keys_values: Tensor, scoring: Scoring) -> bool:
