@@ -134,6 +134,12 @@ def test_fine_tuning_a_model_that_thinks_warns(slots, caplog, name, thinking, wa
     assert ("may stop thinking" in caplog.text) == warns
 
 
+def test_gold_responses_with_a_thought_draw_no_such_warning(tmp_path, caplog):
+    rows = ({"question": f"{n} + 1?", "answer": f"<think>One more.</think>#### {n + 1}"} for n in range(60))
+    assert resolved("sft", write_rows(tmp_path / "rows.jsonl", rows), thinking=True).objective.needs("gold")
+    assert "may stop thinking" not in caplog.text
+
+
 def test_a_half_done_json_run_of_the_release_resumes_under_the_papers_objective(
     base, slots, tmp_path, interrupt, monkeypatch
 ):
