@@ -12,6 +12,7 @@ from transformers.utils.logging import disable_progress_bar
 
 from benchmarks.sizes import Size
 from sio.model.packed.operators import frozen_linear
+from sio.support.heap import keep_freed_memory
 
 _ENOUGH_SECONDS, _MOST_RUNS = 30, 3
 
@@ -43,6 +44,7 @@ class Timing(NamedTuple):
 def measure(contender: Callable[[Size], Job], size: Size) -> Timing:
     """The best of up to three runs. A long job runs once."""
     disable_progress_bar()
+    keep_freed_memory()  # as the command does, and for the peers too
     job = contender(size)
     _reset_peak(size)
     before, times = _peak(size), list[float]()

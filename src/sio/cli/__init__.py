@@ -9,6 +9,7 @@ import traceback
 
 from sio.cli.commands import app
 from sio.support.errors import UserError
+from sio.support.heap import keep_freed_memory
 from sio.support.progress import console, log, printable
 
 _ENVIRONMENT = {
@@ -37,6 +38,7 @@ class _Handler(logging.Handler):
 def main() -> None:
     for name, value in _ENVIRONMENT.items():
         os.environ.setdefault(name, value)
+    keep_freed_memory()
     if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal may lack some of the data's characters
         sys.stdout.reconfigure(errors="backslashreplace")
     if not console.is_terminal:
