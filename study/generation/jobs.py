@@ -60,12 +60,12 @@ def do(job: Job, data: Path, runs: Path, device: str) -> Result:
                 task=task,
                 settings=arm.set | {"validation": _UNWATCHED},
                 seed=job.seed,
-                dtype="float32",
+                dtype=exam.dtype,
                 device=device,
                 out=folder,
             )
         source = Run(folder).source()
-    records = _examined(job, LocalModel.of(source, device, "float32", Memory(), Sampling()), data, runs)
+    records = _examined(job, LocalModel.of(source, device, exam.dtype, Memory(), Sampling()), data, runs)
     values = {name: METRICS[name].values(records) for name in _KEPT}
     scores = {name: [None if v != v else float(f"{v:.4g}") for v in own] for name, own in values.items()}
     return Result(

@@ -20,6 +20,7 @@ class Arm(Settings):
 
 class Exam(Settings):
     model: str
+    dtype: Literal["float32", "bfloat16"] = "float32"
     task: dict[str, Any]
     """Fields of `sio.Task`, with paths inside the data folder."""
     tested: dict[str, Any] = Field(default_factory=dict)
@@ -44,7 +45,8 @@ class Job(Settings):
 
     @property
     def run_key(self) -> str:
-        return digest(self.exam.model, self.exam.task, self.arm.recipe, self.arm.set, self.seed)[:12]
+        exam, arm = self.exam, self.arm
+        return digest(exam.model, exam.dtype, exam.task, arm.recipe, arm.set, self.seed)[:12]
 
 
 class Comparison(Settings):
