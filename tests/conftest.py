@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 import sio
 from sio.cli import main
 from sio.model import encoder, hardware
-from sio.model.packed import operators
+from sio.model.packed import kernels, operators
 from sio.model.settings import USUAL_ENCODER
 from sio.support.progress import log as logger
 from sio.training.batch import Batch
@@ -94,11 +94,13 @@ def tiny_encoder(tmp_path_factory):
 
 @pytest.fixture
 def onednn(monkeypatch):
-    """Tiny weights take the route that real ones take on a CPU with AVX-512."""
+    """Tiny weights take the route that real ones take on an AMD processor with AVX-512."""
     if not torch.backends.mkldnn.is_available():
         pytest.skip("PyTorch was built without oneDNN")
     monkeypatch.setattr(operators, "_WIDE_VECTORS", True)
     monkeypatch.setattr(operators, "_SMALLEST_WEIGHT", 0)
+    monkeypatch.setattr(kernels, "_has_slow_blas", lambda: True)
+    monkeypatch.setattr(kernels, "_SMALLEST_HEAD", 0)
 
 
 @pytest.fixture(scope="session")

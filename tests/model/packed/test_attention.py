@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn.attention.flex_attention import flex_attention
 
-from sio.model.packed import flex
+from sio.model.packed import flex, kernels
 from sio.model.packed.attention import ForestAttention
 from sio.model.packed.blocks import Scoring, _plain
 from sio.model.packed.forest import Branch, Forest, packed_size
@@ -91,9 +91,21 @@ def test_attention_is_right_at_the_edge_of_a_kernels_tile(dtype, tolerance, key_
     torch.testing.assert_close(results(ours, device), results(plain, torch.float64), atol=tolerance, rtol=0)
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-12), (torch.bfloat16, 0.02)])
+@pytest.mark.parametrize(
+    ("kernel", "dtype", "tolerance"),
+    [
+        ("_Fused", torch.float64, 1e-12),
+        ("_Fused", torch.bfloat16, 0.02),
+        ("_ByProducts", torch.float32, 1e-5),
+        ("_ByProducts", torch.bfloat16, 0.02),
+    ],
+)
 @pytest.mark.parametrize("window", [None, 50])
-def test_fused_attention_on_a_cpu_matches_the_blocks_that_a_gpu_runs(dtype, tolerance, window):
+def test_each_kernel_of_a_cpu_matches_the_blocks_that_a_gpu_runs(kernel, dtype, tolerance, window, request):
+    if kernel == "_ByProducts":
+        request.getfixturevalue("onednn")
+        if dtype == torch.bfloat16 and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+            pytest.skip("oneDNN has no bfloat16 on this processor")
     rng, seeded = random.Random(0), torch.Generator().manual_seed(0)
     stem = tiny.ids(rng, 150)
     forest = Forest(Branch((), stem + tiny.ids(rng, 70)) for _ in range(5))
@@ -102,12 +114,24 @@ def test_fused_attention_on_a_cpu_matches_the_blocks_that_a_gpu_runs(dtype, tole
     attention = ForestAttention(forest)
     fused = attention(None, *inputs, scoring)
     assert len(attention.by_window[window].blocks) == 3
+    assert fused.grad_fn.name() == f"{kernel}Backward"
     plain = torch.cat(
         [_plain(*b.inputs(*inputs), b.mask, scoring) for b in attention.by_window[window].blocks], 2
     )
     got, expected = ([output, *torch.autograd.grad(output, inputs, slope)] for output in (fused, plain))
     for one, other in zip(got, expected, strict=True):
         assert (one - other).norm() < tolerance * other.norm()
+
+
+def test_a_long_prompt_takes_the_kernel_that_holds_no_scores(onednn, monkeypatch):
+    monkeypatch.setattr(kernels, "_MOST_SCORES", 2 * 40 * 40)
+
+    def kernel(tokens):
+        queries, keys_values = torch.ones(2, 2, 2, tokens, 8, requires_grad=True)
+        attention = ForestAttention(Forest([Branch((), tiny.ids(random.Random(0), tokens))]))
+        return attention(None, queries, keys_values, Scoring(0.3, None, None)).grad_fn.name()
+
+    assert [kernel(40), kernel(41)] == ["_ByProductsBackward", "_FusedBackward"]
 
 
 @pytest.fixture

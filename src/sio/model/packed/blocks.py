@@ -9,7 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from sio.losses.precision import precise
-from sio.model.packed.operators import FusedAttention, Queries
+from sio.model.packed.kernels import Queries, attend
 from sio.model.packed.reach import Reach
 
 _KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -37,7 +37,7 @@ class Blocks:
 
     def __call__(self, queries: Tensor, keys_values: Tensor, scoring: Scoring) -> Tensor:
         if queries.is_cpu and scoring.softcap is None:
-            return FusedAttention.apply(queries, keys_values, self.blocks, scoring.scale)
+            return attend(queries, keys_values, self.blocks, scoring.scale)
         return torch.cat([_plain(*b.inputs(queries, keys_values), b.mask, scoring) for b in self.blocks], 2)
 
 
