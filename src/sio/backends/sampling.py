@@ -142,15 +142,20 @@ def _by_prompt(rows: list[_Row]) -> dict[Ids, list[_Row]]:
     return grouped
 
 
-def _extend(rows: list[_Row], logits: Tensor, codec: Codec) -> None:
-    """Draws each row's next token from the whole softmax, by inverting its cumulative distribution."""
-    logits = where_float64_works(logits)
+def _drawn(rows: list[_Row], logits: Tensor) -> Tensor:
+    """From the whole softmax, by inverting its cumulative distribution."""
     temperatures = logits.new_tensor([[row.temperature or 1.0] for row in rows])
     cumulative = (logits / temperatures).softmax(-1).cumsum(-1, dtype=torch.float64)
     points = cumulative.new_tensor([[row.rng.random()] for row in rows]) * cumulative[:, -1:]
     drawn = torch.searchsorted(cumulative, points, right=True)[:, 0]
     if greedy := [index for index, row in enumerate(rows) if not row.temperature]:
         drawn[greedy] = logits[greedy].argmax(-1)
+    return drawn
+
+
+def _extend(rows: list[_Row], logits: Tensor, codec: Codec) -> None:
+    sampled = any(row.temperature for row in rows)
+    drawn = _drawn(rows, where_float64_works(logits)) if sampled else logits.argmax(-1)
     for row, token in zip(rows, drawn.tolist(), strict=True):  # each read waits for the device
         row.tokens.append(token)
         row.finished = codec.finished(row.tokens)
