@@ -62,10 +62,12 @@ def main() -> None:
     parser.add_argument("--passages", type=Path, help="JSON lines with question, passages and answers")
     parser.add_argument("--gguf", help="the model for llama.cpp, with {} in place of f32 and q8_0")
     parser.add_argument("--model", help="in place of the size's own")
+    parser.add_argument("--dtype", choices=["float32", "bfloat16"], help="in place of the size's own")
     parser.add_argument("--only", action="append", help="a contender to run; all by default")
     asked = parser.parse_args()
     counts = {name: int(value) for name, value in (pair.split("=") for pair in asked.set)}
     size = replace(SIZES[asked.size], sst2=asked.sst2, passages=asked.passages, gguf=asked.gguf, **counts)
+    size = replace(size, dtype=getattr(torch, asked.dtype)) if asked.dtype else size
     known = races(size)
     if set(asked.names) - set(known):
         parser.error(f"the benchmarks are {', '.join(known)}")
