@@ -3,6 +3,7 @@ import os
 import random
 import sys
 from collections import Counter
+from itertools import product
 from types import SimpleNamespace
 
 import pytest
@@ -15,6 +16,7 @@ from sio.backends.sampling import LocalSampler, Request
 from sio.backends.vllm import VllmSampler
 from sio.data.dataset import load_task
 from sio.data.task import Task
+from sio.model import merging
 from sio.model.codec import Codec
 from sio.model.packed import replay
 from sio.model.packed.decoding import StaticDecodingAttention
@@ -49,7 +51,7 @@ def plain_sample(oracle, codec, prompt, temperature, seed, limit):
 @pytest.mark.parametrize("family", [*tiny.MAIN_FAMILIES, "gemma2", *tiny.UNSHARED])
 @pytest.mark.parametrize("device", DEVICES)
 @torch.no_grad()
-def test_responses_match_a_plain_loop_however_they_are_batched(family, device, codec):
+def test_responses_match_a_plain_loop_however_they_are_batched(family, device, codec, monkeypatch):
     policy = tiny.policy(family, device=device)
     policy.model.generation_config.update(top_k=1, do_sample=True, repetition_penalty=5.0)  # must not apply
     oracle = Oracle(family, policy)
@@ -61,14 +63,16 @@ def test_responses_match_a_plain_loop_however_they_are_batched(family, device, c
         for prompt, temperatures, seeds in requests()
     ]
     assert len({len(ids) for own in expected for ids, _ in own}) > 1, "some rows must finish before others"
-    for rows in (64, 2):
+    for rows, packs_after in product((64, 2), (0, 10)):
+        monkeypatch.setattr(merging, "_SHORT_RESPONSE", packs_after)
         assert LocalSampler(policy, rows).sample(requests(), codec, 10) == expected
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3"])
 @pytest.mark.parametrize("device", DEVICES)
 @torch.no_grad()
-def test_many_prompts_of_uneven_length_thin_out_together(family, device, codec):
+def test_many_prompts_of_uneven_length_thin_out_together(family, device, codec, monkeypatch):
+    monkeypatch.setattr(merging, "_SHORT_RESPONSE", 0)
     policy, rng = tiny.policy(family, device=device), random.Random(1)
     many = [Request(tiny.ids(rng, 2 + 3 * n), [1.0] * n, range(10 * n, 11 * n)) for n in range(1, 5)]
     oracle = Oracle(family, policy)
@@ -76,6 +80,15 @@ def test_many_prompts_of_uneven_length_thin_out_together(family, device, codec):
     forwards = [vars(module).get("forward") for module in policy.model.modules()]
     assert LocalSampler(policy, 64).sample(many, codec, 20) == expected
     assert [vars(module).get("forward") for module in policy.model.modules()] == forwards
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="packing is oneDNN's")
+@pytest.mark.parametrize(("steps", "copied"), [(64, False), (65, True)])
+def test_short_answers_take_no_second_copy_of_the_weights(steps, copied):
+    policy = tiny.policy("llama")
+    before = [module.forward for module in policy.model.modules()]
+    with merging.packed_for_decoding(policy, steps):
+        assert ([module.forward for module in policy.model.modules()] != before) == copied
 
 
 @torch.no_grad()

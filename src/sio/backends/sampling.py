@@ -84,7 +84,7 @@ class LocalSampler:
         else:
             run = partial(body.packed, attention=(attention := DecodingAttention(*cache)))
         del cache
-        with packed_for_decoding(self.policy):
+        with packed_for_decoding(self.policy, max_new_tokens):
             for step in range(max_new_tokens):
                 tokens = [row.tokens[-1] if step else row.prompt[-1] for row in rows]
                 hidden = run(tokens, np.array([len(row.prompt) - 1 + step for row in rows]))

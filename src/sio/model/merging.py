@@ -21,6 +21,8 @@ from sio.model.settings import Adapter
 from sio.support.errors import UserError
 
 _MOST_PACKED_BYTES = 2**32
+_SHORT_RESPONSE = 64
+"""Packing takes some twenty steps to repay, and answers with no more room than this mostly end sooner."""
 
 
 def check_mergeable(config: PreTrainedConfig, advice: str) -> None:
@@ -60,14 +62,15 @@ def _weights(policy: Policy) -> Iterator[tuple[str, Tensor]]:
 
 
 @contextmanager
-def packed_for_decoding(policy: Policy) -> Iterator[None]:
+def packed_for_decoding(policy: Policy, most_steps: int) -> Iterator[None]:
     """On a CPU, a product of a few rows spends half its time rearranging the weight. Do that once.
 
     It takes a second copy of the weights, so it is for small models; in float32, where merging is exact.
     """
     model = policy.model
+    repays = most_steps > _SHORT_RESPONSE and 4 * model.num_parameters() < _MOST_PACKED_BYTES
     with ExitStack() as stack, parametrize.cached(), torch.no_grad():
-        if has_onednn(policy.head.unembedding.weight) and 4 * model.num_parameters() < _MOST_PACKED_BYTES:
+        if repays and has_onednn(policy.head.unembedding.weight):
             for name, module in model.named_modules():
                 lora = policy.loras.get(name)
                 linear = module if lora is None else lora.get_base_layer()
