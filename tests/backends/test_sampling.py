@@ -18,7 +18,7 @@ from sio.data.dataset import load_task
 from sio.data.task import Task
 from sio.model import merging
 from sio.model.codec import Codec
-from sio.model.packed import replay
+from sio.model.packed import body, replay
 from sio.model.packed.decoding import StaticDecodingAttention
 from sio.model.source import Source
 
@@ -80,6 +80,20 @@ def test_many_prompts_of_uneven_length_thin_out_together(family, device, codec, 
     forwards = [vars(module).get("forward") for module in policy.model.modules()]
     assert LocalSampler(policy, 64).sample(many, codec, 20) == expected
     assert [vars(module).get("forward") for module in policy.model.modules()] == forwards
+
+
+@pytest.mark.parametrize("family", [*tiny.MAIN_FAMILIES, "gemma2"])
+@pytest.mark.parametrize("stretch", [1, 5, 16])
+def test_prompts_read_in_stretches_leave_the_keys_of_one_pass(family, stretch, monkeypatch):
+    monkeypatch.setattr(body, "_STRETCH", stretch)
+    policy, rng = tiny.policy(family), random.Random(2)
+    shared = tiny.ids(rng, 7)
+    prompts = [shared + tiny.ids(rng, 12), shared + tiny.ids(rng, 3), shared, tiny.ids(rng, 14)]
+    whole = body.Prefixes(policy.body, prompts)  # with a gradient, they take one pass
+    with torch.no_grad():
+        stretched = body.Prefixes(policy.body, prompts)
+    assert stretched.windows == whole.windows
+    torch.testing.assert_close(list(stretched.past.values()), list(whole.past.values()))
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="packing is oneDNN's")

@@ -45,6 +45,27 @@ class ForestAttention:
         return self.by_window[scoring.window](queries, keys_values, scoring)
 
 
+class StretchAttention:
+    """The same for one stretch of a forest's tokens, with no gradient. It adds its keys to those in `kept`.
+
+    A token's ancestors come before it, so stretches that run in order find every key that they need.
+    """
+
+    def __init__(self, forest: Forest, span: slice, kept: KeysValues) -> None:
+        self.forest, self.span, self.kept = forest, span, kept
+        self.by_window: dict[int | None, Blocks] = {}
+
+    def __call__(self, layer: nn.Module, queries: Tensor, keys_values: Tensor, scoring: Scoring) -> Tensor:
+        if layer not in self.kept:
+            _, heads, _, size = keys_values.shape
+            self.kept[layer] = keys_values.new_empty(2, heads, len(self.forest.tokens), size)
+        self.kept[layer][:, :, self.span] = keys_values
+        if scoring.window not in self.by_window:
+            reach = Reach.of(self.forest, scoring.window).of_queries(self.span)
+            self.by_window[scoring.window] = Blocks(reach, queries)
+        return self.by_window[scoring.window](queries, self.kept[layer], scoring)
+
+
 def _attend(
     module: nn.Module,
     query: Tensor,

@@ -13,7 +13,13 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from sio.losses.precision import precise, relative_error
-from sio.model.packed.attention import IMPLEMENTATION, Attention, ForestAttention, KeysValues
+from sio.model.packed.attention import (
+    IMPLEMENTATION,
+    Attention,
+    ForestAttention,
+    KeysValues,
+    StretchAttention,
+)
 from sio.model.packed.forest import Branch, Forest, Ids, packed_size
 from sio.model.packed.gaze import Gaze, Spans
 from sio.model.packed.taps import tapping
@@ -23,6 +29,9 @@ Pair = tuple[Ids, Ids]
 """A prompt and a response."""
 Ending = tuple[Sequence[Pair], int]
 """Pairs that end in the same tokens, and how many of those to read."""
+
+_STRETCH = 768
+"""Prompt tokens a pass on a CPU, without a gradient. Wider activations are mapped anew in each layer."""
 
 
 def decoder_of(model: PreTrainedModel) -> PreTrainedModel:
@@ -212,11 +221,8 @@ class Prefixes:
     def __init__(self, body: Body, prompts: Iterable[Ids]) -> None:
         # Only short sequences go on from these. A long prompt leaves one token, lest the row be empty.
         self.forest = Forest(Branch((), p[:-1] if len(p) <= body.short else p[:1]) for p in prompts)
-        attention = ForestAttention(self.forest, keep=True)
-        body.packed(self.forest.tokens, self.forest.positions, attention)
-        # Checkpointed layers call the attention again on the way back, and must not keep anything then.
-        self._computed, attention.kept, attention.keep = attention.kept, {}, False
-        self.windows = list(attention.by_window)
+        in_stretches = body.device.type == "cpu" and not torch.is_grad_enabled()
+        self._computed, self.windows = (_read_in_stretches if in_stretches else _read)(body, self.forest)
         self.past: KeysValues = {
             layer: precise(tensor.detach()).requires_grad_() if tensor.requires_grad else tensor
             for layer, tensor in self._computed.items()
@@ -233,6 +239,24 @@ class Prefixes:
         gradients = {layer: past.grad for layer, past in self.past.items() if past.grad is not None}
         outputs = [self._computed[layer] for layer in gradients]
         torch.autograd.backward(outputs, [grad.to(outputs[0].dtype) for grad in gradients.values()])
+
+
+def _read(body: Body, forest: Forest) -> tuple[KeysValues, list[int | None]]:
+    """The forest's keys and values, and the windows that its layers have."""
+    attention = ForestAttention(forest, keep=True)
+    body.packed(forest.tokens, forest.positions, attention)
+    # Checkpointed layers call the attention again on the way back, and must not keep anything then.
+    kept, attention.kept, attention.keep = attention.kept, {}, False
+    return kept, list(attention.by_window)
+
+
+def _read_in_stretches(body: Body, forest: Forest) -> tuple[KeysValues, list[int | None]]:
+    kept: KeysValues = {}
+    for start in range(0, max(1, len(forest.tokens)), _STRETCH):
+        span = slice(start, start + _STRETCH)
+        attention = StretchAttention(forest, span, kept)
+        body.packed(forest.tokens[span], forest.positions[span], attention)
+    return kept, list(attention.by_window)
 
 
 def _short_context(config: PreTrainedConfig) -> float:

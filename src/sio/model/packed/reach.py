@@ -43,6 +43,11 @@ class Reach(NamedTuple):
     def to(self, device: torch.device) -> Self:
         return type(self)(*(column.to(device) for column in self))
 
+    def of_queries(self, span: slice) -> Self:
+        return self._replace(
+            places=self.places[span], anchors=self.anchors[span], earliest=self.earliest[span]
+        )
+
     def sees(self, query: Tensor, key: Tensor) -> Tensor:
         place, anchor = self.places[query], self.anchors[query]
         own = (key <= place) & (place < self.ends[key])
