@@ -99,6 +99,7 @@ def onednn(monkeypatch):
         pytest.skip("PyTorch was built without oneDNN")
     monkeypatch.setattr(operators, "_WIDE_VECTORS", True)
     monkeypatch.setattr(operators, "_SMALLEST_WEIGHT", 0)
+    monkeypatch.setattr(operators, "_MOST_ROWS", float("inf"))
     monkeypatch.setattr(kernels, "_has_slow_blas", lambda: True)
     monkeypatch.setattr(kernels, "_SMALLEST_HEAD", 0)
 

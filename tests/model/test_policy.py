@@ -95,6 +95,15 @@ def test_onednn_products_give_the_outputs_and_gradients_of_plain_ones(bias, oned
     torch.testing.assert_close(results(fast), results(plain), rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize(("shape", "through_onednn"), [((6,), True), ((2, 3), True), ((2, 4), False)])
+def test_where_mkl_is_fast_it_keeps_the_products_of_many_rows(shape, through_onednn, onednn, monkeypatch):
+    monkeypatch.setattr(operators, "_MOST_ROWS", 6)
+    weight, inputs = torch.randn(5, 16), torch.randn(*shape, 16, requires_grad=True)
+    output = operators.frozen_linear(weight, None, inputs)
+    assert ("FrozenProduct" in output.grad_fn.name()) is through_onednn
+    torch.testing.assert_close(output, inputs @ weight.T)
+
+
 @pytest.mark.parametrize(
     ("name", "features", "gains"),
     [

@@ -1,5 +1,6 @@
 """Products with frozen weights through oneDNN, which uses the whole width of any processor's vectors."""
 
+import math
 from functools import partial
 from typing import Any
 
@@ -8,6 +9,8 @@ from torch import Tensor, nn
 
 _SMALLEST_WEIGHT = 2**16  # below it, setting a product up costs more than doing it
 _WIDE_VECTORS = torch.backends.cpu.get_cpu_capability() == "AVX512"
+_MOST_ROWS = 128 if "Intel" in torch.cpu.get_capabilities()["cpu_name"] else math.inf
+"""On Intel's own processors, MKL is the faster past a few rows."""
 
 
 def has_onednn(weight: Tensor) -> bool:
@@ -22,7 +25,7 @@ def speed_up_products(model: nn.Module) -> None:
 
 
 def frozen_linear(weight: Tensor, bias: Tensor | None, inputs: Tensor) -> Tensor:
-    if _suits_onednn(weight):
+    if _suits_onednn(weight) and inputs.shape[:-1].numel() <= _MOST_ROWS:
         return _FrozenProduct.apply(weight, bias, inputs)
     return nn.functional.linear(inputs, weight, bias)
 
