@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 
 import sio
 from sio.cli import main
-from sio.model import encoder, hardware
+from sio.model import encoder, hardware, merging
 from sio.model.packed import kernels, operators
 from sio.model.settings import USUAL_ENCODER
 from sio.support.progress import log as logger
@@ -100,6 +100,7 @@ def onednn(monkeypatch):
     monkeypatch.setattr(operators, "_WIDE_VECTORS", True)
     monkeypatch.setattr(operators, "_SMALLEST_WEIGHT", 0)
     monkeypatch.setattr(operators, "_MOST_ROWS", float("inf"))
+    monkeypatch.setattr(merging, "_SHORT_RESPONSE", 0)
     monkeypatch.setattr(kernels, "_has_slow_blas", lambda: True)
     monkeypatch.setattr(kernels, "_SMALLEST_HEAD", 0)
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 _SMALLEST_WEIGHT = 2**16  # below it, setting a product up costs more than doing it
 _WIDE_VECTORS = torch.backends.cpu.get_cpu_capability() == "AVX512"
-_MOST_ROWS = 128 if "Intel" in torch.cpu.get_capabilities()["cpu_name"] else math.inf
+_MOST_ROWS = 128 if _WIDE_VECTORS and "Intel" in torch.cpu.get_capabilities()["cpu_name"] else math.inf
 """On Intel's own processors, MKL is the faster past a few rows."""
 
 
