@@ -22,7 +22,7 @@ Row = dict[str, Any]
 
 def task_of(fields: Mapping[str, Any], data: Path, made: Path) -> Task:
     """What is derived is written under `made`, once."""
-    for name in (fields["data"], fields["test_data"]):
+    for name in filter(None, map(fields.get, ("data", "test_data", "demos"))):
         kind, _, source = name.partition("/")
         if kind in _KINDS and not (made / name).exists():
             (made / name).parent.mkdir(parents=True, exist_ok=True)
@@ -33,6 +33,11 @@ def task_of(fields: Mapping[str, Any], data: Path, made: Path) -> Task:
 def stepwise(rows: Sequence[Row]) -> Iterator[Row]:
     """Each sum on a line of its own, where the math rule keeps it."""
     return (row | {"solution": row["solution"].replace(". ", "\n")} for row in rows)
+
+
+def demonstrations(rows: Sequence[Row]) -> Iterator[Row]:
+    """Returns four worked solutions, drawn once, to show before every question."""
+    return stepwise(random.Random(0).sample(rows, 4))
 
 
 def weather(rows: Sequence[Row]) -> Iterator[Row]:
@@ -63,6 +68,7 @@ def harder(rows: Sequence[Row], reranker: str = RERANKER) -> Iterator[Row]:
 
 
 _KINDS: dict[str, Callable[[Sequence[Row]], Iterator[Row]]] = {
+    "demonstrations": demonstrations,
     "harder": harder,
     "stepwise": stepwise,
     "weather": weather,

@@ -72,7 +72,7 @@ def do(job: Job, data: Path, runs: Path, device: str) -> Result:
         job=job,
         tokens=int(read_text(counter)) if arm.recipe else 0,
         scores={name: own for name, own in scores.items() if set(own) != {None}},
-        clusters=[record.cluster for record in records] if exam.per_draw else None,
+        clusters=[record.cluster for record in records] if any(r.cluster for r in records) else None,
     )
 
 
