@@ -1,0 +1,17 @@
+BEGIN TRANSACTION;
+CREATE TABLE facts (key TEXT PRIMARY KEY, text TEXT);
+INSERT INTO "facts" VALUES('format','1');
+INSERT INTO "facts" VALUES('identity','{"model":"$HERE/base","model_fingerprint":"ed8f22cda4664ea0","vocabulary":"c0e08d38e0ee00c4","dtype":"float32","revision":null,"sampler":null,"server":null,"data":"rows.jsonl","task":{"encoding":null,"sheet":null,"input":["text"],"template":null,"choices":null,"reorder":null,"positions":null,"labels":["bad","good"],"label_numbers":null,"kind":"choice","answer":"label","system":null,"instruction":"Label the text as one of: bad, good.","layout":"turns","chat":true,"thinking":false,"shots":3,"noise":["order"]},"prompt":"f395089b219db2c0","variants":2,"max_new_tokens":512,"seed":0}');
+INSERT INTO "facts" VALUES('file','');
+INSERT INTO "facts" VALUES('finished','');
+CREATE TABLE questions (key TEXT PRIMARY KEY, text TEXT);
+INSERT INTO "questions" VALUES('7f3aa5995e200d0223a3e66e3a9b946e','[["bad", "", null, ["bad", "good"], [-0.0021587713486310653, -6.139295230699217], null], ["bad", "", null, ["bad", "good"], [-0.002176192252421041, -6.131266501395487], null]]');
+INSERT INTO "questions" VALUES('31a5d96840c2dcaf93c4ed7d439e5603','[["bad", "", null, ["bad", "good"], [-0.0022363893325183107, -6.10401060503076], null], ["bad", "", null, ["bad", "good"], [-0.002269114857068658, -6.089499797230116], null]]');
+INSERT INTO "questions" VALUES('25c0c452b946dd0dfa0e5d86c8bf401c','[["bad", "", null, ["bad", "good"], [-0.0023776810014469562, -6.042818240388654], null], ["bad", "", null, ["bad", "good"], [-0.0023904913071399136, -6.037451373875499], null]]');
+INSERT INTO "questions" VALUES('ab58fd94221d3ee719f73324faab00fc','[["bad", "", null, ["bad", "good"], [-0.00218535601292337, -6.1270690077463215], null], ["bad", "", null, ["bad", "good"], [-0.002203694365039697, -6.118721714994923], null]]');
+INSERT INTO "questions" VALUES('a5b54f76d13d814b68d737a7f910201c','[["bad", "", null, ["bad", "good"], [-0.0020860372894326846, -6.173531883847049], null], ["bad", "", null, ["bad", "good"], [-0.002102140764186481, -6.165849928239773], null]]');
+INSERT INTO "questions" VALUES('5a79bce0e66bb7fa81dbd574bbbbd704','[["bad", "", null, ["bad", "good"], [-0.0024940824076022093, -5.995081171946176], null], ["bad", "", null, ["bad", "good"], [-0.002515115971282014, -5.9866936590621025], null]]');
+INSERT INTO "questions" VALUES('be1e4192bc32bfdfd683c071dea6e84d','[["bad", "", null, ["bad", "good"], [-0.0022895026914694257, -6.080565183233461], null], ["bad", "", null, ["bad", "good"], [-0.002321847515645455, -6.066552766399923], null]]');
+INSERT INTO "questions" VALUES('3d90d271e59af0ae2cbf627c1106abec','[["bad", "", null, ["bad", "good"], [-0.0020731397875129623, -6.179727406144935], null], ["bad", "", null, ["bad", "good"], [-0.0021143763541260603, -6.160052379894165], null]]');
+CREATE TABLE requests (key TEXT PRIMARY KEY, text TEXT);
+COMMIT;
