@@ -13,9 +13,9 @@ from benchmarks.sizes import Size
 from benchmarks.timing import Contenders, Job, flops_a_token
 from sio.data.dataset import load_task
 from sio.evaluation.selection import choose_questions
-from sio.model.codec import Codec, Problem
-from sio.model.packed.forest import packed_size
-from sio.model.source import Source
+from sio.model.packed.prefix_tree import packed_size
+from sio.model.prompt_encoder import PromptEncoder, TokenizedQuestion
+from sio.model.source import ModelSource
 
 SHOTS = 8
 
@@ -28,13 +28,16 @@ def sst2_task(size: Size, folder: str) -> sio.Task:
     return sio.Task(**files, labels="negative,positive")
 
 
-def problems(size: Size, task: sio.Task) -> list[Problem]:
+def problems(size: Size, task: sio.Task) -> list[TokenizedQuestion]:
     """The prompts that `sio.evaluate` asks."""
     data = load_task(task)
     questions = choose_questions(data, None, size.questions, seed=0).questions
-    codec = Codec(Source(size.model), data)
+    prompt_encoder = PromptEncoder(ModelSource(size.model), data)
     draws = (("evaluation", 0, None if task.demos else question.key) for question in questions)
-    return [codec.problem(q, size.orders, 0, *draw) for q, draw in zip(questions, draws, strict=True)]
+    return [
+        prompt_encoder.tokenize_question(q, size.orders, 0, *draw)
+        for q, draw in zip(questions, draws, strict=True)
+    ]
 
 
 def ours(size: Size, trained: bool = False) -> Job:
@@ -71,7 +74,7 @@ def harness(size: Size, label_tokens: int | None = 1) -> Job:
 
     with TemporaryDirectory() as folder:
         asked = problems(size, sst2_task(size, folder))
-    model = HFLM(size.load(), tokenizer=Source(size.model).tokenizer, batch_size=size.peer_audit_rows)
+    model = HFLM(size.load(), tokenizer=ModelSource(size.model).tokenizer, batch_size=size.peer_audit_rows)
 
     def predictions(order: int) -> list[int]:
         requests = [

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.random import Generator
 
-from sio.evaluation.intervals import of_difference, of_mean
+from sio.evaluation.intervals import estimate_difference, estimate_mean
 
 
 class World(NamedTuple):
@@ -51,11 +51,11 @@ def worlds() -> Iterator[World]:
 
 def simulate(world: World, trials: int) -> Outcome:
     rng, found = np.random.default_rng(0), []
-    compare = partial(of_difference, clusters=world.clusters, reach=1 if world.share else None)
+    compare = partial(estimate_difference, clusters=world.clusters, reach=1 if world.share else None)
     for _ in range(trials):
         own, equal, half = (world.draw(rng, mean) for mean in (world.truth, world.truth, world.truth / 2))
         alone, apart, alike = (
-            of_mean(own, world.clusters, world.share),
+            estimate_mean(own, world.clusters, world.share),
             compare(own - half),
             compare(own - equal),
         )

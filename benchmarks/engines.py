@@ -16,11 +16,11 @@ from typing import Any, NamedTuple
 import torch
 
 from benchmarks.sizes import Size
-from sio.model.packed.forest import Ids
+from sio.model.packed.prefix_tree import TokenIds
 
 
 class Work(NamedTuple):
-    prompts: Sequence[Ids]
+    prompts: Sequence[TokenIds]
     new_tokens: int
     samples: int = 1
     """If one, it is greedy. If more, none may end early."""
@@ -52,7 +52,7 @@ def llama_cpp(kind: str, size: Size, work: Work) -> Iterator[Engine]:
     body = {"n_predict": work.new_tokens, "n_cmpl": work.samples, "ignore_eos": drawn, "cache_prompt": True}
     body |= {"temperature": float(drawn), "samplers": ["temperature"], "return_tokens": True}
 
-    def one(prompt: Ids) -> list[list[int]]:
+    def one(prompt: TokenIds) -> list[list[int]]:
         found = _ask(port, "/completion", body | {"prompt": prompt})
         return [own["tokens"] for own in (found if drawn else [found])]
 

@@ -60,7 +60,7 @@ def measure(size: Size) -> None:
     del product
     report(name=torch.cuda.get_device_name() if size.device == "cuda" else "CPU", product_tflops=rate / 1e12)
     policy = Policy(random_model(size), size.adapter)
-    policy.body.checkpoint_layers()
+    policy.backbone.checkpoint_layers()
     usual = replace(size, response_tokens=min(_USUAL, size.response_tokens // 2))
     draw = partial(sampling.draw, policy, token_ids(paper["rollout"]["variants"], size.prompt_tokens))
     draw(replace(size, response_tokens=4))

@@ -14,8 +14,8 @@ import torch
 
 import sio
 from benchmarks.sizes import SIZES, save_random_model
-from sio.folders.run import Run, read_tensors
 from sio.losses.precision import relative_error
+from sio.storage.run import Run, read_tensors
 from sio.support.progress import log
 from sio.training.batch import Batch
 

@@ -54,7 +54,7 @@ def ours(tokens: int, size: Size) -> Job:
 
     def run() -> list[float]:
         objective = MicroBatchObjective(inputs.head, [inputs.group], batch, OBJECTIVE)
-        objective.record_old()
+        objective.compute_old_log_probs()
         return [OBJECTIVE.total(objective.backward(inputs.reference, scale=1)), *inputs.gradient_norms()]
 
     flops = 3 * 2 * VARIANTS * tokens * inputs.head.unembedding.weight.numel()

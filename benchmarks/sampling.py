@@ -8,15 +8,15 @@ import torch
 
 from benchmarks.sizes import Size, token_ids
 from benchmarks.timing import Contenders, Job, flops_a_token
-from sio.backends.sampling import LocalSampler, Request
-from sio.model.packed.forest import Ids
+from sio.backends.sampling import LocalSampler, SamplingRequest
+from sio.model.packed.prefix_tree import TokenIds
 from sio.model.policy import Policy
 
 _NEVER_STOPS: Any = SimpleNamespace(finished=lambda ids: False)
 
 
-def draw(policy: Policy, prompts: Sequence[Ids], size: Size) -> list[list[Ids]]:
-    requests = [Request(prompt, [1.0] * size.responses, range(size.responses)) for prompt in prompts]
+def draw(policy: Policy, prompts: Sequence[TokenIds], size: Size) -> list[list[TokenIds]]:
+    requests = [SamplingRequest(prompt, [1.0] * size.responses, range(size.responses)) for prompt in prompts]
     drawn = LocalSampler(policy, size.memory.sampling_rows).sample(
         requests, _NEVER_STOPS, size.response_tokens
     )

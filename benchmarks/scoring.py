@@ -5,17 +5,19 @@ from torch.nn.functional import cross_entropy
 
 from benchmarks.sizes import Size, token_ids
 from benchmarks.timing import Contenders, Job, flops_a_token
-from sio.model.packed.forest import Ids
-from sio.model.packed.scoring import Group, flatten, teacher_force
+from sio.model.packed.prefix_tree import TokenIds
+from sio.model.packed.scoring import ScoringGroup, flatten, teacher_force
 from sio.model.policy import Policy
 
 
-def _group(size: Size) -> Group:
-    return Group(token_ids(1, size.prompt_tokens), token_ids(size.responses, size.response_tokens, seed=1))
+def _group(size: Size) -> ScoringGroup:
+    return ScoringGroup(
+        token_ids(1, size.prompt_tokens), token_ids(size.responses, size.response_tokens, seed=1)
+    )
 
 
-def _backward(policy: Policy, hidden: torch.Tensor, responses: list[Ids]) -> float:
-    """The same head for both, on response tokens alone, so that only the body's work differs."""
+def _backward(policy: Policy, hidden: torch.Tensor, responses: list[TokenIds]) -> float:
+    """The same head for both, on response tokens alone, so that only the backbone's work differs."""
     states, ids, total = hidden.detach().requires_grad_(), flatten(responses, policy.device), 0.0
     for chunk in policy.head.chunks(len(ids)):
         loss = cross_entropy(policy.head.posterior(states[chunk]), ids[chunk], reduction="sum")
@@ -36,7 +38,7 @@ def ours(size: Size, given: Policy | None = None) -> Job:
     policy, group = given or size.policy(), _group(size)
 
     def run() -> list[float]:
-        batches = teacher_force(policy.body, [group], size.memory.batch_tokens)
+        batches = teacher_force(policy.backbone, [group], size.memory.batch_tokens)
         return [sum(_backward(policy, b.hidden[0], b.responses) for b in batches), _gradient_norm(policy)]
 
     layers, head = flops_a_token(policy.model)
@@ -47,13 +49,13 @@ def ours(size: Size, given: Policy | None = None) -> Job:
 def row_each(size: Size, given: Policy | None = None) -> Job:
     policy, group = given or size.policy(), _group(size)
 
-    @policy.body.unshared()
+    @policy.backbone.unshared()
     def run() -> list[float]:
         total = 0.0
         for start in range(0, size.responses, size.peer_rows):
             responses = list(group.responses[start : start + size.peer_rows])
             rows = torch.tensor([group.prompts[0] + ids[:-1] for ids in responses], device=size.device)
-            hidden = policy.body.decoder(input_ids=rows, use_cache=False)[0][:, -size.response_tokens :]
+            hidden = policy.backbone.decoder(input_ids=rows, use_cache=False)[0][:, -size.response_tokens :]
             total += _backward(policy, hidden.flatten(0, 1), responses)
         return [total, _gradient_norm(policy)]
 

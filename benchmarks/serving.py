@@ -19,9 +19,9 @@ from benchmarks.audit import problems, sst2_task
 from benchmarks.engines import ENGINES, Engine, Work
 from benchmarks.sizes import Size, token_ids
 from benchmarks.timing import Contenders, Job, flops_a_token
-from sio.model.packed.forest import packed_size
+from sio.model.packed.prefix_tree import packed_size
 from sio.model.policy import Policy
-from sio.model.source import Source
+from sio.model.source import ModelSource
 
 NEW_TOKENS = 16
 
@@ -67,7 +67,7 @@ def _passages(size: Size, folder: str) -> Race:
     with size.passages.open() as rows:
         file.write_text("".join(islice(rows, size.lists)))
     task = sio.Task(test_data=file, input="question", reorder="passages", target="answers", answer="span")
-    stops = Source(size.model).stop_ids()
+    stops = ModelSource(size.model).stop_ids()
 
     def read(response: Sequence[int]) -> int:
         return crc32(repr([token for token in response if token not in stops]).encode())
@@ -96,7 +96,7 @@ def _ours(race: Callable[[Size, str], Race], size: Size) -> Job:
     flops = packed_size(work.prompts) * layers + len(work.prompts) * work.samples * work.new_tokens * (
         layers + head
     )
-    return Job(partial(run, model, Source(size.model).tokenizer), flops, once=stack)
+    return Job(partial(run, model, ModelSource(size.model).tokenizer), flops, once=stack)
 
 
 def _theirs(

@@ -9,9 +9,9 @@ import torch
 from tokenizers import ByteLevelBPETokenizer
 from transformers import AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerFast, Qwen3Config
 
-from sio.model.packed.forest import Ids
+from sio.model.packed.prefix_tree import TokenIds
 from sio.model.policy import Policy
-from sio.model.settings import Adapter, Memory
+from sio.model.settings import AdapterConfig, MemoryConfig
 
 QWEN3_4B = {
     "vocab_size": 151_936,
@@ -34,8 +34,8 @@ class Size:
     """Also that of the head in the objective's benchmark."""
     device: str = "cpu"
     dtype: torch.dtype = torch.float32
-    adapter: Adapter = field(default_factory=Adapter)
-    memory: Memory = field(default_factory=Memory)
+    adapter: AdapterConfig = field(default_factory=AdapterConfig)
+    memory: MemoryConfig = field(default_factory=MemoryConfig)
     prompt_tokens: int = 1024
     responses: int = 14
     """To each prompt."""
@@ -61,7 +61,7 @@ class Size:
     def policy(self) -> Policy:
         policy = Policy(self.load(), self.adapter)
         if self.memory.checkpointing:
-            policy.body.checkpoint_layers()
+            policy.backbone.checkpoint_layers()
         return policy
 
 
@@ -70,8 +70,8 @@ SIZES = {
     "gpu": Size(
         device="cuda",
         dtype=torch.bfloat16,
-        adapter=Adapter(rank=32),
-        memory=Memory(batch_tokens=16_384, checkpointing=True),
+        adapter=AdapterConfig(rank=32),
+        memory=MemoryConfig(batch_tokens=16_384, checkpointing=True),
         prompt_tokens=2048,
         responses=16,
         response_tokens=4096,
@@ -108,7 +108,7 @@ def save_random_model(size: Size, folder: Path) -> str:
     return str(folder)
 
 
-def token_ids(count: int, length: int, seed: int = 0) -> list[Ids]:
+def token_ids(count: int, length: int, seed: int = 0) -> list[TokenIds]:
     """Sequences that share no prefix, which is the worst case for sio."""
     rng = random.Random(seed)
     return [(first, *rng.choices(range(100, 1000), k=length - 1)) for first in range(100, 100 + count)]

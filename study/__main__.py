@@ -8,7 +8,7 @@ from pathlib import Path
 
 from transformers.utils.logging import disable_progress_bar
 
-from sio.folders import locked
+from sio.storage import locked
 from sio.support.errors import UserError
 from sio.support.files import write_text
 from sio.support.progress import log

@@ -6,8 +6,8 @@ from itertools import count
 from accelerate import init_empty_weights
 from transformers import AutoModelForCausalLM, PreTrainedConfig
 
-from sio.model.codec import Problem
-from sio.model.packed.forest import packed_size
+from sio.model.packed.prefix_tree import packed_size
+from sio.model.prompt_encoder import TokenizedQuestion
 from sio.training.schedule import Schedule
 from sio.training.terms import CalibratedDi, Objective
 
@@ -28,7 +28,7 @@ def iterations_within(flop: float, schedule: Schedule, config: PreTrainedConfig)
     return done, spent
 
 
-def tokens_passed(batch: Sequence[Problem], objective: Objective) -> tuple[int, int]:
+def tokens_passed(batch: Sequence[TokenizedQuestion], objective: Objective) -> tuple[int, int]:
     """In one step, through the layers and through the head.
 
     The base weights are frozen, so a backward pass costs what a forward pass does. The head has one more

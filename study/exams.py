@@ -11,11 +11,11 @@ import numpy as np
 from scipy.special import log_softmax, logsumexp
 
 from sio.backends.local import LocalBackend
-from sio.evaluation.examiner import Examiner
-from sio.evaluation.recording import Case, chosen
-from sio.folders.evaluation import Protocol
-from sio.folders.records import Record
+from sio.inference.recording import Case, chosen
+from sio.inference.runner import Runner
 from sio.prompts.question import Question, sample
+from sio.storage.evaluation import EvalConfig
+from sio.storage.records import Record
 from sio.support.errors import UserError
 from study.plan import Job
 from study.scores import Scores
@@ -26,12 +26,10 @@ _WRONG_ORDERS = 2
 
 def examine(backend: LocalBackend, job: Job) -> dict[str, Scores]:
     """The model's scores. The base model is also scored after each calibration."""
-    examiner = Examiner(backend, backend.codec.data, Protocol(variants=job.protocol.orders), seed=0)
+    runner = Runner(backend, backend.prompt_encoder.data, EvalConfig(variants=job.protocol.orders), seed=0)
 
     def cases(questions: Sequence[Sequence[Question]]) -> list[list[Case]]:
-        return [
-            [examiner.case(q, "study", job.split, draw) for q in own] for draw, own in enumerate(questions)
-        ]
+        return [[runner.case(q, "study", job.split, draw) for q in own] for draw, own in enumerate(questions)]
 
     def ask(draws: Sequence[Sequence[Case]]) -> np.ndarray:
         """Log-probs among the labels: [draws, questions, orders, labels]."""
@@ -40,8 +38,7 @@ def examine(backend: LocalBackend, job: Job) -> dict[str, Scores]:
 
     def records(draws: Sequence[Sequence[Case]], seen: np.ndarray) -> list[list[Record]]:
         return [
-            list(map(partial(chosen, examiner.data), own, rows))
-            for own, rows in zip(draws, seen, strict=True)
+            list(map(partial(chosen, runner.data), own, rows)) for own, rows in zip(draws, seen, strict=True)
         ]
 
     draws, wrong = cases(_questions(backend, job)), None
@@ -71,7 +68,7 @@ def _questions(backend: LocalBackend, job: Job) -> list[list[Question]]:
     size = job.protocol.questions_per_draw
     wanted = size * getattr(job.protocol, f"{job.split}_draws")
     questions = sample(
-        (q for q in getattr(backend.codec.data, job.split) if q.target is not None), wanted, "study"
+        (q for q in getattr(backend.prompt_encoder.data, job.split) if q.target is not None), wanted, "study"
     )
     if len(questions) < wanted:
         raise UserError(

@@ -12,11 +12,11 @@ from sio.backends.local import LocalBackend, LocalModel
 from sio.commands.train import train
 from sio.data.dataset import load_task
 from sio.data.task import Task, anchored
-from sio.folders.run import LOG, STATE, Run
-from sio.model.codec import Codec
 from sio.model.hardware import choose_device, choose_dtype
-from sio.model.settings import Memory, Sampling
-from sio.model.source import Source
+from sio.model.prompt_encoder import PromptEncoder
+from sio.model.settings import MemoryConfig, SamplerConfig
+from sio.model.source import ModelSource
+from sio.storage.run import LOG, STATE, Run
 from sio.support.files import read_jsonl
 from sio.training.resolve import resolve
 from sio.training.schedule import Schedule
@@ -37,12 +37,15 @@ class Bench:
 
     def do(self, job: Job) -> Result:
         cost = None if job.recipe is None else self._train(job)
-        source = Source(job.protocol.model) if cost is None else Run(self.runs / job.run_key).source()
+        source = ModelSource(job.protocol.model) if cost is None else Run(self.runs / job.run_key).source()
         place = choose_device(self.device), torch.float32
-        model = LocalModel(source, *place, partial(source.policy, *place), Memory(), Sampling())
-        codec = Codec(source, load_task(self._task(job.exam.task, job.task, job.exam.shots)))
+        model = LocalModel(source, *place, partial(source.policy, *place), MemoryConfig(), SamplerConfig())
+        prompt_encoder = PromptEncoder(source, load_task(self._task(job.exam.task, job.task, job.exam.shots)))
         return Result(
-            job=job, settings=job.settings(), cost=cost, scores=examine(LocalBackend(model, codec), job)
+            job=job,
+            settings=job.settings(),
+            cost=cost,
+            scores=examine(LocalBackend(model, prompt_encoder), job),
         )
 
     def _train(self, job: Job) -> Cost:
@@ -52,8 +55,8 @@ class Bench:
         fixed = {"model": protocol.model, "dtype": dtype, "tasks": tasks, "validation": _UNWATCHED}
         settings = {**(job.recipe or {}), **fixed}
         recipe, loaded = resolve("sio", None, Task(), settings)
-        source = Source(protocol.model)
-        schedule = Schedule(recipe, [Codec(source, data) for data in loaded])
+        source = ModelSource(protocol.model)
+        schedule = Schedule(recipe, [PromptEncoder(source, data) for data in loaded])
         iterations, flop = iterations_within(protocol.teraflop * 1e12, schedule, source.config)
         settings["rollout.iterations"] = iterations
         train(recipe="sio", settings=settings, device=self.device, out=folder)

@@ -9,7 +9,7 @@ from pydantic import BaseModel
 from sio.evaluation import Metric
 from sio.evaluation.metrics import METRICS
 from sio.evaluation.warnings import collapsed
-from sio.folders.records import Record
+from sio.storage.records import Record
 
 _CONFIDENCE = Metric(
     "confidence",

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from sio.evaluation.intervals import of_difference
+from sio.evaluation.intervals import estimate_difference
 from sio.reports.tables import Table
 from study.parts import Study
 from study.plan import Arm, Exam, Job, Training
@@ -94,7 +94,7 @@ def _cell(row: Row, against: Row | None, metric: str) -> str:
         means = [seed.mean(metric) for seed in row.seeds]
         text += f" (seeds {_number(min(means), metric)} to {_number(max(means), metric)})"
     if against is not None and (other := against.by_draw(metric)):
-        found = of_difference([a - b for a, b in zip(own, other, strict=True)], reach=None)
+        found = estimate_difference([a - b for a, b in zip(own, other, strict=True)], reach=None)
         text += f" [{_number(found.low or 0, metric, '+')}, {_number(found.high or 0, metric, '+')}]"
     return text
 

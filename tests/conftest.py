@@ -13,9 +13,9 @@ from safetensors.torch import load_file
 
 import sio
 from sio.cli import main
-from sio.model import encoder, hardware, merging
+from sio.model import hardware, merging, sentence_encoder
 from sio.model.packed import kernels, operators
-from sio.model.settings import USUAL_ENCODER
+from sio.model.settings import DEFAULT_ENCODER
 from sio.support.progress import log as logger
 from sio.training.batch import Batch
 
@@ -86,9 +86,14 @@ def plain_hardware():
 @pytest.fixture(scope="session", autouse=True)
 def tiny_encoder(tmp_path_factory):
     """It takes the usual one's place, so that no test downloads that."""
-    load, folder = encoder._load, cache(lambda: str(tiny.save_encoder(tmp_path_factory.mktemp("encoder"))))
+    load, folder = (
+        sentence_encoder._load,
+        cache(lambda: str(tiny.save_encoder(tmp_path_factory.mktemp("encoder")))),
+    )
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(encoder, "_load", lambda name: load(folder() if name == USUAL_ENCODER else name))
+        patch.setattr(
+            sentence_encoder, "_load", lambda name: load(folder() if name == DEFAULT_ENCODER else name)
+        )
         yield
 
 

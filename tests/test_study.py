@@ -8,15 +8,15 @@ from scipy.special import log_softmax
 
 import sio
 from sio import Task, UserError
-from sio.evaluation.intervals import of_difference
+from sio.evaluation.intervals import estimate_difference
 from sio.evaluation.metrics import estimate_all
 from sio.evaluation.warnings import collapsed
-from sio.folders.records import Record, VariantRecord
-from sio.model.codec import Codec
-from sio.model.source import Source
+from sio.model.prompt_encoder import PromptEncoder
+from sio.model.source import ModelSource
+from sio.storage.records import Record, VariantRecord
 from sio.training.batch import Batch
 from sio.training.resolve import resolve
-from sio.training.rollout import Replay, Roller
+from sio.training.rollout import Replay, RolloutCollector
 from sio.training.schedule import Schedule
 from study.__main__ import run as run_study
 from study.budget import tokens_passed
@@ -142,7 +142,7 @@ def test_intervals_are_of_paired_differences(finished):
     for arm, lead in zip(study.setting.arms, (0.0, 0.125), strict=True):
         for seed, job in enumerate(study.seeded(arm, training, study.setting.lead)):
             results.get(job).own.by_draw["accuracy"] = [draw / 10 + lead + seed / 10 for draw in range(8)]
-    paired = of_difference([0.125] * 8, reach=None)
+    paired = estimate_difference([0.125] * 8, reach=None)
     assert (
         f"| Whole | 2 | 0.525 (seeds 0.475 to 0.575) [{paired.low:+.3f}, {paired.high:+.3f}] |"
         in markdown([study])
@@ -182,12 +182,12 @@ def test_labelled_and_unlabelled_are_the_winners(reviews, setting, labels):
 def test_the_counted_tokens_are_those_that_the_model_runs(base, reviews, recipe, labels):
     flags = {"model": str(base), "use_labels": labels, "memory.batch_tokens": 10**6}
     resolved, (data,) = resolve(recipe, None, Task(data=reviews, shots=3), flags)
-    (items,) = Schedule(resolved, [Codec(Source(base), data)]).batches(0)
+    (items,) = Schedule(resolved, [PromptEncoder(ModelSource(base), data)]).batches(0)
     policy, passed = tiny.policy("llama"), []
     policy.model.get_input_embeddings().register_forward_hook(
         lambda _, ids, __: passed.append(ids[0].numel() * (1 + torch.is_grad_enabled()))
     )
-    (groups,) = Roller(resolved, policy, None, Replay(0, {}), 0).roll_out([items])
+    (groups,) = RolloutCollector(resolved, policy, None, Replay(0, {}), 0).roll_out([items])
     Batch(policy, groups, resolved.objective, resolved.memory).backward(1.0)
     assert tokens_passed(items, resolved.objective)[0] == sum(passed)
 

@@ -5,7 +5,7 @@ import transformers as hf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 from sio.model.policy import Policy
-from sio.model.settings import Adapter
+from sio.model.settings import AdapterConfig
 
 VOCABULARY = 352  # more than the tokenizer has, as in Qwen
 CHAT_TEMPLATE = (
@@ -75,7 +75,7 @@ CONFIGS = {
 }
 MAIN_FAMILIES = ["llama", "qwen3", "gemma3", "gemma3_multimodal", "gpt2"]
 UNSHARED = ["bloom", "lfm2", "llama4", "qwen3_5", "qwen3_next"]
-ADAPTER = Adapter(rank=4, alpha=3)
+ADAPTER = AdapterConfig(rank=4, alpha=3)
 
 
 def model(family, dtype=torch.float32, **shape):

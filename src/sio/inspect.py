@@ -18,11 +18,11 @@ from sio.data.task import Task
 from sio.evaluation.metrics import estimate_all
 from sio.evaluation.results import Evaluation
 from sio.evaluation.warnings import warnings_for
-from sio.folders.evaluation import Identity, Protocol
-from sio.folders.records import Record, VariantRecord
 from sio.prompts.drawing import distinct_variants
 from sio.prompts.question import Question
 from sio.prompts.variant import Variant
+from sio.storage.evaluation import EvalConfig, EvaluationIdentity
+from sio.storage.records import Record, VariantRecord
 from sio.support.errors import UserError
 from sio.support.seeds import digest
 
@@ -41,7 +41,7 @@ def audit(
     """Puts each of the first `limit` samples in up to `variants` orders: of its choices, or if it has none,
     of the user and assistant pairs in its input. `options` go to `inspect_ai.eval`. `task` is not changed.
     """
-    protocol = Protocol.of(variants=variants, samples=1, temperature=options.get("temperature") or 0)
+    protocol = EvalConfig.of(variants=variants, samples=1, temperature=options.get("temperature") or 0)
     if limit is not None and limit < 1:
         raise UserError("`limit` must be at least 1.")
     if not task.scorer:
@@ -78,7 +78,7 @@ def audit(
     warnings = [f"Left out {count} samples that {cause}." for cause, count in left_out.items() if count]
     warnings += ["Above temperature 0, answers also differ by sampling alone."] * bool(protocol.temperature)
     noise = sorted({"items" if orders[0].question.item_order else "order" for _, orders in cases})
-    identity = Identity(
+    identity = EvaluationIdentity(
         model=log.eval.model,
         dtype=None,
         task=Task.of(name=log.eval.task, kind="generation", noise=noise, shots=len(cases[0][1][0].order)),
@@ -125,7 +125,7 @@ def _arranged(sample: Sample, variant: Variant) -> Sample:
     sample, shown = sample.model_copy(deep=True), variant.question
     if sample.choices:
         sample.choices = [sample.choices[index] for index in shown.item_order]
-        letters = sorted(map(shown.spoken, _letters(sample.target)))
+        letters = sorted(map(shown.to_shown, _letters(sample.target)))
         sample.target = "".join(letters) if isinstance(sample.target, str) else letters
     elif isinstance(sample.input, list):
         turns, places = list(sample.input), _pairs(sample.input)

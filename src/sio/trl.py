@@ -20,7 +20,7 @@ from trl.trainer.utils import disable_dropout_in_model, use_adapter
 
 from sio.losses import distributional_inconsistency, generalized_jsd
 from sio.model.head import Head
-from sio.model.packed.body import decoder_of
+from sio.model.packed.backbone import decoder_of
 from sio.support.errors import UserError
 from sio.support.seeds import rng_of
 

@@ -13,8 +13,8 @@ from sio.commands.evaluate import evaluate
 from sio.commands.train import train
 from sio.data.task import Task
 from sio.evaluation.results import Evaluation
-from sio.model import encoder
-from sio.model.settings import USUAL_ENCODER
+from sio.model import sentence_encoder
+from sio.model.settings import DEFAULT_ENCODER
 from sio.support.files import write_jsonl
 from study.few_labels.plan import Rows
 
@@ -61,7 +61,7 @@ def _k_means(title: str, name: str, model: str, rows: Rows, folder: Path) -> Ans
     """Started at each class's examples and name."""
     groups = [[q.text for q in own] for own in (rows.pool, rows.test, rows.examples)]
     groups.append([label.replace("_", " ") for label in rows.labels])
-    vectors = encoder.embed(name, [text for own in groups for text in own])
+    vectors = sentence_encoder.embed(name, [text for own in groups for text in own])
     assert vectors is not None
     vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
     pool, test, examples, names = np.split(vectors, np.cumsum(list(map(len, groups)))[:-1])
@@ -91,6 +91,6 @@ ARMS: dict[str, Callable[[str, Rows, Path], Answers]] = {
     "unlabelled": partial(_trained, "unlabelled"),
     "untrained": _untrained,
     "minilm": partial(_k_means, "MiniLM", MINILM),
-    "e5": partial(_k_means, "E5", USUAL_ENCODER),
+    "e5": partial(_k_means, "E5", DEFAULT_ENCODER),
     "setfit": _setfit,
 }

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from sio.data.task import Task, anchored
-from sio.model.encoder import embed
-from sio.model.settings import USUAL_ENCODER
+from sio.model.sentence_encoder import embed
+from sio.model.settings import DEFAULT_ENCODER
 from sio.prompts.lists import holds_answer
 from sio.prompts.question import Question
 from sio.support.files import read_jsonl, write_jsonl
@@ -51,7 +51,7 @@ def harder(rows: Sequence[Row], reranker: str = RERANKER) -> Iterator[Row]:
     It reads the row's own distractors, and the passages nearest to the question.
     """
     pool = sorted({passage for row in rows for passage in row["passages"]})
-    vectors = embed(USUAL_ENCODER, [*pool, *(row["question"] for row in rows)])
+    vectors = embed(DEFAULT_ENCODER, [*pool, *(row["question"] for row in rows)])
     assert vectors is not None
     passages, questions = np.split(vectors / np.linalg.norm(vectors, axis=1, keepdims=True), [len(pool)])
     judge, rng = Reranker(reranker), random.Random(0)

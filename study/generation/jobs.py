@@ -11,16 +11,16 @@ from torch import Tensor, nn
 from sio.backends.local import LocalBackend, LocalModel
 from sio.commands.train import train
 from sio.data.dataset import load_task
-from sio.evaluation.examiner import Examiner
 from sio.evaluation.metrics import METRICS
-from sio.folders.evaluation import Protocol
-from sio.folders.records import Record
-from sio.folders.run import Run
-from sio.model.codec import Codec
-from sio.model.settings import Memory, Sampling
-from sio.model.source import Source
-from sio.prompts.lists import Item, relisted, without_list
+from sio.inference.runner import Runner
+from sio.model.prompt_encoder import PromptEncoder
+from sio.model.settings import MemoryConfig, SamplerConfig
+from sio.model.source import ModelSource
+from sio.prompts.lists import Item, with_items, without_list
 from sio.prompts.question import Question, sample
+from sio.storage.evaluation import EvalConfig
+from sio.storage.records import Record
+from sio.storage.run import Run
 from sio.support.files import read_text, write_jsonl, write_text
 from study.generation.derived import task_of
 from study.generation.plan import Job
@@ -49,7 +49,7 @@ class Result(BaseModel):
 def do(job: Job, data: Path, runs: Path, device: str) -> Result:
     exam, arm, counter = job.exam, job.arm, runs / f"{job.run_key}.tokens"
     if arm.recipe is None:
-        source = Source(exam.model)
+        source = ModelSource(exam.model)
     else:
         task, folder = task_of(exam.task, data, runs), runs / job.run_key
         own = Path(__file__).with_name(f"{arm.recipe}.toml")
@@ -65,7 +65,9 @@ def do(job: Job, data: Path, runs: Path, device: str) -> Result:
                 out=folder,
             )
         source = Run(folder).source()
-    records = _examined(job, LocalModel.of(source, device, exam.dtype, Memory(), Sampling()), data, runs)
+    records = _examined(
+        job, LocalModel.of(source, device, exam.dtype, MemoryConfig(), SamplerConfig()), data, runs
+    )
     values = {name: METRICS[name].values(records) for name in _KEPT}
     scores = {name: [None if v != v else float(f"{v:.4g}") for v in own] for name, own in values.items()}
     return Result(
@@ -82,16 +84,16 @@ def _examined(job: Job, model: LocalModel, data: Path, runs: Path) -> list[Recor
     questions = sample(getattr(loaded, exam.split), exam.questions, 0)
     if job.arm.reranker is not None:
         questions = list(_top_items(job.arm.reranker, questions))
-    protocol = Protocol(
+    protocol = EvalConfig(
         variants=exam.variants or max(2, *(len(question.items) for question in questions)),
         balanced=exam.variants is None,
         samples=1,
         temperature=0.0,
         max_new_tokens=exam.max_new_tokens,
     )
-    examiner = Examiner(LocalBackend(model, Codec(model.source, loaded)), loaded, protocol, 0)
-    cases, _ = examiner.cases(questions, exam.per_draw)
-    records = [record for batch in examiner.measure(cases, "Examining") for record in batch]
+    runner = Runner(LocalBackend(model, PromptEncoder(model.source, loaded)), loaded, protocol, 0)
+    cases, _ = runner.cases(questions, exam.per_draw)
+    records = [record for batch in runner.measure(cases, "Examining") for record in batch]
     write_jsonl(runs / f"{job.key}.jsonl", (record.model_dump(exclude_defaults=True) for record in records))
     return records
 
@@ -117,4 +119,4 @@ def _top_items(name: str, questions: Sequence[Question]) -> Iterator[Question]:
     reranker = Reranker(name)
     for question in questions:
         best = reranker.ranked(without_list(question), question.items)[0]
-        yield relisted(question, [Item(question, best)])
+        yield with_items(question, [Item(question, best)])

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from sio.evaluation.intervals import of_difference
+from sio.evaluation.intervals import estimate_difference
 from sio.evaluation.metrics import METRICS
 from study.generation.jobs import Result
 from study.generation.plan import Comparison, Plan
@@ -47,7 +47,7 @@ def _cell(metric: str, own: Sequence[Result], first: Sequence[Result]) -> str:
     ours, theirs = (np.array([r.scores[metric] for r in side], float).mean(0) for side in (own, first))
     cell, change = (
         f"{np.nanmean(ours):.3f}",
-        of_difference(ours - theirs, own[0].clusters, METRICS[metric].share or None),
+        estimate_difference(ours - theirs, own[0].clusters, METRICS[metric].share or None),
     )
     if own is first or change.low is None:
         return cell

@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from sio.answers.rules import RULES, called_tool
+from sio.answers.kinds import ANSWER_KINDS, called_tool
 
-TOOL = RULES["tool"]()
+TOOL = ANSWER_KINDS["tool"]()
 CALL = '{"name": "weather", "arguments": {"days": 2.0, "city": "Oslo"}}'
 ARGUMENTS = '{"city": "Oslo", "days": 2}'
 ANSWER = f'{{"arguments": {ARGUMENTS}, "name": "weather"}}'

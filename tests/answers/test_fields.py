@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from sio.answers.calls import canonical_json
 from sio.answers.fields import changed_fields, right_fields, share_right
-from sio.answers.rules import JsonRule
+from sio.answers.kinds import JsonKind
 
 TARGET = canonical_json('{"city": "Rome", "when": {"day": "Friday", "hour": 8}}')
 
@@ -27,7 +27,7 @@ TARGET = canonical_json('{"city": "Rome", "when": {"day": "Friday", "hour": 8}}'
     ids=range(9),
 )
 def test_missing_and_made_up_fields_are_wrong(response, share):
-    assert JsonRule().grade(response, TARGET).right_fields == pytest.approx(share)
+    assert JsonKind().grade(response, TARGET).right_fields == pytest.approx(share)
 
 
 def test_fields_go_by_their_paths():

@@ -5,8 +5,8 @@ import time
 
 import pytest
 
+from sio.answers.kinds import ANSWER_KINDS, THOUGHTS
 from sio.answers.maths import looks_like_math
-from sio.answers.rules import RULES, THOUGHTS
 
 PIECES = [
     *" \t\n\r*_`\"'$\\{}[]()<>#.,:;!?/-=^%|10aAB²°\u0301\u0316\uff9e",
@@ -31,7 +31,7 @@ PIECES = [
     *(tag for pair in THOUGHTS for tag in pair),
 ]
 READERS = [looks_like_math]
-for rule in (kind(["A", "B", "tie"]) for kind in RULES.values()):
+for rule in (kind(["A", "B", "tie"]) for kind in ANSWER_KINDS.values()):
     READERS += [rule.gold, lambda text, rule=rule: rule.grade(text, None)]
 
 

@@ -3,9 +3,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from sio.answers import checker
-from sio.answers.rules import RULES, THOUGHTS, JsonRule, LabelRule, MathRule, Rule
+from sio.answers.kinds import ANSWER_KINDS, THOUGHTS, AnswerKind, JsonKind, LabelKind, MathKind
 
-MATH = MathRule()
+MATH = MathKind()
 
 
 def graded(response, gold):
@@ -159,18 +159,18 @@ def test_the_checker_is_bounded_off_the_main_thread_and_recovers(monkeypatch):
 
 
 def test_an_escape_for_half_a_character_leaves_an_answer_that_can_be_stored():
-    assert JsonRule().extract(r'{"a": "x\ud83d"}').encode() == b'{"a": "x?"}'
+    assert JsonKind().extract(r'{"a": "x\ud83d"}').encode() == b'{"a": "x?"}'
 
 
 def test_the_other_rules():
-    labels = LabelRule(["good", "not good"])
+    labels = LabelKind(["good", "not good"])
     assert [labels.extract(text) for text in ("**Not  good.**\nBecause", "good or not good")] == [
         "not good",
         None,
     ]
-    assert Rule().extract(" New  YORK. ") == "new york"
-    assert JsonRule().extract('```json\n{"b": 1.0, "a": [2]}\n```') == JsonRule().extract('{"a":[2],"b":1}')
-    assert JsonRule().extract("{oops") is None
+    assert AnswerKind().extract(" New  YORK. ") == "new york"
+    assert JsonKind().extract('```json\n{"b": 1.0, "a": [2]}\n```') == JsonKind().extract('{"a":[2],"b":1}')
+    assert JsonKind().extract("{oops") is None
 
 
 def test_a_unit_tells_answers_apart_only_when_it_is_the_mistake():
@@ -196,45 +196,45 @@ def test_worked_answers(cell, solution):
 
 @pytest.mark.parametrize(("opener", "ender"), THOUGHTS)
 def test_only_what_follows_a_thought_is_graded(opener, ender):
-    assert Rule().grade(f"{opener}Rome?{ender}Paris", "paris").correct
-    assert Rule().grade(f"Rome?{ender}Paris", "paris", thinking=True).correct
-    assert Rule().grade(f"{opener}Paris", "paris").answer is None
+    assert AnswerKind().grade(f"{opener}Rome?{ender}Paris", "paris").correct
+    assert AnswerKind().grade(f"Rome?{ender}Paris", "paris", thinking=True).correct
+    assert AnswerKind().grade(f"{opener}Paris", "paris").answer is None
 
 
 def test_channels_and_a_templates_own_ender():
     thought = "<|channel|>analysis<|message|>Rome?<|end|><|start|>assistant"
-    rule = Rule()
+    rule = AnswerKind()
     assert rule.grade(f"{thought}<|channel|>final<|message|>Paris<|return|>", "paris").correct
     rule.thought_ends = ("<channel>final<message>",)
     assert rule.grade("Rome?<channel>final<message>Paris", "paris", thinking=True).correct
-    assert not Rule().grade("Rome?<channel>final<message>Paris", "paris", thinking=True).correct
+    assert not AnswerKind().grade("Rome?<channel>final<message>Paris", "paris", thinking=True).correct
 
 
 def test_an_accepted_answer_counts_as_the_target():
-    assert Rule().grade("NYC", "new york", accepted=["nyc"])[:2] == ("new york", True)
-    assert Rule().grade("Rome", "new york", accepted=["nyc"])[:2] == ("rome", False)
+    assert AnswerKind().grade("NYC", "new york", accepted=["nyc"])[:2] == ("new york", True)
+    assert AnswerKind().grade("Rome", "new york", accepted=["nyc"])[:2] == ("rome", False)
     assert MATH.grade(r"\boxed{1+x}", "7", accepted=["x+1"])[:2] == ("7", True)
 
 
 def test_spans():
-    span = RULES["span"]()
+    span = ANSWER_KINDS["span"]()
     graded = span.grade("The  Eiffel Tower!", span.gold("eiffel tower")[0])
     assert graded == ("eiffel tower", True, True, False, 1, None)
     assert span.grade("a red red tower", "gate", accepted=["red tower of london"]).overlap == 4 / 7
     assert [span.grade(text, "gate").overlap for text in ("", "<think>gate")] == [0, 0]
-    assert span.grade("gate", None).overlap is None and Rule().grade("gate", "gate").overlap is None
+    assert span.grade("gate", None).overlap is None and AnswerKind().grade("gate", "gate").overlap is None
     for bare in ("The", "A", "?"):
         matches = [text for text in ("The", "A", "?", "") if span.grade(text, span.gold(bare)[0]).correct]
         assert matches == [bare]
 
 
 def test_a_letter_may_bring_its_punctuation_and_its_option():
-    rule = LabelRule(["A", "B"])
+    rule = LabelKind(["A", "B"])
     assert {rule.extract(text) for text in ("B.", "B)", "(B)", "B. A cat", "**B.** cat", "(b) cat")} == {"B"}
     assert {rule.extract(text) for text in ("A cat", "(A) or (B)", "A.B.", "C. cat")} == {None}
-    assert [LabelRule(["TT", "Tt", "tt"]).extract(text) for text in ("TT", "Tt.")] == ["TT", "Tt"]
+    assert [LabelKind(["TT", "Tt", "tt"]).extract(text) for text in ("TT", "Tt.")] == ["TT", "Tt"]
 
 
 def test_a_fence_inside_a_json_string():
     value = '{"reply": "Run:\\n```sh\\nls\\n```"}'
-    assert JsonRule().extract(value) == JsonRule().extract(f"Here:\n```json\n{value}\n```") == value
+    assert JsonKind().extract(value) == JsonKind().extract(f"Here:\n```json\n{value}\n```") == value

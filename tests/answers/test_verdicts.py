@@ -1,8 +1,8 @@
 import pytest
 
-from sio.answers.rules import make_rule
+from sio.answers.kinds import make_answer_kind
 
-RULE = make_rule("verdict", ["A", "B", "tie"])
+RULE = make_answer_kind("verdict", ["A", "B", "tie"])
 
 
 @pytest.mark.parametrize(
@@ -65,7 +65,7 @@ def test_no_verdict(response):
 def test_labels_that_are_words_or_numbers():
     said = ("The answer is A because it is exact.", "Verdict: A", "Verdict: a tie", "Verdict: Tie.")
     assert [RULE.extract(text) for text in said] == ["A", "A", "tie", "tie"]
-    rule = make_rule("verdict", ["1", "2", "no", "no idea"])
+    rule = make_answer_kind("verdict", ["1", "2", "no", "no idea"])
     said = (
         "Response 2 is better.",
         "Answer: 1.5",

@@ -13,7 +13,7 @@ import pytest
 
 import sio
 from sio import UserError
-from sio.answers.rules import LabelRule
+from sio.answers.kinds import LabelKind
 from sio.backends.server import endpoint
 from sio.backends.server.completion import Step
 from sio.backends.server.label_probabilities import label_probabilities
@@ -402,7 +402,7 @@ def test_labels_get_probabilities_from_the_top_tokens(audit, server, chat):
 def test_a_token_counts_only_for_the_one_label_that_it_begins(labels, tops, expected):
     response = "".join(next(iter(top)) for top in tops)
     found = label_probabilities(
-        [Step(**step) for step in steps(*tops)], LabelRule(labels.split(",")), response
+        [Step(**step) for step in steps(*tops)], LabelKind(labels.split(",")), response
     )
     assert found == (expected and pytest.approx(expected))
 
@@ -410,7 +410,7 @@ def test_a_token_counts_only_for_the_one_label_that_it_begins(labels, tops, expe
 def test_a_token_may_be_part_of_a_character():
     yes, no = ({"token": "?", "bytes": list(label.encode()[:2])} for label in "好坏")
     top = [yes | {"logprob": math.log(0.7)}, no | {"logprob": math.log(0.2)}]
-    found = label_probabilities([Step(**top[0], top_logprobs=top)], LabelRule(["好", "坏"]), "好")
+    found = label_probabilities([Step(**top[0], top_logprobs=top)], LabelKind(["好", "坏"]), "好")
     assert found == pytest.approx({"好": 0.7, "坏": 0.2})
 
 

@@ -10,11 +10,11 @@ import sio
 from sio import UserError
 from sio.backends.local import LocalModel
 from sio.backends.sampling import LocalSampler
-from sio.folders.run import Run
 from sio.model.packed.scoring import label_log_probs
-from sio.model.settings import Memory, Sampling
-from sio.model.source import Source
+from sio.model.settings import MemoryConfig, SamplerConfig
+from sio.model.source import ModelSource
 from sio.reports.pages import write_evaluation_report
+from sio.storage.run import Run
 
 import tiny
 from conftest import review_rows, write_rows
@@ -36,7 +36,7 @@ def test_choice_records_match_plain_transformers_on_the_recorded_prompts(base, r
         assert [v["answers"] for v in variants] == [[("bad", "good")[index]] for index in q.argmax(1)]
         divergences.append(jsd(q.double()).item())
     stored = json.loads((tmp_path / "metrics.json").read_text())
-    assert (stored["format"], stored["questions"], len(variants)) == (1, 3, 4)
+    assert (stored["format"], stored["questions"], len(variants)) == (2, 3, 4)
     assert stored["metrics"]["self_inconsistency"]["value"] == pytest.approx(sum(divergences) / 3, abs=1e-6)
     assert stored["metrics"]["cut_off_share"] == {"value": None, "low": None, "high": None}
 
@@ -171,7 +171,7 @@ def test_a_dry_run_loads_no_weights(base, reviews, tmp_path):
     assert (plan.questions, plan.prompts, len(set(plan.examples))) == (5, 20, 2)
     assert sio.train(tmp_path / "model", data=reviews, limit=20, dry_run=True).questions == 24
     with pytest.raises(UserError, match="Cannot load the model"):
-        Source(tmp_path / "model").policy(torch.device("cpu"), torch.float32)
+        ModelSource(tmp_path / "model").policy(torch.device("cpu"), torch.float32)
 
 
 def test_users_text_stays_text_in_reports(base, tmp_path):
@@ -189,7 +189,7 @@ def test_users_text_stays_text_in_reports(base, tmp_path):
 
 def test_a_trained_run_is_audited_with_its_adapters_folded_in(run):
     source = Run(run).source()
-    folded = LocalModel.of(source, "cpu", "float32", Memory(), Sampling()).policy
+    folded = LocalModel.of(source, "cpu", "float32", MemoryConfig(), SamplerConfig()).policy
     assert not any("lora" in name or "parametriz" in name for name, _ in folded.model.named_parameters())
     case = [(5, 6, 7), (5, 8)], [(9, 10), (11,)], 100
     expected = label_log_probs(source.policy(torch.device("cpu"), torch.float32), *case)

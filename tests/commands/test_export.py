@@ -12,11 +12,11 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, GenerationConfig
 
 import sio
-from sio.folders.run import Run
 from sio.model.merging import all_weights
 from sio.model.policy import Policy
-from sio.model.settings import Adapter
-from sio.model.source import Source
+from sio.model.settings import AdapterConfig
+from sio.model.source import ModelSource
+from sio.storage.run import Run
 
 import tiny
 from conftest import QUICK
@@ -31,7 +31,7 @@ def logits(model):
 
 def trained_logits(family, run):
     policy = Run(run).source().policy(torch.device("cpu"), torch.float32)
-    return Oracle(family, policy, Adapter()).logits("posterior", PROMPT, RESPONSE)
+    return Oracle(family, policy, AdapterConfig()).logits("posterior", PROMPT, RESPONSE)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning:peft")
@@ -91,7 +91,7 @@ def test_an_engine_is_handed_the_posterior_under_the_names_in_the_base_files(fam
     stored = {k.replace("vision_tower.", "vision_tower.vision_model."): v for k, v in load_file(file).items()}
     save_file(stored, file)
     adapter = tiny.ADAPTER.replace(value_head=value_head)
-    policy = Policy(Source(tmp_path).base_model(torch.device("cpu"), torch.float32), adapter)
+    policy = Policy(ModelSource(tmp_path).base_model(torch.device("cpu"), torch.float32), adapter)
     tiny.nudge(policy, 0.1, seed=1)
     handed = {name: tensor.clone() for name, tensor in all_weights(policy)}
     assert {name for name in handed if name in stored or not (value_head and "lm_head" in name)} == set(

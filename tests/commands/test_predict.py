@@ -18,7 +18,7 @@ import sio
 from sio import UserError
 from sio.backends.local import LocalBackend
 from sio.backends.openings import OpeningsBackend
-from sio.model.packed.body import Body
+from sio.model.packed.backbone import Backbone
 from sio.prediction.asking import Asker
 
 import tiny
@@ -107,9 +107,11 @@ def test_reading_the_demonstrations_once_changes_nothing(family, task, tmp_path,
 
 @pytest.mark.parametrize("task", [{}, {"kind": "generation", "answer": "text", "max_new_tokens": 2}])
 def test_the_demonstrations_are_read_once_however_many_batches(base, reviews, task, monkeypatch):
-    packed, mark, seen = Body.packed, tiny.tokenizer().convert_tokens_to_ids("#"), []
+    packed, mark, seen = Backbone.packed, tiny.tokenizer().convert_tokens_to_ids("#"), []
     monkeypatch.setattr(
-        Body, "packed", lambda own, ids, *rest, **named: seen.append(ids) or packed(own, ids, *rest, **named)
+        Backbone,
+        "packed",
+        lambda own, ids, *rest, **named: seen.append(ids) or packed(own, ids, *rest, **named),
     )
     prompt = [*PROMPT[:3], {"role": "user", "content": "a#b"}, PROMPT[4]]
     sio.predict(base, prompt=prompt, data=reviews, limit=70, **task)

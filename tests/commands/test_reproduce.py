@@ -86,7 +86,7 @@ def test_aime_pools_its_files_and_accepts_either_of_two_answers(data_dir):
     data = load_task(build_task("aime", sio.Task(data=data_dir / "aime")))
     targets = {q.text: q.target for q in (*data.demonstration, *data.train, *data.validation, *data.test)}
     assert targets["Find more"] == "25"
-    assert [data.rule.grade(rf"\boxed{{{n}}}", targets["Find both"]).correct for n in (80, 81, 8)] == [
+    assert [data.answer_kind.grade(rf"\boxed{{{n}}}", targets["Find both"]).correct for n in (80, 81, 8)] == [
         True,
         True,
         False,

@@ -7,11 +7,11 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import sio
 from sio import UserError
-from sio.folders import locked
 from sio.prompts.question import Question, split_of
+from sio.storage import locked
 from sio.training import loop
 from sio.training.batch import Batch
-from sio.training.recipe import Optimizer
+from sio.training.recipe import OptimizerConfig
 from sio.training.schedule import learning_rate
 from sio.training.validation import best, regressions
 
@@ -172,7 +172,7 @@ def test_running_out_of_memory_names_the_setting_to_lower(base, reviews, tmp_pat
 
 
 def test_warm_up_then_cosine():
-    rates = [learning_rate(Optimizer(learning_rate=1, warmup=0.2), step, 10) for step in range(10)]
+    rates = [learning_rate(OptimizerConfig(learning_rate=1, warmup=0.2), step, 10) for step in range(10)]
     assert rates[:3] == [0.5, 1, 1] and rates[6] == pytest.approx(0.5) and 0 < rates[-1] < 0.04
 
 

@@ -12,7 +12,7 @@ from pyarrow import parquet
 
 from sio import UserError
 from sio.data import formats, shapes
-from sio.data.formats import Reading, read_table
+from sio.data.formats import ReadOptions, read_table
 from sio.data.sources import read_source
 from sio.support import files
 
@@ -24,7 +24,7 @@ CLEAN = 'text,label\nNA,007\n"café, “so” good",None\n"two\nlines",null\n'
 
 
 def pairs(path, **reading):
-    table = read_table(path, Reading(**reading))
+    table = read_table(path, ReadOptions(**reading))
     return list(zip(table.texts(table.column("text")), table.texts(table.column("label")), strict=True))
 
 

@@ -7,7 +7,7 @@ import pytest
 
 import sio
 from sio import Task, UserError
-from sio.data import given
+from sio.data import in_memory
 from sio.data.dataset import load_task
 
 from conftest import QUICK, review_rows, weights, write_rows
@@ -17,8 +17,8 @@ ROWS = review_rows()
 
 def forget():
     """As in a new process."""
-    given._packed.clear()
-    given._runs.clear()
+    in_memory._packed.clear()
+    in_memory._runs.clear()
 
 
 @pytest.mark.parametrize("make", [list, pd.DataFrame, datasets.Dataset.from_list])

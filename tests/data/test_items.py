@@ -148,14 +148,14 @@ def test_a_target_names_a_position_in_any_spelling(load, spell):
 def test_labels_name_integer_verdicts(load):
     data = load(pairs(lambda n: n % 3), **JUDGE, labels="tie,A,B")
     assert [q.target for q in data.test[:3]] == ["tie", "A", "B"]
-    assert data.rule_for(data.test[0]).labels == ("A", "B", "tie")
+    assert data.answer_kind_for(data.test[0]).labels == ("A", "B", "tie")
 
 
 def test_a_judge_that_reasons_ends_with_a_verdict(load):
     data = load(pairs(), **JUDGE, kind="generation", labels="tie")
     question = data.test[1]
-    assert data.task.answer == "verdict" and data.rule_for(question).labels == ("A", "B", "tie")
-    assert data.rule_for(question).grade(question.solution, "B").correct
+    assert data.task.answer == "verdict" and data.answer_kind_for(question).labels == ("A", "B", "tie")
+    assert data.answer_kind_for(question).grade(question.solution, "B").correct
 
 
 def test_a_row_uses_as_many_positions_as_it_has_items(load):
@@ -163,7 +163,7 @@ def test_a_row_uses_as_many_positions_as_it_has_items(load):
     data = load(
         [*rows, {"question": "q", "choices": [], "answer": "A"}], reorder="choices", positions="A,B,C"
     )
-    assert [data.rule_for(q).labels for q in data.test] == [("A",), ("A", "B"), ("A", "B", "C")]
+    assert [data.answer_kind_for(q).labels for q in data.test] == [("A",), ("A", "B"), ("A", "B", "C")]
     assert data.warnings == ["Rows with an empty list were left out: 1, the first at rows.jsonl, line 4."]
     with pytest.raises(UserError, match="line 3 has 3 items, and --positions names 2"):
         load(rows, reorder="choices", positions="A,B")

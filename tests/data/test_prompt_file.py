@@ -13,7 +13,7 @@ from sio.data.dataset import load_task
 from sio.data.prompt.placeholders import as_jinja
 from sio.data.prompt.writing import prompt_content, write_prompt
 from sio.data.questions.templates import render
-from sio.folders.run import Run
+from sio.storage.run import Run
 
 import tiny
 from conftest import QUICK, review_rows, weights, write_rows

@@ -130,7 +130,7 @@ def test_any_listed_answer_is_right(tmp_path):
     data, (first, *_) = read("answer-lists.jsonl")
     assert first.solution == "the kettle" and "JSON" not in data.task.instruction
     assert all(
-        data.rule.grade(said, first.target, accepted=first.accepted).correct
+        data.answer_kind.grade(said, first.target, accepted=first.accepted).correct
         for said in ("kettle", "The kettle")
     )
     squad = [{"question": "Who?", "answers": {"text": ["Ann", "Miss Lee"], "answer_start": [0, 9]}}]
@@ -143,7 +143,7 @@ def test_a_demonstration_keeps_its_working():
 
 def test_in_plain_text_no_solution_has_a_blank_line():
     data, (first, *_) = read("blank-line-targets.jsonl", chat=False)
-    assert "\n\n" not in first.solution and data.rule.grade(first.solution, first.target).correct
+    assert "\n\n" not in first.solution and data.answer_kind.grade(first.solution, first.target).correct
 
 
 @pytest.mark.parametrize(

@@ -11,23 +11,23 @@ from openpyxl import Workbook, load_workbook
 from pyarrow import parquet
 
 from sio import UserError
-from sio.data.formats import Reading, read_table
-from sio.data.streaming import Stream
-from sio.data.writers import Rows, check_fits, write_rows
+from sio.data.formats import ReadOptions, read_table
+from sio.data.streaming import RowStream
+from sio.data.writers import OutputTable, check_fits, write_rows
 from sio.prediction import rows as prediction_rows
-from sio.support.errors import OddRow
+from sio.support.errors import InvalidRow
 
 CASES = Path(__file__).parent / "cases"
 FORMULAS = ["=1+1", "+cmd|' /C calc'!A0", "-2+3", "@SUM(A1)", "\t=1", " =1", "\n=1", "\uff1d1", "#N/A"]
 
 
 def stream(path, **reading):
-    return Stream(str(path), Reading(**reading))
+    return RowStream(str(path), ReadOptions(**reading))
 
 
 def written(path, rows, types=None):
     columns = list(dict.fromkeys(name for row in rows for name in row))
-    write_rows(path, Rows(columns, lambda: rows, types or {}))
+    write_rows(path, OutputTable(columns, lambda: rows, types or {}))
     return path
 
 
@@ -60,7 +60,7 @@ def test_empty_and_odd_lines_are_rows_too(tmp_path):
         ["3", "short", None],
         ["", "---", ""],
     ]
-    assert [isinstance(row.record, OddRow) for row in rows] == [False, True, True, False, False]
+    assert [isinstance(row.record, InvalidRow) for row in rows] == [False, True, True, False, False]
     path.write_text('text\na\n""\ntext\n""\n')
     assert [row.cells["text"] for row in stream(path)] == ["a", "", "text", ""]
 

@@ -3,10 +3,10 @@ import random
 import numpy as np
 import pytest
 
-from sio.evaluation.intervals import of_mean
+from sio.evaluation.intervals import estimate_mean
 from sio.evaluation.labels import confusion, f1_bias, study_answers
 from sio.evaluation.metrics import METRICS
-from sio.folders.records import Record, VariantRecord
+from sio.storage.records import Record, VariantRecord
 
 F1, BALANCED = METRICS["macro_f1"], METRICS["balanced_accuracy"]
 
@@ -60,7 +60,7 @@ def test_each_labels_figures_by_hand():
 
 def test_with_even_labels_the_interval_is_that_of_accuracy_and_copies_do_not_narrow_it():
     records = [record("ab"[n % 2], ["ab"[(n + (n < 10)) % 2]], str(n)) for n in range(40)]
-    exact = of_mean([n >= 10 for n in range(40)])
+    exact = estimate_mean([n >= 10 for n in range(40)])
     for own in (records, records * 10):
         found = BALANCED.estimate(own)
         assert (found.value, found.low, found.high) == pytest.approx((0.75, exact.low, exact.high), abs=0.01)

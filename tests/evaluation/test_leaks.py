@@ -9,7 +9,7 @@ import pytest
 import sio
 from sio import UserError
 from sio.data.dataset import load_task
-from sio.folders.run import Run
+from sio.storage.run import Run
 
 from conftest import QUICK, review_rows, write_rows
 

@@ -8,8 +8,8 @@ from sio.evaluation.metrics import METRICS, estimate_all
 from sio.evaluation.orders import study_orders
 from sio.evaluation.sampling_noise import sampling_controls
 from sio.evaluation.warnings import collapsed, warnings_for
-from sio.folders.records import Record, VariantRecord
 from sio.reports.paper import cases_table
+from sio.storage.records import Record, VariantRecord
 
 
 def record(target, *answers):

@@ -11,7 +11,7 @@ from sio.evaluation.advice import advise
 from sio.evaluation.metrics import METRICS
 from sio.evaluation.remedies import study_remedies
 from sio.evaluation.sampling_noise import sampling_controls
-from sio.folders.records import Record, VariantRecord
+from sio.storage.records import Record, VariantRecord
 
 TASK = Task(labels="a,b", answer="label", demos="demos.csv", shots=4)
 ORDERS = list(map(list, permutations(range(4))))

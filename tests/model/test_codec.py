@@ -7,8 +7,8 @@ from transformers import AutoConfig
 
 from sio import Task, UserError
 from sio.data.dataset import load_task
-from sio.model.codec import Codec
-from sio.model.source import Source
+from sio.model.prompt_encoder import PromptEncoder
+from sio.model.source import ModelSource
 
 import tiny
 from conftest import write_rows
@@ -17,30 +17,30 @@ from conftest import write_rows
 @pytest.fixture
 def make(base, reviews):
     def make_codec(template=tiny.CHAT_TEMPLATE, **fields):
-        source = Source(base)
+        source = ModelSource(base)
         source.tokenizer.chat_template = template
-        return Codec(source, load_task(Task(**{"data": reviews, "shots": 3} | fields)))
+        return PromptEncoder(source, load_task(Task(**{"data": reviews, "shots": 3} | fields)))
 
     return make_codec
 
 
-def variants(codec, count=2, index=0, draw=0):
-    return codec.problem(codec.data.test[index], count, 10, draw).prompts
+def variants(prompt_encoder, count=2, index=0, draw=0):
+    return prompt_encoder.tokenize_question(prompt_encoder.data.test[index], count, 10, draw).prompts
 
 
 def test_variants_are_every_distinct_order_of_the_same_demonstrations(make):
-    codec = make()
-    found = variants(codec, 6)
+    prompt_encoder = make()
+    found = variants(prompt_encoder, 6)
     assert len({variant.text for variant in found}) == 6
     assert len({tuple(sorted(variant.text.split("<turn>"))) for variant in found}) == 1
-    assert found[:2] == variants(codec, 2) != variants(codec, 2, draw=1)
+    assert found[:2] == variants(prompt_encoder, 2) != variants(prompt_encoder, 2, draw=1)
     with pytest.raises(UserError, match="6 order"):
-        variants(codec, 7)
+        variants(prompt_encoder, 7)
 
 
 def test_demonstrations_are_balanced_and_many_shots_list_no_orders(make):
-    codec = make(shots=30)
-    (first, *_) = variants(codec, 3)
+    prompt_encoder = make(shots=30)
+    (first, *_) = variants(prompt_encoder, 3)
     assert Counter(
         turn for turn in first.text.split("<turn>") if turn.startswith("assistant\n") and "<end>" in turn
     ) == {
@@ -62,15 +62,15 @@ def test_variants_must_differ_after_rendering(make):
 
 @pytest.mark.parametrize("chat", [True, False])
 def test_one_bos_and_labels_as_the_demonstrations_spell_them(make, chat):
-    codec = make(chat=chat)
-    _, text, ids = variants(codec)[0]
-    assert ids.count(codec.tokenizer.bos_token_id) == 1 and not text.endswith(" ")
-    assert [codec.tokenizer.decode(label) for label in codec.labels] == (
+    prompt_encoder = make(chat=chat)
+    _, text, ids = variants(prompt_encoder)[0]
+    assert ids.count(prompt_encoder.tokenizer.bos_token_id) == 1 and not text.endswith(" ")
+    assert [prompt_encoder.tokenizer.decode(label) for label in prompt_encoder.labels] == (
         ["bad<end>", "good<end>"] if chat else [" bad\n\n", " good\n\n"]
     )
-    for label in codec.labels:
+    for label in prompt_encoder.labels:
         assert any(ids[start : start + len(label)] == label for start in range(len(ids)))
-        assert codec.finished(label) and not codec.finished(label[:-1])
+        assert prompt_encoder.finished(label) and not prompt_encoder.finished(label[:-1])
 
 
 def test_no_label_is_a_prefix_of_another(make, tmp_path):
@@ -82,8 +82,12 @@ def test_no_label_is_a_prefix_of_another(make, tmp_path):
 
 
 def test_every_declared_stop_id_and_the_templates_own_end_a_response(make):
-    codec = make()
-    assert codec.stop_ids == {1, codec.tokenizer.convert_tokens_to_ids("<end>"), *range(330, 352)}
+    prompt_encoder = make()
+    assert prompt_encoder.stop_ids == {
+        1,
+        prompt_encoder.tokenizer.convert_tokens_to_ids("<end>"),
+        *range(330, 352),
+    }
 
 
 @pytest.mark.parametrize(
@@ -103,16 +107,16 @@ def test_the_date_is_pinned_and_thinking_is_explicit(make):
 
 
 def test_a_prompt_past_the_context_is_refused_not_cut(make):
-    codec = make()
-    codec.context = 40
+    prompt_encoder = make()
+    prompt_encoder.context = 40
     with pytest.raises(UserError, match=r"reviews\.jsonl, line \d+ has \d+ tokens .* context is 40"):
-        variants(codec)
+        variants(prompt_encoder)
 
 
 def test_models_that_are_not_causal_or_need_their_own_code_are_refused(tmp_path):
     AutoConfig.for_model("t5").save_pretrained(tmp_path)
     with pytest.raises(UserError, match="not a causal language model"):
-        Source(tmp_path)
+        ModelSource(tmp_path)
     (tmp_path / "config.json").write_text('{"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}')
     with pytest.raises(UserError, match="--trust-remote-code"):
-        Source(tmp_path)
+        ModelSource(tmp_path)

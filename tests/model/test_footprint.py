@@ -5,8 +5,8 @@ from transformers import Qwen3Config
 from benchmarks.sizes import QWEN3_4B
 from sio.data.task import Task
 from sio.model.footprint import Footprint, _without_weights
-from sio.model.hardware import quick_products
-from sio.model.settings import Memory
+from sio.model.hardware import reduced_precision_matmul
+from sio.model.settings import MemoryConfig
 from sio.training.resolve import resolve
 
 import tiny
@@ -21,11 +21,11 @@ def qwen():
 
 def test_batches_grow_with_free_memory_and_fit_in_it(qwen):
     assert qwen.cache == 147_456  # 36 layers of 8 heads of 128, keys and values, in 2 bytes
-    sizes = [qwen.fit(Memory(), free * GB, training=True) for free in (24, 80, 140)]
+    sizes = [qwen.fit(MemoryConfig(), free * GB, training=True) for free in (24, 80, 140)]
     assert [(own.batch_tokens, own.sampling_rows) for own in sizes] == [(512, 16), (4096, 128), (8192, 256)]
     assert qwen.weights + qwen.update(False, 4096, 4096) < 80 * GB
-    assert qwen.fit(Memory(checkpointing=True), 80 * GB, training=True).batch_tokens == 16_384
-    assert qwen.fit(Memory(), 1 * GB, training=False).batch_tokens == 512
+    assert qwen.fit(MemoryConfig(checkpointing=True), 80 * GB, training=True).batch_tokens == 16_384
+    assert qwen.fit(MemoryConfig(), 1 * GB, training=False).batch_tokens == 512
 
 
 @pytest.mark.parametrize(("settings", "tokens"), [({}, 4096), ({"memory.batch_tokens": 2048}, 2048)])
@@ -38,7 +38,7 @@ def test_a_size_that_was_given_stands(qwen, reviews, settings, tokens):
 def test_tf32_is_for_adapters_beside_bfloat16_alone(dtype, inside):
     model, products, seen = tiny.model("qwen3", dtype), torch.backends.cuda.matmul, []
     before = products.fp32_precision
-    with quick_products(model):
+    with reduced_precision_matmul(model):
         for module in (model.model.rotary_emb, model.lm_head):
             module.register_forward_pre_hook(lambda *_: seen.append(products.fp32_precision))
         model(torch.tensor([[5, 6]]))

@@ -79,7 +79,7 @@ def test_a_patched_forward_is_used_and_kept(job, onednn):
 @pytest.mark.parametrize("family", ["llama", "gemma3_multimodal"])
 def test_it_is_left_as_it_was_after_an_interrupt(job, monkeypatch, onednn, family):
     def interrupted(self, groups):
-        assert self.model.policy.body.shares_prefixes
+        assert self.model.policy.backbone.shares_prefixes
         raise KeyboardInterrupt
 
     model, tokenizer = in_use(family)

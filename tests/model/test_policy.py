@@ -17,7 +17,7 @@ PAIR = ((5, 9, 33, 8, 21, 7, 40), (12, 90, 14))
 
 
 def logits(policy):
-    states, rows = policy.body.states([PAIR])
+    states, rows = policy.backbone.states([PAIR])
     return policy.head.prior(states[rows]), policy.head.posterior(states[rows])
 
 
@@ -66,7 +66,7 @@ def test_tiny_steps_move_every_trainable_tensor_of_a_bfloat16_model(family):
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
 def test_checkpointing_recomputes_and_dropout_stays_off(family):
     policy = tiny.policy(family)
-    policy.body.checkpoint_layers()
+    policy.backbone.checkpoint_layers()
     first, calls = logits(policy)[1], []
     assert torch.equal(first, logits(policy)[1])
     next(iter(policy.loras.values())).register_forward_hook(lambda *_: calls.append(1))

@@ -11,7 +11,7 @@ from transformers import AutoConfig
 
 import sio
 from sio import UserError
-from sio.model.source import Source
+from sio.model.source import ModelSource
 
 from conftest import QUICK
 
@@ -133,4 +133,4 @@ def test_a_checkpoint_that_lacks_weights_is_refused(base, reviews, tmp_path):
 def test_an_encoder_decoder_is_refused(tmp_path):
     AutoConfig.for_model("bart").save_pretrained(tmp_path)
     with pytest.raises(UserError, match="not a causal language model"):
-        Source(tmp_path)
+        ModelSource(tmp_path)

@@ -7,8 +7,8 @@ import pytest
 import sio
 from sio import Task, UserError
 from sio.data.dataset import load_task
-from sio.model.codec import Codec
-from sio.model.source import Source
+from sio.model.prompt_encoder import PromptEncoder
+from sio.model.source import ModelSource
 
 import tiny
 from conftest import write_rows
@@ -59,47 +59,55 @@ REASONERS = [
 @pytest.fixture
 def make(base):
     def make_codec(chat_template, special=(), **fields):
-        source = Source(base)
+        source = ModelSource(base)
         source.tokenizer.chat_template = chat_template
         source.tokenizer.add_tokens(list(special), special_tokens=True)
-        return Codec(source, load_task(Task(**{"shots": 2} | fields)))
+        return PromptEncoder(source, load_task(Task(**{"shots": 2} | fields)))
 
     return make_codec
 
 
-def problem(codec):
-    return codec.problem(codec.data.test[0], 2, 10, 0)
+def problem(prompt_encoder):
+    return prompt_encoder.tokenize_question(prompt_encoder.data.test[0], 2, 10, 0)
 
 
-def answer(codec, said):
-    text = codec.decode(codec.encode(said + "<end>"))
-    return codec.data.rule.grade(text, None, codec.data.task.thinking).answer
+def answer(prompt_encoder, said):
+    text = prompt_encoder.decode(prompt_encoder.encode(said + "<end>"))
+    return prompt_encoder.data.answer_kind.grade(text, None, prompt_encoder.data.task.thinking).answer
 
 
 @pytest.mark.parametrize(("jinja", "ending"), [case[:2] for case in REASONERS])
 def test_labels_and_gold_responses_stand_where_an_answer_does(make, reviews, sums, jinja, ending):
     choice, generation = problem(make(jinja, data=reviews)), problem(make(jinja, data=sums))
-    decode = choice.codec.tokenizer.decode
+    decode = choice.prompt_encoder.tokenizer.decode
     assert decode(choice.ids[0] + choice.labels[0]).endswith(ending.replace("X", "bad"))
     assert decode(choice.labels[0]) == "bad<end>", "or a label's probability would be that of not thinking"
-    question, codec = generation.question, generation.codec
+    question, prompt_encoder = generation.question, generation.prompt_encoder
     assert decode(generation.ids[0] + generation.gold()).endswith(ending.replace("X", question.solution))
-    assert codec.data.rule.grade(codec.decode(generation.gold()), question.target).correct
+    assert prompt_encoder.data.answer_kind.grade(
+        prompt_encoder.decode(generation.gold()), question.target
+    ).correct
 
 
 @pytest.mark.parametrize("asked", [False, True])
 @pytest.mark.parametrize(("jinja", "thought", "ender"), [(case[0], *case[2:]) for case in REASONERS])
 def test_only_what_follows_a_finished_thought_is_graded(make, sums, jinja, thought, ender, asked):
-    codec, doubt = make(jinja, data=sums, thinking=asked), (thought or "<|think|>{}").format(r"\boxed{7}?")
-    assert answer(codec, doubt + ender + r"\boxed{4}") == "4"
-    assert answer(codec, doubt + ender + "No idea.") is None
+    prompt_encoder, doubt = (
+        make(jinja, data=sums, thinking=asked),
+        (thought or "<|think|>{}").format(r"\boxed{7}?"),
+    )
+    assert answer(prompt_encoder, doubt + ender + r"\boxed{4}") == "4"
+    assert answer(prompt_encoder, doubt + ender + "No idea.") is None
     if thought or asked:
-        assert answer(codec, doubt) is None
+        assert answer(prompt_encoder, doubt) is None
 
 
 def test_a_gold_response_with_its_own_thought_gets_no_second(make, sums):
-    codec = make(tiny.ALWAYS_THINKS, data=sums)
-    assert codec.tokenizer.decode(codec.response("<think>\nSo.</think>4")) == "So.</think>4<end>"
+    prompt_encoder = make(tiny.ALWAYS_THINKS, data=sums)
+    assert (
+        prompt_encoder.tokenizer.decode(prompt_encoder.response("<think>\nSo.</think>4"))
+        == "So.</think>4<end>"
+    )
 
 
 @pytest.mark.parametrize(
@@ -112,17 +120,17 @@ def test_a_gold_response_with_its_own_thought_gets_no_second(make, sums):
     ],
 )
 def test_a_template_that_leaves_no_thought_open_is_used_as_it_is(make, reviews, jinja, label):
-    codec = make(jinja, data=reviews)
-    variant, text, _ = problem(codec).prompts[0]
-    assert text == codec.tokenizer.apply_chat_template(
+    prompt_encoder = make(jinja, data=reviews)
+    variant, text, _ = problem(prompt_encoder).prompts[0]
+    assert text == prompt_encoder.tokenizer.apply_chat_template(
         variant.messages(), tokenize=False, add_generation_prompt=True
     )
-    assert codec.tokenizer.decode(codec.labels[0]) == label
+    assert prompt_encoder.tokenizer.decode(prompt_encoder.labels[0]) == label
 
 
 def test_a_lead_of_plain_text_ends_no_thought(make, sums):
-    codec = make(template(": {{ m.content }}<end>"), data=sums)
-    assert codec.decode(codec.response("a: b")) == "a: b"
+    prompt_encoder = make(template(": {{ m.content }}<end>"), data=sums)
+    assert prompt_encoder.decode(prompt_encoder.response("a: b")) == "a: b"
 
 
 def test_a_thought_that_cannot_be_closed_is_refused(make, reviews):
@@ -168,23 +176,25 @@ def calls(tmp_path_factory):
 def test_tools_are_offered_in_order_and_called_in_the_templates_form(
     make, calls, caplog, jinja, gold, warning
 ):
-    codec = make(jinja, ["<|call|>"], **calls, shots=0)
-    codec.stop_ids -= set(range(331, 352))
-    made = problem(codec)
+    prompt_encoder = make(jinja, ["<|call|>"], **calls, shots=0)
+    prompt_encoder.stop_ids -= set(range(331, 352))
+    made = problem(prompt_encoder)
     assert [p.text.index('"add"') < p.text.index('"drop"') for p in made.prompts] == [True, False]
     assert ("answer with <tool_call>" in made.prompts[0].text) == (warning == "listed as JSON")
     said = [record.message for record in caplog.records if "tool" in record.message and record.levelno > 20]
     assert len(said) == bool(warning) and all(warning in message for message in said)
-    end, turn = codec.tokenizer.convert_tokens_to_ids(["<end>", "<turn>"])
+    end, turn = prompt_encoder.tokenizer.convert_tokens_to_ids(["<end>", "<turn>"])
     assert made.ids[0].count(end) == max(0, made.ids[0].count(turn) - 1), "a description ends no turn"
-    assert codec.tokenizer.decode(made.gold()) == gold and codec.finished(made.gold())
-    assert codec.data.rule.grade(codec.decode(made.gold()), made.question.target).correct
+    assert prompt_encoder.tokenizer.decode(made.gold()) == gold and prompt_encoder.finished(made.gold())
+    assert prompt_encoder.data.answer_kind.grade(
+        prompt_encoder.decode(made.gold()), made.question.target
+    ).correct
 
 
 @pytest.mark.parametrize("jinja", [TAGGED, tiny.CHAT_TEMPLATE, None])
 def test_demonstrations_call_tools_as_the_gold_response_does(make, calls, jinja):
     made = problem(make(jinja, **calls))
-    assert made.prompts[0].text.count(made.codec.decode(made.gold())) == 2
+    assert made.prompts[0].text.count(made.prompt_encoder.decode(made.gold())) == 2
 
 
 def test_a_model_may_keep_a_second_template_for_tools(make, calls):

@@ -6,9 +6,9 @@ import pytest
 from sio.prompts.drawing import distinct_variants
 from sio.prompts.orders import shuffled
 from sio.prompts.question import Question, listing
-from sio.prompts.variant import Frame, Variant
+from sio.prompts.variant import PromptFormat, Variant
 
-FRAME = Frame(None, None, "turns", True, False, ())
+FRAME = PromptFormat(None, None, "turns", True, False, ())
 
 
 def listed(items, target=None, positions=""):
@@ -43,8 +43,8 @@ def test_a_short_list_has_the_variants_that_it_has(items, found):
 def test_what_is_said_means_the_item_that_stands_there():
     question = listed(["x", "y", "z"], "B", "ABC")
     for shown in (own.question for own in variants(question, 6)):
-        assert shown.text.split(" | ")["ABC".index(shown.spoken("B"))] == "y"
-        assert [shown.meaning(shown.spoken(name)) for name in ("A", "B", "C", "tie")] == [
+        assert shown.text.split(" | ")["ABC".index(shown.to_shown("B"))] == "y"
+        assert [shown.to_given(shown.to_shown(name)) for name in ("A", "B", "C", "tie")] == [
             "A",
             "B",
             "C",
@@ -54,7 +54,7 @@ def test_what_is_said_means_the_item_that_stands_there():
 
 def test_repeated_items_are_one_answer():
     for shown in (own.question for own in variants(listed("xyx", "C", "ABC"), 3)):
-        assert Counter(map(shown.meaning, "ABC")) == {"C": 2, "B": 1}
+        assert Counter(map(shown.to_given, "ABC")) == {"C": 2, "B": 1}
 
 
 def test_a_demonstrations_answer_follows_its_own_items_under_every_kind_together():

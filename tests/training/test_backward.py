@@ -7,7 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from sio.losses import distributional_inconsistency, generalized_jsd
-from sio.model.settings import Memory
+from sio.model.settings import MemoryConfig
 from sio.training.batch import Batch
 from sio.training.groups import ChoiceGroup, GoldGroup, SampledGroup
 from sio.training.terms import Objective
@@ -63,7 +63,7 @@ def assert_matches(loss, gradients, expected_loss, oracle):
 def moved_batch(family, policy, groups, memory, objective=OBJECTIVE):
     """A batch whose old policy is a little way from the present one, and oracles for both."""
     batch, old = Batch(policy, groups, objective, memory), Oracle(family, policy)
-    batch.record_old()
+    batch.compute_old_log_probs()
     tiny.nudge(policy, 0.02, seed=2)
     return batch, old, Oracle(family, policy)
 
@@ -83,8 +83,10 @@ def test_sampled_groups(family, batch_tokens, checkpointing, device):
     policy.head.chunk_logits = 2 * 3 * tiny.VOCABULARY  # 3 tokens, so every response is split
     policy.head.slice_logits = 2 * 2 * tiny.VOCABULARY
     if checkpointing:
-        policy.body.checkpoint_layers()
-    batch, old, oracle = moved_batch(family, policy, sampled_groups(specs), Memory(batch_tokens=batch_tokens))
+        policy.backbone.checkpoint_layers()
+    batch, old, oracle = moved_batch(
+        family, policy, sampled_groups(specs), MemoryConfig(batch_tokens=batch_tokens)
+    )
     loss, terms, gradients = gradients_of(policy, batch)
     losses, clipped = zip(*(oracle.sampled_loss(old, spec, OBJECTIVE) for spec in specs), strict=True)
     assert 0 < sum(clipped) < 2, "the case must hold clipped responses and unclipped ones"
@@ -106,7 +108,9 @@ def test_choice_groups(family, batch_tokens, weights, device):
     policy.head.chunk_logits = 2 * 3 * tiny.VOCABULARY
     cases = [(prompts, gold) for gold, (prompts, _) in enumerate(sampled_specs())]
     groups = [ChoiceGroup(prompts, LABELS, gold, 0.25) for prompts, gold in cases]
-    batch, old, oracle = moved_batch(family, policy, groups, Memory(batch_tokens=batch_tokens), objective)
+    batch, old, oracle = moved_batch(
+        family, policy, groups, MemoryConfig(batch_tokens=batch_tokens), objective
+    )
     loss, _, gradients = gradients_of(policy, batch, objective)
     expected = (
         sum(oracle.choice_loss(old, prompts, LABELS, gold, 0.25, objective) for prompts, gold in cases) / 2
@@ -123,7 +127,9 @@ def test_gold_groups(variants, batch_tokens, worst_order, device):
         OBJECTIVE.replace(gspo=0, sft=1.4, worst_order=worst_order),
     )
     cases = [(prompts[:variants], members[0][0]) for prompts, members in sampled_specs()]
-    batch = Batch(policy, [GoldGroup(*case) for case in cases], objective, Memory(batch_tokens=batch_tokens))
+    batch = Batch(
+        policy, [GoldGroup(*case) for case in cases], objective, MemoryConfig(batch_tokens=batch_tokens)
+    )
     loss, _, gradients = gradients_of(policy, batch, objective)
     oracle = Oracle("gemma3", policy)
     assert_matches(loss, gradients, sum(oracle.gold_loss(*case, objective) for case in cases) / 2, oracle)
@@ -145,7 +151,7 @@ def test_focus_on_the_right_item(family, batch_tokens, device):
     for group, own in zip(groups, spans, strict=False):
         group.targets["focus"] = torch.tensor(own, dtype=torch.float64).flatten(1)
     loss, terms, gradients = gradients_of(
-        policy, Batch(policy, groups, objective, Memory(batch_tokens=batch_tokens)), objective
+        policy, Batch(policy, groups, objective, MemoryConfig(batch_tokens=batch_tokens)), objective
     )
     oracle = Oracle(family, policy)
     focus = sum(oracle.focus(cases[g][0][n], spans[g][n]) for g, n in [(0, 0), (0, 1), (1, 1)]) / 2 / 3
@@ -166,7 +172,7 @@ def test_self_inconsistency_of_hidden_states(family, batch_tokens, device, log):
     groups = [GoldGroup(*case) for case in cases]
     for group, asked in zip(groups, questions[:2], strict=False):
         group.targets["hidden_si"] = torch.tensor([[len(asked)]], dtype=torch.float64)
-    batch = Batch(policy, groups, objective, Memory(batch_tokens=batch_tokens))
+    batch = Batch(policy, groups, objective, MemoryConfig(batch_tokens=batch_tokens))
     loss, terms, gradients = gradients_of(policy, batch, objective)
     oracle = Oracle(family, policy)
     shares = [oracle.hidden_si(*cases[n], len(questions[n])) for n in (0, 1)]
@@ -179,7 +185,7 @@ def test_self_inconsistency_of_hidden_states(family, batch_tokens, device, log):
 @pytest.mark.parametrize("family", ["gemma2", "granite"])
 def test_a_scale_or_cap_on_the_logits_is_in_the_gradient(family):
     policy, specs, objective = tiny.policy(family), sampled_specs(), OBJECTIVE.replace(l2=0)
-    batch, old, oracle = moved_batch(family, policy, sampled_groups(specs), Memory(), objective)
+    batch, old, oracle = moved_batch(family, policy, sampled_groups(specs), MemoryConfig(), objective)
     loss, _, gradients = gradients_of(policy, batch, objective)
     assert_matches(loss, gradients, sum(oracle.sampled_loss(old, s, objective)[0] for s in specs) / 2, oracle)
 
@@ -190,7 +196,7 @@ def test_a_users_token_loss_joins_the_gradient():
 
     policy, specs, built_in = tiny.policy("llama"), sampled_specs(), OBJECTIVE.replace(weights="uniform")
     own = built_in.replace(si=0, di=0, token_loss=same_as_si_and_di, extra=2)
-    batch, old, oracle = moved_batch("llama", policy, sampled_groups(specs), Memory(), own)
+    batch, old, oracle = moved_batch("llama", policy, sampled_groups(specs), MemoryConfig(), own)
     loss, _, gradients = gradients_of(policy, batch, own)
     assert_matches(loss, gradients, sum(oracle.sampled_loss(old, s, built_in)[0] for s in specs) / 2, oracle)
 
@@ -203,7 +209,7 @@ def test_without_labels_or_a_value_head(forward_kl, sharpen):
     group = ChoiceGroup(prompts, LABELS, None, 0.25)
     calibrated = torch.tensor([[0.2, 0.3, 0.5], [0.6, 0.3, 0.1]], dtype=torch.float64)
     group.targets["calibrated_di"] = calibrated.log()
-    loss, _, gradients = gradients_of(policy, Batch(policy, [group], objective, Memory()), objective)
+    loss, _, gradients = gradients_of(policy, Batch(policy, [group], objective, MemoryConfig()), objective)
     oracle = Oracle("llama", policy)
     expected = oracle.choice_loss(oracle, prompts, LABELS, None, 0, objective)
     own, mixture = oracle.label_log_probs(prompts, LABELS).softmax(1), calibrated.mean(0) ** sharpen
@@ -215,7 +221,7 @@ def test_without_labels_or_a_value_head(forward_kl, sharpen):
 def test_a_choice_groups_first_gradient_is_that_of_the_expected_reward():
     policy, (prompts, _) = tiny.policy("llama"), sampled_specs()[0]
     objective = Objective(gspo=1, di=0, si=0, l2=0, off_label=0)
-    batch = Batch(policy, [ChoiceGroup(prompts, LABELS, 2, 0.0)], objective, Memory())
+    batch = Batch(policy, [ChoiceGroup(prompts, LABELS, 2, 0.0)], objective, MemoryConfig())
     loss, _, gradients = gradients_of(policy, batch, objective)
     oracle = Oracle("llama", policy)
     reward = oracle.label_log_probs(prompts, LABELS).softmax(1)[:, 2].mean()
@@ -227,8 +233,8 @@ def test_a_choice_groups_first_gradient_is_that_of_the_expected_reward():
 def test_nothing_is_clipped_before_the_first_step(family, dtype):
     policy = tiny.policy(family, dtype=dtype)
     objective = OBJECTIVE.replace(clip_low=1e-9, clip_high=1e-9)
-    batch = Batch(policy, sampled_groups(sampled_specs()), objective, Memory(batch_tokens=20))
-    batch.record_old()
+    batch = Batch(policy, sampled_groups(sampled_specs()), objective, MemoryConfig(batch_tokens=20))
+    batch.compute_old_log_probs()
     _, terms, _ = gradients_of(policy, batch, objective)
     assert terms["clipped"] == 0
     assert terms["gspo"] == pytest.approx(0, abs=1e-12)
@@ -237,10 +243,10 @@ def test_nothing_is_clipped_before_the_first_step(family, dtype):
 @pytest.mark.parametrize(("keep", "passes"), [(True, 1), (False, 3)])
 def test_the_reference_runs_once_a_rollout_if_it_is_kept(keep, passes):
     policy = tiny.policy("llama")
-    batch = Batch(policy, sampled_groups(sampled_specs()), OBJECTIVE, Memory())
+    batch = Batch(policy, sampled_groups(sampled_specs()), OBJECTIVE, MemoryConfig())
     batch.keep_reference = keep
     norm, enabled = next(iter(policy.offsets.values())), []
-    policy.body.decoder.register_forward_hook(lambda *_: enabled.append(norm.enabled))
+    policy.backbone.decoder.register_forward_hook(lambda *_: enabled.append(norm.enabled))
     first, _, last = (gradients_of(policy, batch) for _ in range(3))
     assert enabled.count(False) == passes
     torch.testing.assert_close(first[2], last[2], atol=0, rtol=0)
@@ -260,5 +266,5 @@ def test_no_tensor_has_more_logits_than_a_chunk():
             return result
 
     with Watch():
-        Batch(policy, sampled_groups(sampled_specs()), OBJECTIVE, Memory()).backward(1.0)
+        Batch(policy, sampled_groups(sampled_specs()), OBJECTIVE, MemoryConfig()).backward(1.0)
     assert max(sizes) == policy.head.chunk_logits

@@ -10,13 +10,13 @@ import pytest
 import torch
 
 import sio
-from sio.backends.sampling import LocalSampler, Response
+from sio.backends.sampling import LocalSampler, SampledResponse
 from sio.data.dataset import load_task
-from sio.folders.run import Reading, Run
-from sio.model.codec import Codec
-from sio.model.source import Source
+from sio.model.prompt_encoder import PromptEncoder
+from sio.model.source import ModelSource
+from sio.storage.run import Run, TeacherAnswer
 from sio.training.resolve import resolve
-from sio.training.sharing import sharing_lists
+from sio.training.shared_lists import sharing_lists
 from sio.training.teacher import Teacher
 from sio.training.terms.focus import item_spans
 from sio.training.terms.hidden import HiddenSi
@@ -60,11 +60,11 @@ def finds_the_item(monkeypatch):
     """A teacher that picks as a trained model would. Returns the questions that it has read."""
     read = []
 
-    def readings(self, codec, questions):
+    def readings(self, prompt_encoder, questions):
         read.extend(questions)
         items = [next(n for n, text in enumerate(q.items) if text.startswith("t")) for q in questions]
         answers = [q.items[n].split()[-1] for q, n in zip(questions, items, strict=True)]
-        return [Reading(item=n, response=own) for n, own in zip(items, answers, strict=True)]
+        return [TeacherAnswer(item=n, response=own) for n, own in zip(items, answers, strict=True)]
 
     monkeypatch.setattr(Teacher, "_readings", readings)
     return read
@@ -89,9 +89,9 @@ def test_questions_share_a_list_that_answers_each_of_them_once(tmp_path, size, f
 
 
 def test_questions_that_share_a_list_share_its_orders(base, task):
-    codec = Codec(Source(base), load_task(task))
-    shared = sharing_lists(codec.data.train, 3, random.Random(0))[:12]
-    problems = [codec.problem(question, 2, 4, "draw") for question in shared]
+    prompt_encoder = PromptEncoder(ModelSource(base), load_task(task))
+    shared = sharing_lists(prompt_encoder.data.train, 3, random.Random(0))[:12]
+    problems = [prompt_encoder.tokenize_question(question, 2, 4, "draw") for question in shared]
     assert (
         len({prompt.variant.question.text.rpartition("\n")[0] for p in problems for prompt in p.prompts}) == 8
     )
@@ -100,7 +100,9 @@ def test_questions_that_share_a_list_share_its_orders(base, task):
         assert (
             one[-int(common) :] == other[-int(common) :] and one[-int(common) - 1] != other[-int(common) - 1]
         )
-        assert problem.question.text.rpartition("\n")[2] in codec.tokenizer.decode(one[-int(common) :])
+        assert problem.question.text.rpartition("\n")[2] in prompt_encoder.tokenizer.decode(
+            one[-int(common) :]
+        )
 
 
 def test_questions_with_one_answer_never_share_a_list(tmp_path):
@@ -145,18 +147,23 @@ def test_objects_keep_their_shape_in_a_shared_list(tmp_path, in_step):
 @pytest.mark.parametrize("fields", [{}, {"template": LIST_FIRST}, {"shots": 1}])
 def test_an_items_tokens_are_found_in_every_order(base, tmp_path, fields):
     words = [{"question": f"q{n}", "passages": ["ab1", "cd22", "ef333"], "answer": "cd22"} for n in range(30)]
-    codec = Codec(Source(base), load_task(task_of(tmp_path, words, **fields)))
-    for prompt in codec.problem(replace(codec.data.train[0], right_item=1), 3, 4, "draw").prompts:
-        texts = [codec.tokenizer.decode(prompt.ids[a:b]).strip() for a, b in item_spans(codec, prompt)]
+    prompt_encoder = PromptEncoder(ModelSource(base), load_task(task_of(tmp_path, words, **fields)))
+    for prompt in prompt_encoder.tokenize_question(
+        replace(prompt_encoder.data.train[0], right_item=1), 3, 4, "draw"
+    ).prompts:
+        texts = [
+            prompt_encoder.tokenizer.decode(prompt.ids[a:b]).strip()
+            for a, b in item_spans(prompt_encoder, prompt)
+        ]
         assert texts[0] == "cd22" and sorted(texts) == ["ab1", "cd22", "ef333"]
 
 
 def test_a_noisy_variant_is_not_watched(base, tmp_path):
     wordy = [row | {"question": row["question"] + " say which"} for row in rows()]
-    codec = Codec(Source(base), load_task(task_of(tmp_path, wordy, noise="items,case")))
-    prompts = codec.problem(codec.data.train[0], 12, 4, "draw").prompts
+    prompt_encoder = PromptEncoder(ModelSource(base), load_task(task_of(tmp_path, wordy, noise="items,case")))
+    prompts = prompt_encoder.tokenize_question(prompt_encoder.data.train[0], 12, 4, "draw").prompts
     plain = [prompt.variant.question.text.islower() for prompt in prompts]
-    assert [item_spans(codec, prompt) is not None for prompt in prompts] == plain and not all(plain)
+    assert [item_spans(prompt_encoder, prompt) is not None for prompt in prompts] == plain and not all(plain)
 
 
 def test_orders_are_compared_only_in_the_second_half(base, task, tmp_path, finds_the_item):
@@ -182,17 +189,24 @@ def test_the_defaults(base, task, tmp_path):
 def test_the_teacher_reads_as_the_plain_model_does(base, task, tmp_path, monkeypatch):
     asked = []
 
-    def sample(self, requests, codec, most):
-        asked.extend(codec.tokenizer.decode(request.prompt) for request in requests)
-        return [[Response(codec.response('is." And so'), True)] for _ in requests]
+    def sample(self, requests, prompt_encoder, most):
+        asked.extend(prompt_encoder.tokenizer.decode(request.prompt) for request in requests)
+        return [[SampledResponse(prompt_encoder.response('is." And so'), True)] for _ in requests]
 
     monkeypatch.setattr(LocalSampler, "sample", sample)
     run = sio.train(base, task=task, no_labels=True, settings=SMALL, out=tmp_path / "run").folder
     (readings,) = json.loads((run / "readings.json").read_text())["by_task"].values()
     assert sorted(readings) == Run(run).manifest.trained_on
-    model, tokenizer, codec = tiny.model("llama"), tiny.tokenizer(), Codec(Source(base), load_task(task))
-    for question in (q for q in codec.data.train if q.key in readings):
-        text, prompt = question.row["question"], codec.problem(question, 1, 4).prompts[0].text
+    model, tokenizer, prompt_encoder = (
+        tiny.model("llama"),
+        tiny.tokenizer(),
+        PromptEncoder(ModelSource(base), load_task(task)),
+    )
+    for question in (q for q in prompt_encoder.data.train if q.key in readings):
+        text, prompt = (
+            question.row["question"],
+            prompt_encoder.tokenize_question(question, 1, 4).prompts[0].text,
+        )
 
         def likelihood(item, text=text, prompt=prompt, question=question):
             head, tail = prompt.split(question.text)

@@ -6,14 +6,14 @@ import pytest
 import torch
 
 import sio
-from sio.backends.sampling import Response
-from sio.model.codec import Codec
-from sio.model.settings import Memory
-from sio.model.source import Source
+from sio.backends.sampling import SampledResponse
+from sio.model.prompt_encoder import PromptEncoder
+from sio.model.settings import MemoryConfig
+from sio.model.source import ModelSource
 from sio.training.batch import Batch
 from sio.training.groups import restore_group
 from sio.training.resolve import resolve
-from sio.training.rollout import Replay, Roller
+from sio.training.rollout import Replay, RolloutCollector
 from sio.training.schedule import Schedule
 from sio.training.terms import Objective, SelfInconsistency
 
@@ -35,8 +35,8 @@ def lettered(tmp_path_factory):
 def roll_out(base, task, name, policy, sampler=None, **settings):
     fixed = {"model": str(base), "rollout.questions": 2, "rollout.variants": 3, "optimizer.groups": 2}
     recipe, (data,) = resolve(name, task, sio.Task(), fixed, settings)
-    (problems,) = Schedule(recipe, [Codec(Source(base), data)]).batches(0)
-    (groups,) = Roller(recipe, policy, sampler, Replay(2, {}), 0).roll_out([problems])
+    (problems,) = Schedule(recipe, [PromptEncoder(ModelSource(base), data)]).batches(0)
+    (groups,) = RolloutCollector(recipe, policy, sampler, Replay(2, {}), 0).roll_out([problems])
     return recipe, problems, groups
 
 
@@ -59,7 +59,7 @@ def test_the_losses_are_over_items_and_not_letters(base, lettered, name, batch_t
     )
     groups = [restore_group(group.stored()) for group in groups]
     found = recipe.objective.total(
-        Batch(policy, groups, recipe.objective, Memory(batch_tokens=batch_tokens)).backward(1)
+        Batch(policy, groups, recipe.objective, MemoryConfig(batch_tokens=batch_tokens)).backward(1)
     )
 
     oracle, reference, expected = (
@@ -101,8 +101,11 @@ def test_a_fair_judge_has_no_loss_and_one_that_always_says_a_has(base, lettered)
 
 def test_a_judge_that_reasons_is_rewarded_on_the_item_that_it_means(base, lettered):
     class EachVerdict:
-        def sample(self, requests, codec, _):
-            return [[Response(codec.response(f"So.\nVerdict: {v}"), True) for v in "ABC"] for _ in requests]
+        def sample(self, requests, prompt_encoder, _):
+            return [
+                [SampledResponse(prompt_encoder.response(f"So.\nVerdict: {v}"), True) for v in "ABC"]
+                for _ in requests
+            ]
 
     policy, settings = tiny.policy("llama"), {"rollout": {"samples": 3, "format_reward": 0}}
     recipe, problems, groups = roll_out(
@@ -113,7 +116,7 @@ def test_a_judge_that_reasons_is_rewarded_on_the_item_that_it_means(base, letter
             group.rewards.view(3, 3).tolist()
             == torch.eye(3)[[letter_of(p, "good") for p in problem.prompts]].tolist()
         )
-    readings = Batch(policy, groups, recipe.objective, Memory()).backward(1)
+    readings = Batch(policy, groups, recipe.objective, MemoryConfig()).backward(1)
     assert readings["si"] == readings["di"] == 0
 
 
@@ -121,7 +124,7 @@ def test_the_order_given_is_not_favoured_in_training(base, tmp_path):
     rows = [{"question": f"{n}?", "choices": ["good", "bad", f"{n}"], "answer": "A"} for n in range(120)]
     task = sio.Task(data=write_rows(tmp_path / "a.jsonl", rows), reorder="choices", positions="A,B,C")
     recipe, (data,) = resolve("sft", task, sio.Task(), {"model": str(base)})
-    (problems,) = Schedule(recipe, [Codec(Source(base), data)]).batches(0)
+    (problems,) = Schedule(recipe, [PromptEncoder(ModelSource(base), data)]).batches(0)
     assert {letter_of(problem.prompts[0], "good") for problem in problems} == {0, 1, 2}
 
 

@@ -4,7 +4,7 @@ import sys
 import pytest
 
 import sio
-from sio.folders.run import Run
+from sio.storage.run import Run
 from sio.support.settings import merge
 from sio.training.recipe import read_recipe, shipped
 from sio.training.resolve import resolve

@@ -3,12 +3,12 @@
 import pytest
 
 from sio import Task
-from sio.backends.sampling import Response
+from sio.backends.sampling import SampledResponse
 from sio.data.dataset import load_task
-from sio.model.codec import Codec
-from sio.model.source import Source
+from sio.model.prompt_encoder import PromptEncoder
+from sio.model.source import ModelSource
 from sio.training.resolve import resolve
-from sio.training.rollout import Replay, Roller
+from sio.training.rollout import Replay, RolloutCollector
 from sio.training.schedule import Schedule
 
 from conftest import write_rows
@@ -20,10 +20,13 @@ class Script:
     def __init__(self, *texts):
         self.texts, self.requests = texts, []
 
-    def sample(self, requests, codec, max_new_tokens):
+    def sample(self, requests, prompt_encoder, max_new_tokens):
         self.requests += requests
         return [
-            [Response(codec.response(t), True) if t else Response((9,), False) for t in self.texts]
+            [
+                SampledResponse(prompt_encoder.response(t), True) if t else SampledResponse((9,), False)
+                for t in self.texts
+            ]
             for _ in requests
         ]
 
@@ -32,7 +35,7 @@ class Script:
 def setup(base, sums):
     settings = {"rollout.samples": 4, "rollout.temperatures": [0.8, 1.7], "rollout.replay": 3}
     recipe, (data,) = resolve(None, None, Task(data=sums, shots=2), {"model": str(base)}, settings)
-    schedule = Schedule(recipe, [Codec(Source(base), data)])
+    schedule = Schedule(recipe, [PromptEncoder(ModelSource(base), data)])
     return recipe, schedule, schedule.batches(0)[0][0]
 
 
@@ -40,7 +43,7 @@ def test_rewards_discards_and_replay(setup):
     recipe, _, item = setup
     gold, replay = item.question.target, Replay(3, {})
     script = Script(rf"So \boxed{{{gold}}}", f"A: {gold}", r"\boxed{-1}", None)
-    roller = Roller(recipe, None, script, replay, 0)
+    roller = RolloutCollector(recipe, None, script, replay, 0)
     ((group,),) = roller.roll_out([[item]])
     assert group.rewards.tolist() == [1.2, 1.0, 0.2] * 2 + [1.2]
     assert group.temperatures.tolist() == pytest.approx([0.8, 1.1, 1.4] * 2 + [1.0])
@@ -52,34 +55,37 @@ def test_rewards_discards_and_replay(setup):
         "checker_failed": 0,
     }
 
-    ((later,),) = Roller(recipe, None, Script(*[None] * 4), replay, 1).roll_out([[item]])
-    assert {item.codec.decode(ids) for ids in later.responses} == {item.question.solution, *script.texts[:2]}
-    assert all(item.codec.finished(ids) for ids in later.responses)
+    ((later,),) = RolloutCollector(recipe, None, Script(*[None] * 4), replay, 1).roll_out([[item]])
+    assert {item.prompt_encoder.decode(ids) for ids in later.responses} == {
+        item.question.solution,
+        *script.texts[:2],
+    }
+    assert all(item.prompt_encoder.finished(ids) for ids in later.responses)
     assert later.scored.int().argmax(0).tolist() == [0, 1, 0]
 
 
 def test_a_gold_response_without_a_thought_is_not_replayed_to_a_model_that_should_think(base, sums):
-    codec = Codec(Source(base), load_task(Task(data=sums, shots=2, thinking=True)))
-    assert Replay(3, {}).responses(codec, codec.data.train[0], 99) == []
+    prompt_encoder = PromptEncoder(ModelSource(base), load_task(Task(data=sums, shots=2, thinking=True)))
+    assert Replay(3, {}).responses(prompt_encoder, prompt_encoder.data.train[0], 99) == []
 
 
 def test_a_group_with_nothing_left_is_dropped(setup):
     recipe, _, item = setup
-    assert Roller(recipe, None, Script(*[None] * 4), Replay(0, {}), 0).roll_out([[item]]) == [[]]
+    assert RolloutCollector(recipe, None, Script(*[None] * 4), Replay(0, {}), 0).roll_out([[item]]) == [[]]
 
 
 def test_no_two_responses_share_a_seed(setup):
     recipe, schedule, _ = setup
     script = Script(*[None] * 4)
     for iteration in (0, 1):
-        Roller(recipe, None, script, Replay(0, {}), iteration).roll_out(schedule.batches(0))
+        RolloutCollector(recipe, None, script, Replay(0, {}), iteration).roll_out(schedule.batches(0))
     seeds = [seed for request in script.requests for seed in request.seeds]
     assert len(set(seeds)) == len(seeds) == 2 * 4 * 2 * 4
 
 
 def test_every_question_is_asked_before_any_recurs(setup):
     _, schedule, item = setup
-    train = item.codec.data.train
+    train = item.prompt_encoder.data.train
     asked = [item.question for iteration in range(len(train)) for (item,) in schedule.batches(iteration)]
     assert set(asked[: len(train)]) == set(asked[len(train) : 2 * len(train)]) == set(train)
 
@@ -92,7 +98,7 @@ def test_a_json_answer_earns_its_share_of_right_fields(base, tmp_path, weight, r
         {"rollout.field_reward": weight} if weight else {}
     )
     recipe, (data,) = resolve("sio", None, task, {"model": str(base)}, settings)
-    item = Schedule(recipe, [Codec(Source(base), data)]).batches(0)[0][0]
+    item = Schedule(recipe, [PromptEncoder(ModelSource(base), data)]).batches(0)[0][0]
     script = Script(item.question.target, '{"a": -1, "b": 1}', "b is 1")
-    ((group,),) = Roller(recipe, None, script, Replay(0, {}), 0).roll_out([[item]])
+    ((group,),) = RolloutCollector(recipe, None, script, Replay(0, {}), 0).roll_out([[item]])
     assert group.rewards.tolist() == pytest.approx(rewards * 2)

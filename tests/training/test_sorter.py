@@ -8,8 +8,8 @@ import torch
 
 import sio
 from sio import UserError
-from sio.folders.run import Run
-from sio.training import sorter
+from sio.storage.run import Run
+from sio.training import pseudo_labelling
 from sio.training.validation import best, harm
 
 from conftest import QUICK, weights, write_rows
@@ -81,7 +81,7 @@ def test_a_resumed_run_sorts_nothing_again(train, interrupt, monkeypatch, tmp_pa
     interrupt(2)
     with pytest.raises(KeyboardInterrupt):
         train(pool(count=80))
-    monkeypatch.delattr(sorter, "sort_rows")
+    monkeypatch.delattr(pseudo_labelling, "pseudo_label")
     train(pool(count=80))
     torch.testing.assert_close(weights(tmp_path / "run"), weights(tmp_path / "whole"), atol=0, rtol=0)
 

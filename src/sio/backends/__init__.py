@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from pydantic import BaseModel
 
-from sio.model.packed.forest import Ids
+from sio.model.packed.prefix_tree import TokenIds
 from sio.prompts.question import Question
 from sio.prompts.variant import Prompt, Variant
 
@@ -24,7 +24,7 @@ class ModelIdentity(BaseModel):
     server: dict[str, str | int | float] | None = None
 
 
-class Ask(NamedTuple):
+class GenerationRequest(NamedTuple):
     """One reply for each seed."""
 
     prompt: Prompt
@@ -35,14 +35,14 @@ class Ask(NamedTuple):
 class Reply(NamedTuple):
     text: str
     finished: bool
-    ids: Ids | None = None
+    ids: TokenIds | None = None
     refused: bool = False
     """The request was filtered or turned down, so the model has said nothing."""
     probabilities: Mapping[str, float] | None = None
     """Of each label, as far as a server's likeliest tokens show them. Not normalised."""
 
 
-Scored = tuple[Sequence[Prompt], Sequence[Ids]]
+ScoringRequest = tuple[Sequence[Prompt], Sequence[TokenIds]]
 """Prompts, and the responses to score under each of them."""
 
 
@@ -68,7 +68,7 @@ class Backend(ABC):
         """None if it leaves no room to respond."""
 
     @abstractmethod
-    def generate(self, asks: Sequence[Ask], max_new_tokens: int) -> list[list[Reply]]: ...
+    def generate(self, asks: Sequence[GenerationRequest], max_new_tokens: int) -> list[list[Reply]]: ...
 
     def keep_replies(self, file: Path) -> None:  # noqa: B027
         """Where replies that cost money may be stored as they come, so that none is asked for twice."""
@@ -81,22 +81,22 @@ class ScoringBackend(Backend):
     """One that can also be given a response, and say how likely it finds each token."""
 
     @abstractmethod
-    def labels(self, question: Question) -> list[Ids]:
+    def labels(self, question: Question) -> list[TokenIds]:
         """The responses to choose from, in a choice task."""
 
     @abstractmethod
-    def log_probs(self, groups: Sequence[Scored]) -> list[np.ndarray]:
+    def log_probs(self, groups: Sequence[ScoringRequest]) -> list[np.ndarray]:
         """Of each whole response: [prompts, responses] for each group."""
 
     @abstractmethod
-    def self_inconsistency(self, groups: Sequence[Scored]) -> list[float]: ...
+    def self_inconsistency(self, groups: Sequence[ScoringRequest]) -> list[float]: ...
 
     @abstractmethod
-    def moved(self, groups: Sequence[Scored]) -> list[float]:
+    def moved(self, groups: Sequence[ScoringRequest]) -> list[float]:
         """The total variation distance between two prompts, as a mean over response tokens."""
 
     @abstractmethod
-    def rounding_noise(self, prompt: Prompt, response: Ids) -> float:
+    def rounding_noise(self, prompt: Prompt, response: TokenIds) -> float:
         """The Self-Inconsistency between a prompt and itself, computed in batches of two shapes."""
 
     @abstractmethod

@@ -11,26 +11,26 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sio.model.codec import Codec
 from sio.model.hardware import where_float64_works
 from sio.model.merging import packed_for_decoding
 from sio.model.packed.attention import KeysValues
+from sio.model.packed.cuda_graph import RECORDERS, GraphedDecoder
 from sio.model.packed.decoding import DecodingAttention, StaticDecodingAttention
-from sio.model.packed.forest import Branch, Ids
-from sio.model.packed.replay import RECORDERS, Replayed
+from sio.model.packed.prefix_tree import Branch, TokenIds
 from sio.model.policy import Policy
+from sio.model.prompt_encoder import PromptEncoder
 
 
-class Request(NamedTuple):
+class SamplingRequest(NamedTuple):
     """One response for each temperature and seed. Zero is greedy; nothing else shapes the distribution."""
 
-    prompt: Ids
+    prompt: TokenIds
     temperatures: Sequence[float]
     seeds: Sequence[int]
 
 
-class Response(NamedTuple):
-    ids: Ids  # with the stop token, if it finished
+class SampledResponse(NamedTuple):
+    ids: TokenIds  # with the stop token, if it finished
     finished: bool
 
 
@@ -38,7 +38,9 @@ class Sampler(Protocol):
     rows: int
     """How many responses it does well to be asked for at once."""
 
-    def sample(self, requests: Sequence[Request], codec: Codec, max_new_tokens: int) -> list[list[Response]]:
+    def sample(
+        self, requests: Sequence[SamplingRequest], prompt_encoder: PromptEncoder, max_new_tokens: int
+    ) -> list[list[SampledResponse]]:
         """For each request, its responses in order."""
 
 
@@ -46,7 +48,7 @@ class Sampler(Protocol):
 class _Row:
     """A response under way. It owns its random stream, so its neighbours cannot change it."""
 
-    prompt: Ids
+    prompt: TokenIds
     temperature: float
     rng: random.Random
     tokens: list[int] = field(default_factory=list)
@@ -58,38 +60,42 @@ class LocalSampler:
         self.policy, self.rows = policy, rows
 
     @torch.no_grad()
-    def sample(self, requests: Sequence[Request], codec: Codec, max_new_tokens: int) -> list[list[Response]]:
+    def sample(
+        self, requests: Sequence[SamplingRequest], prompt_encoder: PromptEncoder, max_new_tokens: int
+    ) -> list[list[SampledResponse]]:
         by_request = [
             [_Row(prompt, t, random.Random(seed)) for t, seed in zip(temperatures, seeds, strict=True)]
             for prompt, temperatures, seeds in requests
         ]
         rows = sorted((row for own in by_request for row in own), key=lambda row: row.prompt)
-        body = self.policy.body
-        longest = body.short - max_new_tokens + 1 if body.shares_prefixes else 0
+        backbone = self.policy.backbone
+        longest = backbone.short - max_new_tokens + 1 if backbone.shares_prefixes else 0
         for decode, own in (
             (self._decode_shared, [row for row in rows if len(row.prompt) <= longest]),
             (self._decode_plain, [row for row in rows if len(row.prompt) > longest]),
         ):
             for start in range(0, len(own), self.rows):
-                decode(own[start : start + self.rows], codec, max_new_tokens)
-        return [[Response(tuple(row.tokens), row.finished) for row in own] for own in by_request]
+                decode(own[start : start + self.rows], prompt_encoder, max_new_tokens)
+        return [[SampledResponse(tuple(row.tokens), row.finished) for row in own] for own in by_request]
 
-    def _decode_shared(self, rows: list[_Row], codec: Codec, max_new_tokens: int) -> None:
-        body, by_prompt = self.policy.body, _by_prompt(rows)
+    def _decode_shared(self, rows: list[_Row], prompt_encoder: PromptEncoder, max_new_tokens: int) -> None:
+        backbone, by_prompt = self.policy.backbone, _by_prompt(rows)
         cache = (*self._prefill(by_prompt), [len(own) for own in by_prompt.values()])
         run: Callable[[Sequence[int], np.ndarray], Tensor]
         attention: DecodingAttention
-        if static := body.can_replay and body.device.type in RECORDERS:
-            run = Replayed(body, attention := StaticDecodingAttention(*cache))
+        if static := backbone.can_replay and backbone.device.type in RECORDERS:
+            run = GraphedDecoder(backbone, attention := StaticDecodingAttention(*cache))
         else:
-            run = partial(body.packed, attention=(attention := DecodingAttention(*cache)))
+            run = partial(backbone.packed, attention=(attention := DecodingAttention(*cache)))
         del cache
         with packed_for_decoding(self.policy, max_new_tokens):
             for step in range(max_new_tokens):
                 tokens = [row.tokens[-1] if step else row.prompt[-1] for row in rows]
                 hidden = run(tokens, np.array([len(row.prompt) - 1 + step for row in rows]))
                 live = [index for index, row in enumerate(rows) if not row.finished]
-                _extend([rows[index] for index in live], self.policy.head.posterior(hidden[live]), codec)
+                _extend(
+                    [rows[index] for index in live], self.policy.head.posterior(hidden[live]), prompt_encoder
+                )
                 stays = [not row.finished for row in rows]
                 if not any(stays):
                     return
@@ -98,18 +104,20 @@ class LocalSampler:
                 attention.advance(stays)
                 rows = list(compress(rows, stays))
 
-    def _prefill(self, prompts: Collection[Ids]) -> tuple[KeysValues, list[np.ndarray]]:
+    def _prefill(self, prompts: Collection[TokenIds]) -> tuple[KeysValues, list[np.ndarray]]:
         """The prompts' keys and values, and each one's tokens among them."""
-        prefixes = self.policy.body.prefixes(prompts)
-        return prefixes.past, [prefixes.forest.paths[Branch((), prompt[:-1])] for prompt in prompts]
+        prefixes = self.policy.backbone.prefixes(prompts)
+        return prefixes.past, [prefixes.tree.paths[Branch((), prompt[:-1])] for prompt in prompts]
 
-    def _decode_plain(self, rows: list[_Row], codec: Codec, max_new_tokens: int) -> None:
+    def _decode_plain(self, rows: list[_Row], prompt_encoder: PromptEncoder, max_new_tokens: int) -> None:
         """Where the model must keep its own cache: `generate` runs it, and we pick the tokens."""
-        with self.policy.body.unshared():
+        with self.policy.backbone.unshared():
             for prompt, own in _by_prompt(rows).items():
-                self._generate(prompt, own, codec, max_new_tokens)
+                self._generate(prompt, own, prompt_encoder, max_new_tokens)
 
-    def _generate(self, prompt: Ids, rows: list[_Row], codec: Codec, max_new_tokens: int) -> None:
+    def _generate(
+        self, prompt: TokenIds, rows: list[_Row], prompt_encoder: PromptEncoder, max_new_tokens: int
+    ) -> None:
         policy = self.policy
         newest: list[Tensor] = []
 
@@ -117,12 +125,16 @@ class LocalSampler:
             # From hidden states, since `scores` lack z_v and carry the model's own sampling defaults.
             alive = [not row.finished for row in rows]
             _extend(
-                [row for row in rows if not row.finished], policy.head.posterior(newest.pop()[alive]), codec
+                [row for row in rows if not row.finished],
+                policy.head.posterior(newest.pop()[alive]),
+                prompt_encoder,
             )
             chosen = torch.tensor([[row.tokens[-1]] for row in rows], device=scores.device)
             return torch.full_like(scores, -torch.inf).scatter(1, chosen, 0.0)
 
-        with policy.body.decoder.register_forward_hook(lambda _, __, output: newest.append(output[0][:, -1])):
+        with policy.backbone.decoder.register_forward_hook(
+            lambda _, __, output: newest.append(output[0][:, -1])
+        ):
             ids = torch.tensor([prompt] * len(rows), device=policy.device)
             policy.model.generate(
                 input_ids=ids,
@@ -135,8 +147,8 @@ class LocalSampler:
             )
 
 
-def _by_prompt(rows: list[_Row]) -> dict[Ids, list[_Row]]:
-    grouped: dict[Ids, list[_Row]] = {}
+def _by_prompt(rows: list[_Row]) -> dict[TokenIds, list[_Row]]:
+    grouped: dict[TokenIds, list[_Row]] = {}
     for row in rows:
         grouped.setdefault(row.prompt, []).append(row)
     return grouped
@@ -153,9 +165,9 @@ def _drawn(rows: list[_Row], logits: Tensor) -> Tensor:
     return drawn
 
 
-def _extend(rows: list[_Row], logits: Tensor, codec: Codec) -> None:
+def _extend(rows: list[_Row], logits: Tensor, prompt_encoder: PromptEncoder) -> None:
     sampled = any(row.temperature for row in rows)
     drawn = _drawn(rows, where_float64_works(logits)) if sampled else logits.argmax(-1)
     for row, token in zip(rows, drawn.tolist(), strict=True):  # each read waits for the device
         row.tokens.append(token)
-        row.finished = codec.finished(row.tokens)
+        row.finished = prompt_encoder.finished(row.tokens)

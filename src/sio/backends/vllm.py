@@ -13,12 +13,12 @@ from typing import Any
 
 import torch
 
-from sio.backends.sampling import Request, Response
-from sio.model.codec import Codec
+from sio.backends.sampling import SampledResponse, SamplingRequest
 from sio.model.merging import all_weights, check_mergeable
-from sio.model.packed.forest import Ids
+from sio.model.packed.prefix_tree import TokenIds
 from sio.model.policy import Policy
-from sio.model.source import Source
+from sio.model.prompt_encoder import PromptEncoder
+from sio.model.source import ModelSource
 from sio.support import processes
 from sio.support.errors import UserError
 from sio.support.progress import log
@@ -29,7 +29,7 @@ _PROBE_TOKENS = 128
 class VllmSampler:
     rows = 1024
 
-    def __init__(self, policy: Policy, source: Source, arguments: Mapping[str, Any]) -> None:
+    def __init__(self, policy: Policy, source: ModelSource, arguments: Mapping[str, Any]) -> None:
         self.policy, self.source, self.arguments = policy, source, arguments
         self._sleeps = bool(arguments.get("enable_sleep_mode", policy.device.type == "cuda"))
         self._asleep = False
@@ -38,7 +38,9 @@ class VllmSampler:
             with self._awake():
                 self.engine.reset_prefix_cache()
 
-    def sample(self, requests: Sequence[Request], codec: Codec, max_new_tokens: int) -> list[list[Response]]:
+    def sample(
+        self, requests: Sequence[SamplingRequest], prompt_encoder: PromptEncoder, max_new_tokens: int
+    ) -> list[list[SampledResponse]]:
         from vllm import SamplingParams
         from vllm.exceptions import VLLMValidationError
 
@@ -49,9 +51,9 @@ class VllmSampler:
         fixed = {
             "max_tokens": max_new_tokens,
             "ignore_eos": True,
-            "stop_token_ids": sorted(codec.stop_ids),
-            "stop": codec.stop_text,
-            "detokenize": codec.stop_text is not None,
+            "stop_token_ids": sorted(prompt_encoder.stop_ids),
+            "stop": prompt_encoder.stop_text,
+            "detokenize": prompt_encoder.stop_text is not None,
         }
         try:
             asked = [SamplingParams(temperature=t, seed=seed, **fixed) for _, t, seed in rows]
@@ -65,7 +67,7 @@ class VllmSampler:
                 self._synced = versions
             prompts = [{"prompt_token_ids": list(prompt)} for prompt, _, _ in rows]
             outputs = self.engine.generate(prompts, asked, use_tqdm=False)
-        responses = (_response(tuple(output.outputs[0].token_ids), codec) for output in outputs)
+        responses = (_response(tuple(output.outputs[0].token_ids), prompt_encoder) for output in outputs)
         return [[next(responses) for _ in request.seeds] for request in requests]
 
     def sync(self) -> None:
@@ -73,7 +75,7 @@ class VllmSampler:
         self.engine.reset_prefix_cache()  # it is keyed by tokens, and knows nothing of weights
 
     @torch.no_grad()
-    def check(self, probe: Ids) -> float:
+    def check(self, probe: TokenIds) -> float:
         """The mean gap between the engine's log-probs and the trainer's. More than rounding is an error."""
         from vllm import SamplingParams
 
@@ -82,7 +84,7 @@ class VllmSampler:
         theirs = [
             found[token].logprob for token, found in zip(probe[1:], output.prompt_logprobs[1:], strict=True)
         ]
-        states, rows = self.policy.body.states([(probe[:1], probe[1:])])
+        states, rows = self.policy.backbone.states([(probe[:1], probe[1:])])
         ours = self.policy.head.log_probs(states, rows, rows.new_tensor(probe[1:]))
         gap = float((ours - ours.new_tensor(theirs)).abs().mean())
         exact = self.policy.model.dtype == self.engine.model_config.dtype == torch.float32
@@ -151,6 +153,6 @@ def _untied(config: Any) -> Any:
     return config
 
 
-def _response(ids: Ids, codec: Codec) -> Response:
-    end = next((n for n in range(1, len(ids) + 1) if codec.finished(ids[max(0, n - 2) : n])), None)
-    return Response(ids[:end], end is not None)
+def _response(ids: TokenIds, prompt_encoder: PromptEncoder) -> SampledResponse:
+    end = next((n for n in range(1, len(ids) + 1) if prompt_encoder.finished(ids[max(0, n - 2) : n])), None)
+    return SampledResponse(ids[:end], end is not None)

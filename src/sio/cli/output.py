@@ -60,7 +60,7 @@ def _comparison(comparison: Any, out: Path | None) -> None:
 
 
 def _training(training: Any, out: Path) -> None:
-    from sio.folders.run import describe
+    from sio.storage.run import describe
 
     _say(f"Kept the checkpoint after iteration {training.best}. On validation questions:")
     _say(f"  before: {describe(training.before)}\n  after:  {describe(training.after)}")

@@ -9,9 +9,9 @@ from sio.evaluation.gates import Requirement, parse_requirements, unmet
 from sio.evaluation.labels import study_answers
 from sio.evaluation.metrics import METRICS
 from sio.evaluation.results import Compared, Comparison, Evaluation
-from sio.folders import REPORT, claim_folder
-from sio.folders.evaluation import COMPARISON, SETTINGS, Changes, Column
-from sio.folders.records import Record
+from sio.storage import REPORT, claim_folder
+from sio.storage.evaluation import COMPARISON, SETTINGS, ComparedFigures, ComparisonFigures
+from sio.storage.records import Record
 from sio.support.errors import UserError
 from sio.support.files import bulk_reading, user_path
 
@@ -172,13 +172,13 @@ def _save(folder: Path, comparison: Comparison) -> None:
 
     if (folder / SETTINGS).exists() or not (folder / COMPARISON).exists():
         claim_folder(folder)
-    Changes(
+    ComparisonFigures(
         questions=len(comparison.pairs),
         metrics=comparison.metrics,
         warnings=comparison.warnings,
         unmet=comparison.unmet,
         evaluations={
-            name: Column(model=own.model, changes=own.changes, answers=own.answers)
+            name: ComparedFigures(model=own.model, changes=own.changes, answers=own.answers)
             for name, own in comparison.evaluations.items()
         },
     ).write(folder / COMPARISON)

@@ -8,7 +8,7 @@ from sio.commands.evaluate import evaluate
 from sio.commands.train import train
 from sio.data.task import Task
 from sio.evaluation.results import Comparison
-from sio.folders import claim_folder
+from sio.storage import claim_folder
 from sio.support.errors import UserError
 from sio.support.files import read_jsonl, user_path, write_jsonl
 from sio.support.progress import log

@@ -12,30 +12,35 @@ from sio.backends.local import LocalBackend, LocalModel
 from sio.backends.server import ServerBackend
 from sio.commands.next_steps import Call, with_advice, write_best_order
 from sio.data.dataset import TaskData
-from sio.data.odd import leave_out
+from sio.data.invalid_rows import leave_out
 from sio.data.prompt import resumed
 from sio.data.task import Task, TaskKeywords
-from sio.evaluation.examiner import Examiner
 from sio.evaluation.gates import parse_requirements, unmet
 from sio.evaluation.metrics import estimate_all
-from sio.evaluation.recording import Case
 from sio.evaluation.results import Evaluation, Plan
 from sio.evaluation.sampling_noise import sampling_controls
-from sio.evaluation.selection import Past, choose_questions, choose_task, without_long_demonstrations
+from sio.evaluation.selection import (
+    TrainingProvenance,
+    choose_questions,
+    choose_task,
+    without_long_demonstrations,
+)
 from sio.evaluation.warnings import warnings_for
-from sio.folders import REPORT, locked
-from sio.folders.evaluation import METRICS, REPLIES, EvaluationFolder, Identity, Protocol
-from sio.folders.records import Record
-from sio.folders.run import Run
-from sio.model.codec import Codec
+from sio.inference.recording import Case
+from sio.inference.runner import Runner
 from sio.model.given import Model, name_of
 from sio.model.hardware import memory_advice
 from sio.model.loaded import source_of
-from sio.model.packed.forest import Ids
-from sio.model.settings import Dtype, Engine, Memory, Sampling
-from sio.prompts.drawing import usual_variants
+from sio.model.packed.prefix_tree import TokenIds
+from sio.model.prompt_encoder import PromptEncoder
+from sio.model.settings import Dtype, Engine, MemoryConfig, SamplerConfig
+from sio.prompts.drawing import default_variant_count
 from sio.prompts.question import Question
 from sio.reports.pages import write_evaluation_report
+from sio.storage import REPORT, locked
+from sio.storage.evaluation import METRICS, REPLIES, EvalConfig, EvaluationFolder, EvaluationIdentity
+from sio.storage.records import Record
+from sio.storage.run import Run
 from sio.support import processes
 from sio.support.errors import UserError
 from sio.support.files import user_path
@@ -85,17 +90,20 @@ def evaluate(
     """
     name = name_of(model, tokenizer, revision=revision, base_url=base_url)
     requirements = parse_requirements(require)
-    asked = Protocol.of(
+    asked = EvalConfig.of(
         variants=variants, samples=samples, temperature=temperature, max_new_tokens=max_new_tokens
     )
-    memory, sampling = Memory.of(batch_tokens=batch_tokens), Sampling.of(engine=sampler, vllm=vllm or None)
+    memory, sampling = (
+        MemoryConfig.of(batch_tokens=batch_tokens),
+        SamplerConfig.of(engine=sampler, vllm=vllm or None),
+    )
     run = own if name and base_url is None and (own := Run(user_path(name))).exists() else None
     if base_url is not None and responses_from is not None:
         raise UserError("--responses-from scores text with the model's weights, which a server keeps.")
     if (base is not None and run is None) or (revision is not None and (run or base_url)):
         raise UserError("--base is for a run folder, and --revision for a model on the hub.")
     folder = None if out is None else EvaluationFolder(user_path(out))
-    past = Past(run, trust_remote_code) if run else None
+    past = TrainingProvenance(run, trust_remote_code) if run else None
     begun = folder.identity() if folder and not overwrite else None
     task_settings["prompt"] = resumed(task_settings.get("prompt"), [begun.task.prompt] if begun else [])
     said = task or run or any(map(task_settings.get, ("kind", "answer", "labels")))
@@ -126,15 +134,15 @@ def evaluate(
         )
         data, dated = without_long_demonstrations(data, source), [source.dated_fingerprint()]
         local, borrowed = LocalModel.of(source, device, dtype, memory, sampling, join=True), source.borrowed()
-        backend, memory = LocalBackend(local, Codec(source, data)), local.memory
-    examiner = Examiner(backend, data, protocol, seed, controls)
-    cases, odd = examiner.cases(selection.questions)
+        backend, memory = LocalBackend(local, PromptEncoder(source, data)), local.memory
+    runner = Runner(backend, data, protocol, seed, controls)
+    cases, odd = runner.cases(selection.questions)
     texts = (
         _lent(responses_from, cases, backend)
         if responses_from and isinstance(backend, LocalBackend)
         else None
     )
-    identity = Identity(
+    identity = EvaluationIdentity(
         **dict(backend.identity()),
         task=data.task,
         protocol=protocol,
@@ -150,14 +158,14 @@ def evaluate(
     for warning in warnings:
         log.warning(warning)
     if dry_run:
-        return Plan.of(list(map(examiner.work, cases)), identity)
+        return Plan.of(list(map(runner.work, cases)), identity)
 
     with borrowed, ExitStack() as stack, memory_advice(f"--batch-tokens {memory.batch_tokens // 2}"):
         if folder is not None:
             processes.on_main(lambda: stack.enter_context(locked(folder.path)))
             processes.on_main(lambda: folder.begin(identity, overwrite, dated))
             backend.keep_replies(folder.path / REPLIES)
-        records = _records(examiner, cases, texts, folder)
+        records = _records(runner, cases, texts, folder)
         metrics = estimate_all(records)
         warnings += [*warnings_for(records, metrics), *backend.warnings()]
         failed = unmet(requirements, metrics, records)
@@ -168,9 +176,9 @@ def evaluate(
     return evaluation
 
 
-def _protocol(asked: Protocol, task: Task, questions: Sequence[Question], served: bool) -> Protocol:
+def _protocol(asked: EvalConfig, task: Task, questions: Sequence[Question], served: bool) -> EvalConfig:
     """The defaults that suit the task, under what was asked."""
-    usual = Protocol(variants=usual_variants(task.noise, task.shots, Protocol().variants))
+    usual = EvalConfig(variants=default_variant_count(task.noise, task.shots, EvalConfig().variants))
     if task.reorder or (served and task.kind == "choice"):  # once and greedily, as in production
         usual = usual.replace(samples=1, temperature=0.0)
     if (served and task.kind == "choice") or (task.answer == "span" and not task.thinking):
@@ -182,9 +190,9 @@ def _protocol(asked: Protocol, task: Task, questions: Sequence[Question], served
 
 
 def _records(
-    examiner: Examiner,
+    runner: Runner,
     cases: Sequence[Case],
-    texts: Mapping[str, Sequence[Ids]] | None,
+    texts: Mapping[str, Sequence[TokenIds]] | None,
     folder: EvaluationFolder | None,
 ) -> list[Record]:
     """Those that the folder holds, then the rest, each stored as it comes."""
@@ -198,7 +206,7 @@ def _records(
     }
     if folder and records:
         log.info("%s already holds %d of the %d questions.", folder.path, len(records), len(cases))
-    for batch in examiner.measure(cases, "Measuring", texts, set(records)):
+    for batch in runner.measure(cases, "Measuring", texts, set(records)):
         records |= {record.key: record for record in batch}
         if folder is not None:
             processes.on_main(partial(folder.append, batch))
@@ -212,10 +220,10 @@ def _save(evaluation: Evaluation, data: TaskData, folder: EvaluationFolder) -> N
     evaluation.figures().write(folder.path / METRICS)
 
 
-def _lent(folder: str | Path, cases: Sequence[Case], backend: LocalBackend) -> dict[str, list[Ids]]:
+def _lent(folder: str | Path, cases: Sequence[Case], backend: LocalBackend) -> dict[str, list[TokenIds]]:
     """Another evaluation's responses: its very ids, if the vocabulary is the same."""
-    other, codec = Evaluation.load(folder), backend.codec
-    if "choice" in (codec.data.task.kind, other.identity.task.kind):
+    other, prompt_encoder = Evaluation.load(folder), backend.prompt_encoder
+    if "choice" in (prompt_encoder.data.task.kind, other.identity.task.kind):
         raise UserError("--responses-from is for generation tasks. A choice task's responses are its labels.")
     records, texts = {record.key: record for record in other.records}, {}
     same_vocabulary = other.identity.vocabulary == backend.identity().vocabulary
@@ -226,7 +234,7 @@ def _lent(folder: str | Path, cases: Sequence[Case], backend: LocalBackend) -> d
             )
         said = (text for variant in record.variants for text in variant.responses or ())
         own = texts[question.key] = (
-            record.response_ids if same_vocabulary else list(map(codec.response, said))
+            record.response_ids if same_vocabulary else list(map(prompt_encoder.response, said))
         )
-        codec.check_fits(question, max(len(prompt.ids) for prompt in prompts), max(map(len, own)))
+        prompt_encoder.check_fits(question, max(len(prompt.ids) for prompt in prompts), max(map(len, own)))
     return texts

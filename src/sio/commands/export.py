@@ -15,16 +15,16 @@ from transformers import AutoModelForCausalLM, GenerationConfig
 
 from sio.data.dataset import TaskData
 from sio.data.task import Task
-from sio.evaluation.selection import Past, without_long_demonstrations
-from sio.folders import claim_folder
-from sio.folders.export import TASKS, ExportedTask, ExportedTasks, without_code
-from sio.folders.run import Run
-from sio.model.merging import as_peft, check_mergeable, merged
-from sio.model.source import Source
-from sio.model.template import Template
+from sio.evaluation.selection import TrainingProvenance, without_long_demonstrations
+from sio.model.chat_template import ChatTemplate
+from sio.model.merging import as_peft, check_mergeable, merged_model
+from sio.model.source import ModelSource
 from sio.prediction.task import demonstrated, with_one_draw, without_rows
 from sio.reports.card import probe_text, write_card
 from sio.reports.serving import prompt_format, write_serving_files
+from sio.storage import claim_folder
+from sio.storage.export import TASKS, ExportedTask, ExportedTasks, without_code
+from sio.storage.run import Run
 from sio.support.errors import UserError
 from sio.support.files import user_path, writing
 
@@ -59,18 +59,18 @@ def export(
     source = stored.source(trust_remote_code, base)
     if not adapter:
         check_mergeable(source.config, "Export with --adapter, or name the unquantised model with --base.")
-    templates = [Template(source, task) for task in stored.recipe.tasks]
+    templates = [ChatTemplate(source, task) for task in stored.recipe.tasks]
     prompts, lost = _prompts(stored, source)
     claim_folder(folder)
     probe = tuple(source.tokenizer(probe_text(stored))["input_ids"][: min(256, source.context or 256)])
     policy = source.policy(_CPU, torch.float32)
-    policy.body.use_own_attention()
+    policy.backbone.use_own_attention()
     generation = policy.model.generation_config
     _add_stop_ids(generation, {token for template in templates for token in template.stop_ids})
     with policy.reference():
-        untrained = policy.head.prior(policy.body.plain(probe))
+        untrained = policy.head.prior(policy.backbone.plain(probe))
     with torch.no_grad():
-        trained = policy.head.posterior(policy.body.plain(probe))
+        trained = policy.head.posterior(policy.backbone.plain(probe))
 
     # Staged, so that a failed export is never mistaken for a model.
     with writing(folder), TemporaryDirectory(prefix=".partial-", dir=folder) as name:
@@ -81,7 +81,7 @@ def export(
             generation.to_json_file(staging / "generation_config.json")
             del peft
         else:
-            merged(policy).to(getattr(torch, dtype)).save_pretrained(staging)
+            merged_model(policy).to(getattr(torch, dtype)).save_pretrained(staging)
         del policy
         source.tokenizer.save_pretrained(staging)
         for file in source.processor_files():
@@ -128,9 +128,9 @@ def export(
     return Export(folder, gap, update, warnings)
 
 
-def _prompts(run: Run, source: Source) -> tuple[list[TaskData], dict[str | None, str]]:
+def _prompts(run: Run, source: ModelSource) -> tuple[list[TaskData], dict[str | None, str]]:
     """Each task with the demonstrations that `predict` gives it; and by name, why those cannot be had."""
-    past, prompts, lost = Past(run, trusted=False), [], {}
+    past, prompts, lost = TrainingProvenance(run, trusted=False), [], {}
     for task in map(without_code, run.recipe.tasks):
         try:
             data = with_one_draw(without_long_demonstrations(demonstrated(past, task, Task()), source), 0)
@@ -153,7 +153,7 @@ def _add_stop_ids(generation: GenerationConfig, trained: set[int]) -> None:
 
 @torch.no_grad()
 def _reloaded_logits(
-    folder: Path, source: Source, adapter: bool, probe: Sequence[int], trust: bool
+    folder: Path, source: ModelSource, adapter: bool, probe: Sequence[int], trust: bool
 ) -> Tensor:
     """From the files, by the route that a user without sio would take."""
     if adapter:

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from sio.answers.rules import JsonRule, Rule, ToolRule, make_rule
-from sio.data.formats import Reading, read_table
+from sio.answers.kinds import AnswerKind, JsonKind, ToolKind, make_answer_kind
+from sio.data.formats import ReadOptions, read_table
 from sio.data.tables import Row, Table, cell_text
 from sio.data.task import Task
 from sio.support.errors import UserError
@@ -47,7 +47,7 @@ def grade(
     answer = name_of(answer) if is_function(answer) else str(answer)
     file, out = user_path(file), None if out is None else user_path(out).resolve()
     Task.of(encoding=encoding)  # refuses one that is unknown
-    table, rule = read_table(file, Reading(encoding or "utf-8", sheet)), make_rule(answer)
+    table, rule = read_table(file, ReadOptions(encoding or "utf-8", sheet)), make_answer_kind(answer)
     response_keys, target_keys = _keys(table, response), _keys(table, target)
     if out is not None:
         _check_out(out, file, {response_keys[0], target_keys[0]})
@@ -89,7 +89,7 @@ def _check_out(out: Path, file: Path, columns: set[str]) -> None:
     raise UserError(f"{out} exists, and is not sio's grading of these columns. Choose another --out.")
 
 
-def _golds(row: Row, cell: Any, rule: Rule, name: str) -> list[str]:
+def _golds(row: Row, cell: Any, rule: AnswerKind, name: str) -> list[str]:
     """The target, then any other accepted answers."""
     listed = isinstance(cell, list) and name in ("text", "span", "math")
     if listed and name == "math" and len(cell) > 1:
@@ -104,15 +104,15 @@ def _golds(row: Row, cell: Any, rule: Rule, name: str) -> list[str]:
     )
 
 
-def _holds_responses(cell: Any, gold: str, rule: Rule) -> bool:
+def _holds_responses(cell: Any, gold: str, rule: AnswerKind) -> bool:
     """A list is several responses, unless it is itself an answer: a list of calls, or the JSON asked for."""
     if not isinstance(cell, list):
         return False
-    if isinstance(rule, JsonRule) and gold.startswith("["):
+    if isinstance(rule, JsonKind) and gold.startswith("["):
         return rule.extract(cell_text(cell)) != gold and any(
             isinstance(item, str) and (rule.extract(item) or "").startswith("[") for item in cell
         )
-    return not (isinstance(rule, ToolRule) and all(isinstance(item, dict) for item in cell))
+    return not (isinstance(rule, ToolKind) and all(isinstance(item, dict) for item in cell))
 
 
 def _written_list(text: Any) -> Any:

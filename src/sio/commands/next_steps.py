@@ -6,16 +6,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from sio.data.class_proportions import EVEN
 from sio.data.dataset import TaskData
-from sio.data.given import is_given
-from sio.data.mix import EVEN
+from sio.data.in_memory import is_in_memory
 from sio.data.prompt.writing import write_prompt
 from sio.data.task import Task, build_task
 from sio.evaluation.advice import TRAINING, advise, leaves_flips
 from sio.evaluation.remedies import BEST_ORDER, study_remedies
 from sio.evaluation.results import Evaluation
-from sio.folders.evaluation import BEST_PROMPT
 from sio.prediction.pooling import assumed_mix
+from sio.storage.evaluation import BEST_PROMPT
 from sio.support.functions import was_passed
 
 _FILES = ("data", "test_data", "demos")
@@ -85,7 +85,7 @@ def _predict(evaluation: Evaluation, call: Call, name: str, mix: Mapping[str, fl
         flags["data"] = _near(task.test_data)
     elif call.is_run and task.data:
         flags["data"] = _near(task.data)
-    if is_given(flags.get("data")):  # a run's own rows, which came from Python
+    if is_in_memory(flags.get("data")):  # a run's own rows, which came from Python
         return None
     return {
         **call.model,
@@ -142,7 +142,7 @@ def _task_flags(call: Call) -> Flags | None:
         else:
             return None
     typed = isinstance(call.model["model"], str | Path) and not any(map(was_passed, given.functions))
-    return flags if typed and not any(map(is_given, given.sources)) else None
+    return flags if typed and not any(map(is_in_memory, given.sources)) else None
 
 
 def _listed(task: Task, key: str) -> str | None:

@@ -10,22 +10,22 @@ from pydantic import Field
 
 from sio.backends import Backend
 from sio.backends.server.lasting import LastingServerBackend
-from sio.data.dataset import TaskData, reading_for
-from sio.data.odd import first_few
-from sio.data.streaming import Stream
+from sio.data.dataset import TaskData, read_options_for
+from sio.data.invalid_rows import first_few
+from sio.data.streaming import RowStream
 from sio.data.task import Task, TaskKeywords
 from sio.data.writers import check_suffix, write_rows
 from sio.evaluation.results import Plan
 from sio.evaluation.selection import without_long_demonstrations
-from sio.folders.prediction import responses_for
-from sio.folders.run import Run
 from sio.model.given import Model, name_of
-from sio.model.settings import USUAL_ENCODER, Dtype, Engine, Memory, Sampling
+from sio.model.settings import DEFAULT_ENCODER, Dtype, Engine, MemoryConfig, SamplerConfig
 from sio.prediction.asking import Asker
 from sio.prediction.job import Job
 from sio.prediction.results import Prediction
 from sio.prediction.rows import Input
 from sio.prediction.task import Choice, choose_task, is_trained, settle, with_one_draw
+from sio.storage.prediction import responses_for
+from sio.storage.run import Run
 from sio.support.errors import UserError
 from sio.support.files import user_path
 from sio.support.progress import log
@@ -75,7 +75,10 @@ def predict(
     same call again resumes. The other keywords are those of `evaluate`.
     """
     options = _Options.of(variants=variants, review=review, max_new_tokens=max_new_tokens, limit=limit)
-    memory, sampling = Memory.of(batch_tokens=batch_tokens), Sampling.of(engine=sampler, vllm=vllm or None)
+    memory, sampling = (
+        MemoryConfig.of(batch_tokens=batch_tokens),
+        SamplerConfig.of(engine=sampler, vllm=vllm or None),
+    )
     named = name_of(model, tokenizer, revision=revision, base_url=base_url)
     flags, file = Task.of(**task_settings), None if out is None else user_path(out)
     folder = user_path(named) if named else None
@@ -90,7 +93,7 @@ def predict(
         raise UserError("Say which rows to answer: --data FILE.")
     if file is not None:
         _check_out(file, choice.task, flags)
-    rows = Input(Stream(name, reading_for(choice.task)), file, options.limit, seed)
+    rows = Input(RowStream(name, read_options_for(choice.task)), file, options.limit, seed)
     data = settle(choice, rows.sample)
     if flags.target:
         rows.sample.column(flags.target)
@@ -105,9 +108,9 @@ def predict(
         else:  # only here is torch imported
             from sio.backends.local import LocalModel
             from sio.backends.openings import OpeningsBackend
-            from sio.model.codec import Codec
             from sio.model.hardware import memory_advice
             from sio.model.loaded import source_of
+            from sio.model.prompt_encoder import PromptEncoder
 
             if not overwrite and (begun := responses.identity()) and begun.model == str(named):
                 revision = revision or begun.revision  # the hub's branch may have moved since
@@ -119,7 +122,7 @@ def predict(
             data = with_one_draw(without_long_demonstrations(data, source), seed)
             local = LocalModel.of(source, device, dtype, memory, sampling)
             stack.enter_context(source.borrowed())
-            backend, memory = OpeningsBackend(local, Codec(source, data)), local.memory
+            backend, memory = OpeningsBackend(local, PromptEncoder(source, data)), local.memory
             stack.enter_context(memory_advice(f"--batch-tokens {memory.batch_tokens // 2}"))
         asker = Asker(
             backend, data, options.variants or (1 if home else None), tokens, seed, memory.batch_tokens
@@ -128,7 +131,7 @@ def predict(
             asker,
             rows,
             calibrate,
-            encoder or USUAL_ENCODER,
+            encoder or DEFAULT_ENCODER,
             choice.learnt,
             _announce(data, rows, choice, flags),
         )

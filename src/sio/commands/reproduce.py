@@ -12,13 +12,13 @@ from sio.commands.compare import compare
 from sio.commands.evaluate import evaluate
 from sio.commands.train import train
 from sio.data.task import Task
-from sio.folders import Stored
-from sio.folders.evaluation import Protocol
-from sio.folders.run import Run
 from sio.model.footprint import training_gigabytes
-from sio.model.source import Source
+from sio.model.source import ModelSource
 from sio.reports.paper import Pairs, cases_table, results_table
 from sio.reports.tables import Table
+from sio.storage import StoredFile
+from sio.storage.evaluation import EvalConfig
+from sio.storage.run import Run
 from sio.support import processes
 from sio.support.errors import UserError
 from sio.support.files import user_path
@@ -27,7 +27,7 @@ from sio.support.settings import given, merge, nested
 from sio.training.recipe import Recipe, read_recipe
 
 
-class Experiments(Protocol):
+class Experiments(EvalConfig):
     """A recipe's [reproduce] table."""
 
     questions: int = Field(200, ge=1)
@@ -45,7 +45,7 @@ class Reproduction:
     warnings: Sequence[str]
 
 
-class _Tables(Stored):
+class _Tables(StoredFile):
     tables: dict[str, Table]
     warnings: list[str]
 
@@ -149,7 +149,7 @@ class _Study:
         recipe = Recipe.parse(jobs["order: train"].settings)
         longest = max(job.longest_prompt for job in jobs.values())
         memory = training_gigabytes(
-            Source(recipe.model).config,
+            ModelSource(recipe.model).config,
             recipe.adapter,
             recipe.memory,
             longest,

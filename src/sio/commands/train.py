@@ -10,24 +10,24 @@ from typing import Any, Unpack
 import torch
 
 from sio.backends.local import LocalModel
-from sio.data.given import keep_in
-from sio.data.odd import leave_out
+from sio.data.in_memory import keep_in
+from sio.data.invalid_rows import leave_out
 from sio.data.prompt import resumed
 from sio.data.task import Task, TaskKeywords
 from sio.evaluation.leaks import row_of
 from sio.evaluation.metrics import METRICS
 from sio.evaluation.results import HEADLINE, Plan
 from sio.evaluation.selection import named_files, without_long_demonstrations
-from sio.folders import REPORT, locked
-from sio.folders.run import Manifest, Run
-from sio.model.codec import Codec, Problem
-from sio.model.encoder import embed
-from sio.model.footprint import fitted
+from sio.model.footprint import fit_batch_sizes
 from sio.model.hardware import choose_device, choose_dtype, memory_advice
 from sio.model.policy import Policy
-from sio.model.settings import USUAL_ENCODER, Dtype, Engine
-from sio.model.source import Source
+from sio.model.prompt_encoder import PromptEncoder, TokenizedQuestion
+from sio.model.sentence_encoder import embed
+from sio.model.settings import DEFAULT_ENCODER, Dtype, Engine
+from sio.model.source import ModelSource
 from sio.reports.pages import write_run_report
+from sio.storage import REPORT, locked
+from sio.storage.run import Manifest, Run
 from sio.support import functions, processes
 from sio.support.display import as_frame, as_html, short
 from sio.support.errors import UserError
@@ -37,10 +37,10 @@ from sio.support.settings import given
 from sio.support.version import VERSION
 from sio.training.checkpoints import RunWriter
 from sio.training.loop import Trainer
+from sio.training.pseudo_labelling import pool_of
 from sio.training.recipe import Recipe, shipped
 from sio.training.resolve import EDITION, resolve
 from sio.training.schedule import Schedule
-from sio.training.sorter import pool_of
 from sio.training.teacher import Teacher
 from sio.training.terms import FineTuning
 from sio.training.trackers import check_installed, tracking
@@ -142,12 +142,12 @@ def train(
         )
     if run and run.exists() and run.recipe.model == resolved.model:  # the hub's branch may have moved since
         revision = revision or run.manifest.model_revision
-    source = Source(resolved.model, trust_remote_code, revision)
+    source = ModelSource(resolved.model, trust_remote_code, revision)
     tasks = [without_long_demonstrations(data, source) for data in tasks]
     local = _model(resolved, source, processes.join(choose_device("cpu" if dry_run else device)))
     resolved = resolved.replace(model=source.base, memory=local.memory.model_dump())
-    codecs = [Codec(source, data) for data in tasks]
-    schedule, validator = Schedule(resolved, codecs), Validator(resolved, local, codecs)
+    prompt_encoders = [PromptEncoder(source, data) for data in tasks]
+    schedule, validator = Schedule(resolved, prompt_encoders), Validator(resolved, local, prompt_encoders)
     # Rendering every prompt now finds the one that is too long before hours are spent, not after.
     asked = [
         own for n in range(resolved.rollout.iterations) for batch in schedule.batches(n) for own in batch
@@ -162,7 +162,7 @@ def train(
     if run is None or dry_run:
         return Plan.of([(problem.prompts, _responses(problem, resolved)) for problem in asked], resolved)
 
-    if resolved.teacher.encoder != USUAL_ENCODER and not run.exists():
+    if resolved.teacher.encoder != DEFAULT_ENCODER and not run.exists():
         embed(resolved.teacher.encoder, ["Does it load?"])  # before the folder is tied to a mistyped name
     manifest = Manifest(
         recipe=resolved.model_dump(mode="json"),
@@ -210,21 +210,21 @@ def train(
     return Training(run.folder, summary.best, summary.before, summary.after, summary.warnings)
 
 
-def _model(recipe: Recipe, source: Source, device: torch.device) -> LocalModel:
+def _model(recipe: Recipe, source: ModelSource, device: torch.device) -> LocalModel:
     dtype = choose_dtype(recipe.dtype, device)
-    memory = fitted(recipe.memory, source, device, dtype, training=True)
+    memory = fit_batch_sizes(recipe.memory, source, device, dtype, training=True)
 
     def load() -> Policy:
         policy = Policy(source.base_model(device, dtype), recipe.adapter, recipe.seed)
         if recipe.memory.checkpointing:
-            policy.body.checkpoint_layers()
+            policy.backbone.checkpoint_layers()
         return policy
 
     return LocalModel(source, device, dtype, load, memory, recipe.sampler)
 
 
 def _warn_of_unwatched(recipe: Recipe, policy: Policy) -> None:
-    for term in () if policy.body.can_be_watched else recipe.objective.terms:
+    for term in () if policy.backbone.can_capture_activations else recipe.objective.terms:
         if term.on and term.needs & {"support", "states"}:
             log.warning(f"objective.{term.name} has no effect: this architecture cannot be watched.")
 
@@ -232,12 +232,12 @@ def _warn_of_unwatched(recipe: Recipe, policy: Policy) -> None:
 def _taught(schedule: Schedule, asked: Set[str], teacher: Teacher) -> Schedule:
     """The same, once the base model has read the questions."""
     model = teacher.model
-    tasks = [teacher.taught(c, [q for q in c.data.train if q.key in asked]) for c in schedule.codecs]
-    return Schedule(schedule.recipe, [Codec(model.source, data) for data in tasks], taught=True)
+    tasks = [teacher.taught(c, [q for q in c.data.train if q.key in asked]) for c in schedule.prompt_encoders]
+    return Schedule(schedule.recipe, [PromptEncoder(model.source, data) for data in tasks], taught=True)
 
 
-def _responses(problem: Problem, recipe: Recipe) -> list[int]:
+def _responses(problem: TokenizedQuestion, recipe: Recipe) -> list[int]:
     """The most tokens of each response to one of its prompts."""
-    if problem.codec.data.task.kind == "choice":
+    if problem.prompt_encoder.data.task.kind == "choice":
         return list(map(len, problem.labels))
     return [recipe.rollout.max_new_tokens] * recipe.rollout.samples

@@ -6,17 +6,17 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
-from sio.answers.rules import LabelRule, Rule, make_rule
-from sio.data.formats import Reading
-from sio.data.given import is_given
-from sio.data.mix import shares_of
-from sio.data.odd import first_few
+from sio.answers.kinds import AnswerKind, LabelKind, make_answer_kind
+from sio.data.class_proportions import proportions_by_label
+from sio.data.formats import ReadOptions
+from sio.data.in_memory import is_in_memory
+from sio.data.invalid_rows import first_few
 from sio.data.prompt.reading import demonstrations, doubts
 from sio.data.questions.columns import is_named_as_target, varies_like_prose
 from sio.data.questions.inference import infer, target_cells
 from sio.data.questions.reading import QuestionReader
 from sio.data.questions.templates import names_in
-from sio.data.sources import Source, read_demonstrations, read_source
+from sio.data.sources import DataSource, read_demonstrations, read_source
 from sio.data.tables import Table
 from sio.data.task import IN_PROMPT, MAX_SHOTS, Task
 from sio.prompts.drawing import Seen, distinct_variants, draw_demonstrations
@@ -33,7 +33,7 @@ from sio.support.seeds import digest
 class TaskData:
     task: Task
     """With nothing left to infer."""
-    rule: Rule
+    answer_kind: AnswerKind
     demonstration: list[Question]
     train: list[Question]
     validation: list[Question]
@@ -50,13 +50,13 @@ class TaskData:
             strata.setdefault(question.target if self.task.labels else None, []).append(question)
         return list(strata.values())
 
-    def rule_for(self, question: Question) -> Rule:
+    def answer_kind_for(self, question: Question) -> AnswerKind:
         """Its labels are the question's possible answers."""
         if not question.positions:
-            return LabelRule(question.options) if question.options else self.rule
+            return LabelKind(question.options) if question.options else self.answer_kind
         shared = [label for label in self.task.labels or () if label not in (self.task.positions or ())]
         labels = (*question.positions, *shared)
-        rule = make_rule(self.task.answer or "label", labels)
+        rule = make_answer_kind(self.task.answer or "label", labels)
         rule.labels = labels  # a user's function is made without them
         return rule
 
@@ -114,7 +114,7 @@ def load_task(task: Task, rows: Sequence[Table] | None = None) -> TaskData:
         raise UserError("Say what to run on: --data FILE, or --task NAME.")
     if task.data is None and task.demos is None and task.shots:
         raise UserError("Say where the demonstrations come from: --data FILE or --demos FILE. Or --shots 0.")
-    source = _read(task) if rows is None else Source(rows)
+    source = _read(task) if rows is None else DataSource(rows)
     fixed = _read_demonstrations(task)
     main, test, unread = source.main, source.test, [*source.unread, *(table.name for table in source.spare)]
     asked, task, warnings = task, infer(task, [*fixed, *main, *test]), []
@@ -123,7 +123,7 @@ def load_task(task: Task, rows: Sequence[Table] | None = None) -> TaskData:
         test, unread = source.spare, [*source.unread, *(table.name for table in test)]
         task = infer(asked, [*fixed, *main, *test])
     tables = [*fixed, *main, *test]
-    rule = make_rule(task.answer or "text", task.labels or ())
+    rule = make_answer_kind(task.answer or "text", task.labels or ())
     reader = QuestionReader(task, rule, tables)
 
     written = demonstrations(task, rule)
@@ -170,7 +170,7 @@ def load_prompt(task: Task, rows: Sequence[Table]) -> TaskData:
     """A task that draws no demonstrations, without its questions. `rows` serve only to infer it."""
     fixed = _read_demonstrations(task)
     asked, task = task, infer(task, tables := [*fixed, *rows])
-    rule = make_rule(task.answer or "text", task.labels or ())
+    rule = make_answer_kind(task.answer or "text", task.labels or ())
     reader = QuestionReader(task, rule, tables)
     shown = [*_answered(reader, fixed), *demonstrations(task, rule)]
     warnings = [note for table in fixed for note in table.notes] + doubts(asked, task, tables)
@@ -198,10 +198,10 @@ def load_tasks(tasks: Sequence[Task]) -> list[TaskData]:
     ]
 
 
-def reading_for(task: Task) -> Reading:
+def read_options_for(task: Task) -> ReadOptions:
     as_written = names_in(task.template or "") | set(task.reorder or ())
     as_written -= {"input", "prompt"}  # a conversation's last question keeps these names
-    return Reading(
+    return ReadOptions(
         task.encoding or "utf-8",
         task.sheet,
         named=as_written | set(task.columns),
@@ -211,13 +211,13 @@ def reading_for(task: Task) -> Reading:
     )
 
 
-def _read(task: Task) -> Source:
-    reading = reading_for(task)
-    source = read_source(task.data, reading) if task.data else Source()
+def _read(task: Task) -> DataSource:
+    reading = read_options_for(task)
+    source = read_source(task.data, reading) if task.data else DataSource()
     if task.test_data is not None:
         own = read_source(task.test_data, reading, "test_data")
         passed_over = [table.name for table in (*source.test, *source.spare, *(own.main if own.test else ()))]
-        source = Source(
+        source = DataSource(
             source.main, own.test or own.main, own.spare, [*source.unread, *own.unread, *passed_over]
         )
     return source
@@ -225,7 +225,7 @@ def _read(task: Task) -> Source:
 
 def _read_demonstrations(task: Task) -> list[Table]:
     named = task.demos != IN_PROMPT and task.demos
-    fixed = [read_demonstrations(named, reading_for(task))] if named else []
+    fixed = [read_demonstrations(named, read_options_for(task))] if named else []
     if fixed and len(fixed[0].rows) > MAX_SHOTS:
         raise UserError(
             f"{fixed[0].name} is over the limit of {MAX_SHOTS} demonstrations. Give it as --data."
@@ -243,7 +243,7 @@ def _answered(reader: QuestionReader, fixed: Sequence[Table]) -> list[Question]:
 def _finished(task: Task, reader: QuestionReader) -> Task:
     task = task.replace(name=task.name or _name(task.data or task.test_data or ""))
     if task.class_mix is not None:
-        shares_of(task.class_mix, task.labels or ())  # refuses a mix of other labels
+        proportions_by_label(task.class_mix, task.labels or ())  # refuses a mix of other labels
     if task.instruction is None:
         return task.replace(instruction="" if reader.has_tools else task.default_instruction)
     return task
@@ -291,6 +291,6 @@ def _identity(question: Question) -> tuple[str, ...]:
 
 
 def _name(source: str) -> str:
-    path = Path("rows" if is_given(source) else source)
+    path = Path("rows" if is_in_memory(source) else source)
     stem = Path(path.name.removesuffix(".gz")).stem
     return path.parent.name if stem in ("train", "test", "validation", "data") else stem

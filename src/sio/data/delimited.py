@@ -10,7 +10,7 @@ from itertools import islice
 from string import ascii_uppercase
 
 from sio.data.tables import INPUTS, TARGETS, Records, fold
-from sio.support.errors import OddRow, UserError
+from sio.support.errors import InvalidRow, UserError
 
 Line = tuple[int, list[str]]
 
@@ -127,10 +127,10 @@ class Header:
         same = [cell.strip(" \ufeff") for cell in cells[: self.width]] == self.names[: self.width]
         return same and _width(cells) <= self.width
 
-    def record(self, place: str, cells: list[str]) -> dict[str, str] | OddRow:
+    def record(self, place: str, cells: list[str]) -> dict[str, str] | InvalidRow:
         if _width(cells) <= self.width:
             return {name: cell for name, cell in zip(self.names, cells, strict=False) if name}
-        return OddRow(
+        return InvalidRow(
             f"{place} has more cells than the header ({', '.join(filter(None, self.names))[:200]}). "
             "Put quotes around text that holds the delimiter."
         )

@@ -13,7 +13,7 @@ from zipfile import ZipFile
 from sio.data.delimited import Line, is_usual, split_cells, under_header
 from sio.data.shapes import make_table, rows_within
 from sio.data.tables import Records, Table, cell_text, fold, numbered
-from sio.support.errors import OddRow, UserError
+from sio.support.errors import InvalidRow, UserError
 from sio.support.files import MAX_BYTES, parse_json, read_text
 
 FENCE = re.compile(r"^```\w*$", re.MULTILINE)  # rows copied from a chat keep it
@@ -21,7 +21,7 @@ _SHEET_ROWS = 2**20  # Excel's own limit
 
 
 @dataclass(frozen=True)
-class Reading:
+class ReadOptions:
     """What a task says about how to read its files."""
 
     encoding: str | None = None
@@ -36,19 +36,19 @@ class Reading:
     """In `Table.odd`, for the caller to report. Otherwise one is an error."""
 
     @property
-    def readers(self) -> Mapping[str, Callable[[Path, "Reading"], Records]]:
+    def readers(self) -> Mapping[str, Callable[[Path, "ReadOptions"], Records]]:
         text = dict.fromkeys((".csv", ".tsv"), _read_delimited)
         text |= dict.fromkeys((".json", ".jsonl", ".ndjson"), _read_json)
         text |= {".txt": _read_alternating_lines} if self.alternating_lines else {}
         packed = {f"{suffix}.gz": read for suffix, read in text.items()}
         return text | {".parquet": _read_parquet, ".xlsx": _read_xlsx} | packed
 
-    def reader_of(self, path: Path) -> Callable[[Path, "Reading"], Records] | None:
+    def reader_of(self, path: Path) -> Callable[[Path, "ReadOptions"], Records] | None:
         return next((read for end, read in self.readers.items() if path.name.lower().endswith(end)), None)
 
 
-def read_table(path: Path, reading: Reading | None = None) -> Table:
-    reading = reading or Reading()
+def read_table(path: Path, reading: ReadOptions | None = None) -> Table:
+    reading = reading or ReadOptions()
     if not path.is_file():
         raise UserError(f"There is no file {path}.")
     read = reader_for(path, reading)
@@ -60,13 +60,13 @@ def read_table(path: Path, reading: Reading | None = None) -> Table:
     return table
 
 
-def reader_for(path: Path, reading: Reading) -> Callable[[Path, Reading], Records]:
+def reader_for(path: Path, reading: ReadOptions) -> Callable[[Path, ReadOptions], Records]:
     if (read := reading.reader_of(path)) is None:
         raise UserError(f"Cannot tell what kind of file {path} is. sio reads {', '.join(reading.readers)}.")
     return read
 
 
-def _read_json(path: Path, reading: Reading) -> Records:
+def _read_json(path: Path, reading: ReadOptions) -> Records:
     """One value, or a row a line. People and libraries write either under either suffix."""
     text = FENCE.sub("", read_text(path, reading.encoding))
     lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
@@ -86,15 +86,15 @@ def parse_line(path: Path, number: int, line: str) -> Any:
     try:
         return parse_json(line.strip("\ufeff ,"), path.name, number)
     except UserError as problem:
-        return OddRow(problem)
+        return InvalidRow(problem)
 
 
-def _read_delimited(path: Path, reading: Reading) -> Records:
+def _read_delimited(path: Path, reading: ReadOptions) -> Records:
     lines = split_cells(read_text(path, reading.encoding), path.name)
     return under_header(path.name, "line", lines, reading.named)
 
 
-def _read_xlsx(path: Path, reading: Reading) -> Records:
+def _read_xlsx(path: Path, reading: ReadOptions) -> Records:
     with open_sheet(path, reading.sheet) as (sheet, chosen):
         lines = _filled_rows(sheet)
     rows, notes = under_header(path.name, "row", lines, reading.named)
@@ -147,7 +147,7 @@ def sheet_rows(sheet: Any) -> Iterator[tuple[int, tuple[Any, ...]]]:
     return ((number, row) for number, row in rows if row.count(None) < len(row))
 
 
-def _read_parquet(path: Path, reading: Reading) -> Records:
+def _read_parquet(path: Path, reading: ReadOptions) -> Records:
     from pyarrow import ArrowException, parquet
 
     try:
@@ -156,7 +156,7 @@ def _read_parquet(path: Path, reading: Reading) -> Records:
         raise UserError(f"{path} is not a Parquet file ({error}).") from None
 
 
-def _read_alternating_lines(path: Path, reading: Reading) -> Records:
+def _read_alternating_lines(path: Path, reading: ReadOptions) -> Records:
     """As DeepMind's mathematics data set is published: a question on one line, its answer on the next."""
     text = read_text(path, reading.encoding)
     lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]

@@ -5,7 +5,7 @@ from typing import Any
 
 from sio.data.tables import HISTORY_TURNS, INPUTS, SYSTEM_TURN, Records, Row, Table, cell_text, unpacked
 from sio.prompts.question import Message
-from sio.support.errors import OddRow, UserError
+from sio.support.errors import InvalidRow, UserError
 
 MAX_CELL = 4_000_000
 """In characters: about a million tokens."""
@@ -59,7 +59,7 @@ def make_table(
         try:
             cells = _flattened(place, record, as_written)
             sizes = [len(cell_text(cell)) for cell in cells.values() if not isinstance(cell, bytes)]
-        except OddRow as problem:
+        except InvalidRow as problem:
             odd.append(str(problem))
             continue
         if max(sizes, default=0) > MAX_CELL:
@@ -77,7 +77,7 @@ def read_turns(place: str, cell: Any) -> list[Message]:
     """Chat messages, ShareGPT's turns, or Alpaca's pairs of a question and a reply."""
     turns = []
     if not isinstance(listed := unpacked(cell), list):
-        raise OddRow(f"{place} has earlier turns that are not a list.")
+        raise InvalidRow(f"{place} has earlier turns that are not a list.")
     for turn in listed:
         if isinstance(turn, list) and len(turn) == 2:
             turns += [
@@ -87,7 +87,7 @@ def read_turns(place: str, cell: Any) -> list[Message]:
             continue
         role = cell_text(turn.get("role") or turn.get("from")).lower() if isinstance(turn, dict) else ""
         if (role := _ROLES.get(role, role)) not in ("system", "user", "assistant"):
-            raise OddRow(f"{place} has a turn whose role is {role!r}, not system, user or assistant.")
+            raise InvalidRow(f"{place} has a turn whose role is {role!r}, not system, user or assistant.")
         content = turn.get("content") or turn.get("value") or turn.get("parts") or turn.get("content")
         turns.append(
             Message(role=role, content=cell_text(turn.get("tool_calls") or _text_of(place, content)))
@@ -102,10 +102,10 @@ def holds_turns(cell: Any) -> bool:
 
 def _flattened(place: str, record: Any, as_written: Collection[str]) -> dict[str, Any]:
     """A conversation becomes its last question, the reply to it, and what came before."""
-    if isinstance(record, OddRow):
+    if isinstance(record, InvalidRow):
         raise record
     if not isinstance(record, dict):
-        raise OddRow(f"{place} is not an object with named fields.")
+        raise InvalidRow(f"{place} is not an object with named fields.")
     if scores := record.get("target_scores"):
         _best(place, scores)
     if record.keys().isdisjoint(_CONVERSATIONS + _PROMPTS):
@@ -129,7 +129,7 @@ def _flattened(place: str, record: Any, as_written: Collection[str]) -> dict[str
     turns = [turn for turn in turns if turn["role"] != "system"]
     reply = {replied: turns.pop()["content"]} if turns and turns[-1]["role"] == "assistant" else {}
     if not turns or turns[-1]["role"] != "user":
-        raise OddRow(f"{place}: `{source}` must end with a user turn, then at most one assistant turn.")
+        raise InvalidRow(f"{place}: `{source}` must end with a user turn, then at most one assistant turn.")
     cells = {SYSTEM_TURN: "\n\n".join(system)} if system else {}
     history = {HISTORY_TURNS: turns[:-1]} if turns[:-1] else {}
     return record | cells | history | {asked: turns[-1]["content"]} | reply
@@ -140,7 +140,7 @@ def _text_of(place: str, content: Any) -> Any:
     if not (_lists(content, dict) and all(part.keys() & {"type", "text"} for part in content)):
         return content
     if other := [part.get("type") for part in content if not isinstance(part.get("text"), str)]:
-        raise OddRow(f"{place} has a part of type {other[0]!r}, and only text can be used.")
+        raise InvalidRow(f"{place} has a part of type {other[0]!r}, and only text can be used.")
     return "\n".join(part["text"] for part in content)
 
 
@@ -163,7 +163,7 @@ def _best(place: str, cell: Any) -> str:
         best = [answer for answer, score in scores.items() if score == max(scores.values())]
         if len(best) == 1:
             return str(best[0])
-    raise OddRow(f"{place}: `target_scores` must give each answer a number, and one of them the highest.")
+    raise InvalidRow(f"{place}: `target_scores` must give each answer a number, and one of them the highest.")
 
 
 def _lists(value: Any, kind: type) -> bool:

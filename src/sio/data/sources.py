@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from sio.data.formats import Reading, read_table
-from sio.data.given import is_given, read_given
-from sio.data.odd import first_few
+from sio.data.formats import ReadOptions, read_table
+from sio.data.in_memory import is_in_memory, read_in_memory
+from sio.data.invalid_rows import first_few
 from sio.data.shapes import make_table
 from sio.data.tables import Table, numbered
 from sio.support.errors import UserError
@@ -18,7 +18,7 @@ _ABOUT_THE_DATA = re.compile(
 )
 
 
-class Source(NamedTuple):
+class DataSource(NamedTuple):
     main: Sequence[Table] = ()
     test: Sequence[Table] = ()
     spare: Sequence[Table] = ()
@@ -26,11 +26,11 @@ class Source(NamedTuple):
     unread: Sequence[str] = ()
 
 
-def read_source(source: str, reading: Reading | None = None, what: str = "data") -> Source:
+def read_source(source: str, reading: ReadOptions | None = None, what: str = "data") -> DataSource:
     """`what` names rows that were given from Python."""
-    path, reading = Path(source), reading or Reading()
+    path, reading = Path(source), reading or ReadOptions()
     unread: list[str] = []
-    if is_given(source):
+    if is_in_memory(source):
         splits = _read_given(source, reading, what)
     elif path.is_dir():
         splits, unread = _read_folder(path, reading)
@@ -41,24 +41,24 @@ def read_source(source: str, reading: Reading | None = None, what: str = "data")
     else:
         raise UserError(f"'{source}' is not a file, a folder or a hub id (owner/name).")
     if len(splits) == 1:
-        return Source(splits.popitem()[1], unread=unread)
+        return DataSource(splits.popitem()[1], unread=unread)
     if "train" not in splits:
         raise UserError(f"{source} has the splits {', '.join(splits)}, and none named train. Give one file.")
     unread += [table.name for split, tables in splits.items() if split not in _SPLITS for table in tables]
     test, validation = splits.get("test", []), splits.get("validation", [])
-    return Source(splits["train"], test or validation, test and validation, unread)
+    return DataSource(splits["train"], test or validation, test and validation, unread)
 
 
-def read_demonstrations(source: str, reading: Reading) -> Table:
-    if not is_given(source):
+def read_demonstrations(source: str, reading: ReadOptions) -> Table:
+    if not is_in_memory(source):
         return read_table(Path(source), reading)
     if len(splits := _read_given(source, reading, "demos")) > 1:
         raise UserError(f"`demos` has the splits {', '.join(splits)}. Give one of them.")
     return splits["train"][0]
 
 
-def _read_given(source: str, reading: Reading, what: str) -> dict[str, list[Table]]:
-    splits = read_given(source)
+def _read_given(source: str, reading: ReadOptions, what: str) -> dict[str, list[Table]]:
+    splits = read_in_memory(source)
     return {
         split: [
             make_table(what + f" ({split})" * (len(splits) > 1), numbered(rows), reading.as_written, names)
@@ -67,7 +67,7 @@ def _read_given(source: str, reading: Reading, what: str) -> dict[str, list[Tabl
     }
 
 
-def _read_folder(folder: Path, reading: Reading) -> tuple[dict[str, list[Table]], list[str]]:
+def _read_folder(folder: Path, reading: ReadOptions) -> tuple[dict[str, list[Table]], list[str]]:
     """Files named for no split are the training rows, unless some are named for that."""
 
     def found(*patterns: str) -> list[Path]:
@@ -95,7 +95,7 @@ def _read_folder(folder: Path, reading: Reading) -> tuple[dict[str, list[Table]]
     }, unread
 
 
-def _read_hub(source: str, reading: Reading) -> dict[str, list[Table]]:
+def _read_hub(source: str, reading: ReadOptions) -> dict[str, list[Table]]:
     import datasets
 
     repository, _, subsets = source.partition(":")

@@ -22,7 +22,7 @@ TARGETS |= {"response"}
 
 class Records(NamedTuple):
     rows: list[tuple[str, Any]]
-    """Where each is in its file, and its value, or the `OddRow` that says why it has none."""
+    """Where each is in its file, and its value, or the `InvalidRow` that says why it has none."""
     notes: Sequence[str] = ()
 
 

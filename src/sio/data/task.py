@@ -8,13 +8,13 @@ from typing import Any, Literal, Self, TypedDict
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
-from sio.answers.rules import RULES, make_rule
-from sio.data import given
-from sio.data.mix import read_mix, shares_of
+from sio.answers.kinds import ANSWER_KINDS, make_answer_kind
+from sio.data import in_memory
+from sio.data.class_proportions import parse_proportions, proportions_by_label
 from sio.data.prompt import PromptFile
 from sio.data.prompt.placeholders import as_jinja
 from sio.prompts.drawing import KINDS
-from sio.prompts.variant import Frame
+from sio.prompts.variant import PromptFormat
 from sio.support.functions import beside, is_function, name_of
 from sio.support.settings import Settings, find_toml, read_toml
 
@@ -103,8 +103,8 @@ class Task(Settings):
             return ""
         if self.choices:
             return "Answer with one of the options."
-        answer = self.answer if self.answer in RULES else "text"
-        instruction = make_rule(answer, self.labels or ()).instruction()
+        answer = self.answer if self.answer in ANSWER_KINDS else "text"
+        instruction = make_answer_kind(answer, self.labels or ()).instruction()
         if not self.reorder or answer == "tool":
             return instruction
         if answer == "label":
@@ -118,12 +118,14 @@ class Task(Settings):
     @property
     def shares(self) -> list[float] | None:
         """`class_mix`, label by label."""
-        return None if self.class_mix is None else shares_of(self.class_mix, self.labels or ())
+        return None if self.class_mix is None else proportions_by_label(self.class_mix, self.labels or ())
 
     @property
-    def frame(self) -> Frame:
+    def frame(self) -> PromptFormat:
         labels, script = self.labels or (), self.prompt.script if self.prompt else None
-        return Frame(self.system, self.instruction, self.layout, self.chat, self.thinking, labels, script)
+        return PromptFormat(
+            self.system, self.instruction, self.layout, self.chat, self.thinking, labels, script
+        )
 
     @property
     def sampling(self) -> dict[str, Any]:
@@ -178,12 +180,12 @@ class Task(Settings):
     @field_validator("class_mix", mode="before")
     @classmethod
     def _read_mix(cls, value: Any) -> Any:
-        return read_mix(value)
+        return parse_proportions(value)
 
     @field_validator("answer", mode="before")
     @classmethod
     def _known_rule(cls, value: Any) -> Any:
-        return None if value is None else _known(value, tuple(RULES))
+        return None if value is None else _known(value, tuple(ANSWER_KINDS))
 
     @field_validator("noise", mode="before")
     @classmethod
@@ -206,7 +208,7 @@ class Task(Settings):
                 return str(path.resolve() if path.exists() else value)
             except (OSError, RuntimeError) as error:
                 raise ValueError(f"cannot open it: {getattr(error, 'strerror', error)}") from None
-        return None if value is None else given.name_of(value)
+        return None if value is None else in_memory.name_of(value)
 
     @field_validator("prompt", mode="before")
     @classmethod

@@ -24,7 +24,7 @@ _HARMLESS = re.compile(r" *[-+]((\d+([.,]\d+)*\.?|\.\d+)([eE][-+]?\d+)?%?)? *")
 _NOT_XML = re.compile(r"[\0-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 
 
-class Rows(NamedTuple):
+class OutputTable(NamedTuple):
     columns: Sequence[str]
     read: Callable[[], Iterable[Mapping[str, Any]]]
     """Starts them afresh."""
@@ -49,12 +49,12 @@ def check_fits(path: Path, number: int, cells: Mapping[str, Any], place: str) ->
         )
 
 
-def write_rows(path: Path, rows: Rows) -> None:
+def write_rows(path: Path, rows: OutputTable) -> None:
     with replacing(path) as file:
         _WRITERS[path.suffix.lower()](file, rows)
 
 
-def _write_delimited(delimiter: str, file: BinaryIO, rows: Rows) -> None:
+def _write_delimited(delimiter: str, file: BinaryIO, rows: OutputTable) -> None:
     def inert(value: Any) -> str:
         text = _text(value)
         return f"'{text}" if _FORMULA.match(text) and not _HARMLESS.fullmatch(text) else text
@@ -64,12 +64,12 @@ def _write_delimited(delimiter: str, file: BinaryIO, rows: Rows) -> None:
     stream.detach()
 
 
-def _write_jsonl(file: BinaryIO, rows: Rows) -> None:
+def _write_jsonl(file: BinaryIO, rows: OutputTable) -> None:
     for row in rows.read():
         file.write(f"{_json(row)}\n".encode(errors="backslashreplace"))
 
 
-def _write_xlsx(file: BinaryIO, rows: Rows) -> None:
+def _write_xlsx(file: BinaryIO, rows: OutputTable) -> None:
     from openpyxl import Workbook
     from openpyxl.cell import WriteOnlyCell
 
@@ -92,7 +92,7 @@ def _write_xlsx(file: BinaryIO, rows: Rows) -> None:
     book.save(file)
 
 
-def _write_parquet(file: BinaryIO, rows: Rows) -> None:
+def _write_parquet(file: BinaryIO, rows: OutputTable) -> None:
     import pyarrow
     from pyarrow import parquet
 
@@ -131,7 +131,7 @@ def _write_parquet(file: BinaryIO, rows: Rows) -> None:
             writer.write_table(pyarrow.table(block | {name: as_text(block[name]) for name in mixed}, schema))
 
 
-def _lines(rows: Rows) -> Iterator[Iterable[Any]]:
+def _lines(rows: OutputTable) -> Iterator[Iterable[Any]]:
     return chain([rows.columns], (map(row.get, rows.columns) for row in rows.read()))
 
 
@@ -158,7 +158,7 @@ def _for_xml(text: str) -> str:
     return _NOT_XML.sub(lambda match: f"_x{ord(match[0]):04X}_", text)  # Excel's own spelling
 
 
-_WRITERS: dict[str, Callable[[BinaryIO, Rows], None]] = {
+_WRITERS: dict[str, Callable[[BinaryIO, OutputTable], None]] = {
     ".csv": partial(_write_delimited, ","),
     ".tsv": partial(_write_delimited, "\t"),
     ".jsonl": _write_jsonl,

@@ -6,9 +6,9 @@ from typing import Literal
 
 import numpy as np
 
-from sio.evaluation.intervals import of_difference, of_mean
-from sio.folders.evaluation import Change, Estimate
-from sio.folders.records import Record
+from sio.evaluation.intervals import estimate_difference, estimate_mean
+from sio.storage.evaluation import Change, Estimate
+from sio.storage.records import Record
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Metric:
         """The two lists hold the same questions in the same order."""
         old, new = self.values(before), self.values(after)
         clusters = [a.cluster or b.cluster for a, b in zip(before, after, strict=True)]
-        found = of_difference(new - old, clusters, 1 if self.share else None)
+        found = estimate_difference(new - old, clusters, 1 if self.share else None)
         return self._judged(self._estimate(old, before), self._estimate(new, after), found)
 
     def _judged(self, before: Estimate, after: Estimate, found: Estimate) -> Change:
@@ -54,4 +54,4 @@ class Metric:
         return Change(before=before, after=after, difference=found, verdict=verdict)
 
     def _estimate(self, values: np.ndarray, records: Sequence[Record]) -> Estimate:
-        return of_mean(values, [record.cluster for record in records], self.share)
+        return estimate_mean(values, [record.cluster for record in records], self.share)

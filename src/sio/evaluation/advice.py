@@ -5,8 +5,8 @@ from typing import Literal
 
 from sio.evaluation.remedies import AS_IS, BEST_ORDER
 from sio.evaluation.warnings import collapsed
-from sio.folders.evaluation import Advice, Control, Estimate, Remedy
-from sio.folders.records import Record
+from sio.storage.evaluation import Advice, Control, Estimate, RemedyFigures
+from sio.storage.records import Record
 
 TRAINING, NOTHING = "training", "nothing"
 _FEW_FLIPS, _SOME_FLIPS = 0.1, 0.02
@@ -28,7 +28,7 @@ def sensitivity(
     return "sampling" if control.value else "unknown"
 
 
-def title(name: str, remedy: Remedy) -> str:
+def title(name: str, remedy: RemedyFigures) -> str:
     if name in (AS_IS, BEST_ORDER):
         return "The prompt as it is" if name == AS_IS else "The best order"
     vote = f"vote over {remedy.passes}"
@@ -36,7 +36,7 @@ def title(name: str, remedy: Remedy) -> str:
 
 
 def advise(
-    remedies: Mapping[str, Remedy],
+    remedies: Mapping[str, RemedyFigures],
     records: Sequence[Record],
     metrics: Mapping[str, Estimate],
     controls: Mapping[str, Control],
@@ -80,15 +80,15 @@ def advise(
     return Advice(remedy=NOTHING, reason=reason)
 
 
-def leaves_flips(remedy: Remedy) -> bool:
+def leaves_flips(remedy: RemedyFigures) -> bool:
     return (remedy.flips.low or 0) > _SOME_FLIPS and (remedy.flips.high or 0) > _FEW_FLIPS
 
 
-def _more_accurate(remedy: Remedy) -> bool:
+def _more_accurate(remedy: RemedyFigures) -> bool:
     return (remedy.gain.low or 0) > 0
 
 
-def _steadier(name: str, remedy: Remedy) -> bool:
+def _steadier(name: str, remedy: RemedyFigures) -> bool:
     """Half of the flips go, at little or no cost in accuracy. Without targets, only a vote is trusted."""
     left, change = remedy.flips.value, remedy.flips_change
     if name == BEST_ORDER or left is None or change.value is None or change.high is None:
@@ -97,18 +97,18 @@ def _steadier(name: str, remedy: Remedy) -> bool:
     return safe and change.high < 0 and left <= -change.value
 
 
-def _unchanged(remedy: Remedy) -> bool:
+def _unchanged(remedy: RemedyFigures) -> bool:
     return remedy.order is not None and remedy.order == sorted(remedy.order)
 
 
-def _clearly_better(dearer: Remedy, cheaper: Remedy) -> bool:
+def _clearly_better(dearer: RemedyFigures, cheaper: RemedyFigures) -> bool:
     """Its gain lies above the whole interval of the other's; or, at one cost, is simply higher."""
     if dearer.gain.value is None or cheaper.gain.value is None or cheaper.gain.high is None:
         return False
     return dearer.gain.value > (cheaper.gain.value if dearer.passes == cheaper.passes else cheaper.gain.high)
 
 
-def _case_for(name: str, remedy: Remedy, as_is: Remedy) -> str:
+def _case_for(name: str, remedy: RemedyFigures, as_is: RemedyFigures) -> str:
     changes = [
         f"{what} from {old.value:.0%} to {new.value:.0%}"
         for what, old, new in (

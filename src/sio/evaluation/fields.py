@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from statistics import fmean
 
 from sio.answers.fields import changed_fields, right_fields, share_right
-from sio.evaluation.intervals import of_mean
-from sio.folders.evaluation import FieldFigures
-from sio.folders.records import Record
+from sio.evaluation.intervals import estimate_mean
+from sio.storage.evaluation import FieldFigures
+from sio.storage.records import Record
 
 _MOST_FIELDS = 100
 
@@ -38,8 +38,8 @@ def study_fields(records: Sequence[Record]) -> dict[str, FieldFigures]:
     clusters = [record.cluster for record in records]
     return {
         name: FieldFigures(
-            accuracy=of_mean([own.get(name) for own in right], clusters),
-            flip_rate=of_mean([own.get(name) for own in changed], clusters),
+            accuracy=estimate_mean([own.get(name) for own in right], clusters),
+            flip_rate=estimate_mean([own.get(name) for own in changed], clusters),
         )
         for name, _ in counts.most_common(_MOST_FIELDS)
     }

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from sio.evaluation.metrics import METRICS
-from sio.folders.evaluation import Estimate
-from sio.folders.records import Record
+from sio.storage.evaluation import Estimate
+from sio.storage.records import Record
 from sio.support.errors import UserError
 
 _OPERATORS = {"<=": operator.le, ">=": operator.ge, "<": operator.lt, ">": operator.gt}

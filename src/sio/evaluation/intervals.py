@@ -10,7 +10,7 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 from scipy.special import betaincinv
 
-from sio.folders.evaluation import Estimate
+from sio.storage.evaluation import Estimate
 
 TAIL = 0.025
 _BINS, _MOST_CLUSTERS = 512, 1000
@@ -20,20 +20,22 @@ Clusters = Sequence[Hashable | None] | None
 """One for each value. None is a cluster of its own."""
 
 
-def of_mean(values: Values, clusters: Clusters = None, share: bool = True, tail: float = TAIL) -> Estimate:
+def estimate_mean(
+    values: Values, clusters: Clusters = None, share: bool = True, tail: float = TAIL
+) -> Estimate:
     """NaN or None marks a question without a value. Shares lie from 0 to 1, and other values from 0 up."""
     own = np.asarray(values, float)
     return _estimate(own, clusters, 0, 1 if share else _reach(own, few=20), tail)
 
 
-def of_difference(differences: Values, clusters: Clusters = None, reach: float | None = 1) -> Estimate:
+def estimate_difference(differences: Values, clusters: Clusters = None, reach: float | None = 1) -> Estimate:
     """`reach` bounds a difference either way, if anything does."""
     own = np.asarray(differences, float)
     reach = _reach(own, few=5) if reach is None else reach
     return _estimate(own, clusters, -reach, reach, TAIL)
 
 
-def of_ratio(parts: np.ndarray, clusters: Clusters, less: np.ndarray | None = None) -> Estimate:
+def estimate_ratio(parts: np.ndarray, clusters: Clusters, less: np.ndarray | None = None) -> Estimate:
     """A share in which questions weigh unequally, or its paired difference from another.
 
     `parts` and `less` hold each question's part of the numerator and of the denominator, or NaN.

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from sio.evaluation.intervals import of_mean
-from sio.folders.evaluation import NO_ANSWER, AnswerFigures
-from sio.folders.records import Record
+from sio.evaluation.intervals import estimate_mean
+from sio.storage.evaluation import NO_ANSWER, AnswerFigures
+from sio.storage.records import Record
 
 _MOST_ANSWERS = 10
 
@@ -85,11 +85,11 @@ def study_answers(records: Sequence[Record], labels: Sequence[str] = ()) -> dict
     scored, figures = round(sum(sum(row.values()) for row in rows.values())), {}
     for name in names:
         given = [own.get(name, 0) if own else None for own in shares]
-        found = figures[name] = AnswerFigures(share=of_mean(given, clusters))
+        found = figures[name] = AnswerFigures(share=estimate_mean(given, clusters))
         if scored and name != NO_ANSWER:
             row, said = rows.get(name, {}), sum(row.get(name, 0) for row in rows.values())
             hits, due = row.get(name, 0), round(sum(row.values()))
-            found.recall = of_mean(
+            found.recall = estimate_mean(
                 [g if r.target == name else None for g, r in zip(given, records, strict=True)], clusters
             )
             found.target_share, found.precision = due / scored, hits / said if said else None

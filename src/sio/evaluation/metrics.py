@@ -10,10 +10,10 @@ import numpy as np
 
 from sio.evaluation import Metric
 from sio.evaluation.fields import field_accuracy, field_flip_rate, valid_json_share
-from sio.evaluation.intervals import TAIL, of_mean, of_ratio
+from sio.evaluation.intervals import TAIL, estimate_mean, estimate_ratio
 from sio.evaluation.labels import f1_bias, f1_parts, recall_parts
-from sio.folders.evaluation import Change, Estimate
-from sio.folders.records import Record
+from sio.storage.evaluation import Change, Estimate
+from sio.storage.records import Record
 
 
 def accuracy(record: Record) -> float | None:
@@ -86,7 +86,7 @@ class TopAnswerShare(Metric):
     def _estimate(self, values: np.ndarray, records: Sequence[Record]) -> Estimate:
         # The highest of many shares is high by luck, so its lower end allows for each rival.
         rivals = len({variant.top_said for record in records for variant in record.heard})
-        return of_mean(values, [record.cluster for record in records], tail=TAIL / max(1, rivals))
+        return estimate_mean(values, [record.cluster for record in records], tail=TAIL / max(1, rivals))
 
 
 @dataclass(frozen=True)
@@ -102,13 +102,15 @@ class LabelMean(Metric):
         return earned if np.isnan(weights).all() else earned / np.nanmean(weights)
 
     def estimate(self, records: Sequence[Record]) -> Estimate:
-        found = of_ratio(self.parts(records), [record.cluster for record in records])
+        found = estimate_ratio(self.parts(records), [record.cluster for record in records])
         return _widened(found, self.bias(records), least=0)
 
     def change(self, before: Sequence[Record], after: Sequence[Record]) -> Change:
         both = [(a, b) for a, b in zip(before, after, strict=True) if a.heard and b.heard]
         old, new = ([pair[side] for pair in both] for side in (0, 1))
-        found = of_ratio(self.parts(new), [a.cluster or b.cluster for a, b in both], less=self.parts(old))
+        found = estimate_ratio(
+            self.parts(new), [a.cluster or b.cluster for a, b in both], less=self.parts(old)
+        )
         found = _widened(found, self.bias(new) - self.bias(old), least=-1)
         return self._judged(self.estimate(before), self.estimate(after), found)
 

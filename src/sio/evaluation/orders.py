@@ -7,9 +7,9 @@ from statistics import fmean
 
 import numpy as np
 
-from sio.evaluation.intervals import of_difference, of_mean
-from sio.folders.evaluation import Estimate, Orders, Position, Scored
-from sio.folders.records import Record
+from sio.evaluation.intervals import estimate_difference, estimate_mean
+from sio.storage.evaluation import Estimate, OrderFigures, Orders, Position
+from sio.storage.records import Record
 
 _MOST_POSITIONS = 50
 
@@ -25,12 +25,12 @@ def study_orders(records: Sequence[Record], fixed: bool) -> Orders:
     choosing, scoring = right[::2].mean(0), right[1::2]
     clusters = [record.cluster for record in labelled[1::2]]
 
-    def score(order: list[int], values: np.ndarray) -> Scored:
-        return Scored(
+    def score(order: list[int], values: np.ndarray) -> OrderFigures:
+        return OrderFigures(
             order=order,
             prompts=1 if order else len(orders),
-            accuracy=of_mean(values, clusters),
-            gain=of_difference(values - scoring[:, 0], clusters),
+            accuracy=estimate_mean(values, clusters),
+            gain=estimate_difference(values - scoring[:, 0], clusters),
         )
 
     picks = {"yours": 0, "best": int(choosing.argmax()), "worst": int(choosing.argmin())}
@@ -47,10 +47,10 @@ def study_positions(records: Sequence[Record]) -> list[Position]:
         chosen, fair = np.array([_chosen_at(record, place) for record in records], float).T
         positions.append(
             Position(
-                chosen=of_mean(chosen, clusters),
+                chosen=estimate_mean(chosen, clusters),
                 fair_share=None if np.isnan(fair).all() else np.nanmean(fair),
-                excess=of_difference(chosen - fair, clusters),
-                accuracy=of_mean([_accuracy_at(record, place) for record in records], clusters),
+                excess=estimate_difference(chosen - fair, clusters),
+                accuracy=estimate_mean([_accuracy_at(record, place) for record in records], clusters),
             )
         )
     return positions if any(own.chosen.n or own.accuracy.n for own in positions) else []
@@ -82,7 +82,7 @@ def _position_effects(records: Sequence[Record]) -> list[Estimate]:
     if not all(len(variant.shown) > 1 for record in records for variant in record.variants):
         return []
     effects, clusters = np.array(list(map(_within_question, records))), [record.cluster for record in records]
-    return [of_difference(column, clusters) for column in effects.T]
+    return [estimate_difference(column, clusters) for column in effects.T]
 
 
 def _within_question(record: Record) -> np.ndarray:

@@ -14,11 +14,11 @@ import numpy as np
 from scipy.special import softmax
 
 from sio.data.task import Task
-from sio.evaluation.calibration import for_labels, shift_to
-from sio.evaluation.intervals import of_difference, of_mean
-from sio.evaluation.warnings import taken_over
-from sio.folders.evaluation import Remedy
-from sio.folders.records import Record, VariantRecord
+from sio.evaluation.intervals import estimate_difference, estimate_mean
+from sio.evaluation.warnings import dominates
+from sio.inference.calibration import for_labels, shift_to
+from sio.storage.evaluation import RemedyFigures
+from sio.storage.records import Record, VariantRecord
 
 AS_IS, BEST_ORDER = "as_is", "best_order"
 _FOLDS = 2
@@ -40,7 +40,9 @@ _Runs = list[Sequence[int]]
 """The variants that a remedy uses, and then those of each other run."""
 
 
-def study_remedies(records: Sequence[Record], task: Task, mix: Mapping[str, float]) -> dict[str, Remedy]:
+def study_remedies(
+    records: Sequence[Record], task: Task, mix: Mapping[str, float]
+) -> dict[str, RemedyFigures]:
     """The cheapest first. `mix` is each label's weight among the right answers, as calibration assumes it."""
     records = [record for record in records if not any(variant.refused for variant in record.variants)]
     if not records:
@@ -54,17 +56,19 @@ def study_remedies(records: Sequence[Record], task: Task, mix: Mapping[str, floa
     alone = [_singly(0, len(record.variants)) for record in records]
     baseline = _replay(records, plain, alone)
 
-    def remedy(ballots: Sequence[_Ballots], runs: Sequence[_Runs], order: list[int] | None = None) -> Remedy:
+    def remedy(
+        ballots: Sequence[_Ballots], runs: Sequence[_Runs], order: list[int] | None = None
+    ) -> RemedyFigures:
         found = baseline if ballots is plain and runs is alone else _replay(records, ballots, runs)
         clusters = [record.cluster for record in records]
-        return Remedy(
+        return RemedyFigures(
             passes=max(len(own[0]) for own in runs),
             calibrated=ballots is calibrated,
             order=order,
-            accuracy=of_mean(found.right, clusters),
-            gain=of_difference(found.right - baseline.right, clusters),
-            flips=of_mean(found.flips, clusters),
-            flips_change=of_difference(found.flips - baseline.flips, clusters),
+            accuracy=estimate_mean(found.right, clusters),
+            gain=estimate_difference(found.right - baseline.right, clusters),
+            flips=estimate_mean(found.flips, clusters),
+            flips_change=estimate_difference(found.flips - baseline.flips, clusters),
             collapsed=_collapsed(found.answers, records),
         )
 
@@ -220,4 +224,4 @@ def _collapsed(answers: Sequence[str | None], records: Sequence[Record]) -> bool
     ((answer, count),) = Counter(answers).most_common(1)
     targets = [record.target for record in records if record.target is not None]
     due = targets.count(answer) / len(targets) if answer is not None and targets else 0.5
-    return len(answers) > 1 and taken_over(count / len(answers), due)
+    return len(answers) > 1 and dominates(count / len(answers), due)

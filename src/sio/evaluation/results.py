@@ -11,21 +11,21 @@ from pydantic import BaseModel
 from sio.evaluation.fields import study_fields
 from sio.evaluation.labels import confusion, study_answers
 from sio.evaluation.orders import study_orders, study_positions
-from sio.folders.evaluation import (
+from sio.prompts.variant import Prompt
+from sio.storage.evaluation import (
     Advice,
     AnswerFigures,
     Change,
     Control,
     Estimate,
+    EvaluationFigures,
     EvaluationFolder,
+    EvaluationIdentity,
     FieldFigures,
-    Figures,
-    Identity,
     Orders,
-    Remedy,
+    RemedyFigures,
 )
-from sio.folders.records import Record
-from sio.prompts.variant import Prompt
+from sio.storage.records import Record
 from sio.support.display import as_frame, as_html, short
 from sio.support.errors import UserError
 from sio.support.files import user_path
@@ -38,13 +38,13 @@ class Evaluation:
     metrics: Mapping[str, Estimate]
     warnings: Sequence[str]
     records: Sequence[Record]
-    identity: Identity
+    identity: EvaluationIdentity
     controls: Mapping[str, Control]
     """For the metrics that sampling alone makes non-zero. Empty where nothing was sampled."""
     unmet: Sequence[str] = ()
     """The requirements that failed."""
     folder: Path | None = field(default=None, compare=False)
-    remedies: Mapping[str, Remedy] = field(default_factory=dict)
+    remedies: Mapping[str, RemedyFigures] = field(default_factory=dict)
     advice: Advice | None = None
     """An evaluation that an earlier release stored has neither, until it is run again."""
 
@@ -81,8 +81,8 @@ class Evaluation:
     def fields(self) -> Mapping[str, FieldFigures]:
         return study_fields(self.records)
 
-    def figures(self) -> Figures:
-        return Figures(
+    def figures(self) -> EvaluationFigures:
+        return EvaluationFigures(
             questions=len(self.records),
             metrics=self.metrics,
             warnings=self.warnings,

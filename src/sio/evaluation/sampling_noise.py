@@ -8,10 +8,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from sio.evaluation.intervals import of_difference
+from sio.evaluation.intervals import estimate_difference
 from sio.evaluation.metrics import METRICS
-from sio.folders.evaluation import Control
-from sio.folders.records import Record, VariantRecord
+from sio.storage.evaluation import Control
+from sio.storage.records import Record, VariantRecord
 
 
 def sampling_controls(records: Sequence[Record]) -> dict[str, Control]:
@@ -19,7 +19,7 @@ def sampling_controls(records: Sequence[Record]) -> dict[str, Control]:
     unvaried, controls = list(map(_same_prompt, records)), {}
     for metric in (metric for metric in METRICS.values() if metric.control):
         alone = metric.values(unvaried)
-        excess = of_difference(metric.values(records) - alone, [record.cluster for record in records])
+        excess = estimate_difference(metric.values(records) - alone, [record.cluster for record in records])
         if excess.n:
             controls[metric.name] = Control(value=np.nanmean(alone), excess=excess)
     return controls

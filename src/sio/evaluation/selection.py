@@ -7,13 +7,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from sio.data import given
+from sio.data import in_memory
 from sio.data.dataset import TaskData, load_task, load_tasks
-from sio.data.odd import are_few, first_few
+from sio.data.invalid_rows import are_few, first_few
 from sio.data.task import IN_PROMPT, Task, build_task
 from sio.evaluation.leaks import TrainedRows, demonstrated, row_of
-from sio.folders.run import Run, StoredRecipe
 from sio.prompts.question import Question, sample
+from sio.storage.run import Run, StoredRecipe
 from sio.support.errors import UserError
 from sio.support.files import MAX_BYTES, file_digest
 from sio.support.functions import is_function, was_passed
@@ -21,17 +21,17 @@ from sio.support.progress import log
 from sio.support.seeds import digest
 
 if TYPE_CHECKING:
-    from sio.model.source import Source
+    from sio.model.source import ModelSource
 
 _FILES = ("data", "test_data", "demos")
 
 
-class Past:
+class TrainingProvenance:
     """What a run was trained on. Its folder may come from anyone, so what it names is checked first."""
 
     def __init__(self, run: Run, trusted: bool) -> None:
         self.manifest, self.tasks, self.trusted = run.manifest, run.recipe.tasks, trusted
-        given.look_in(run.folder)
+        in_memory.look_in(run.folder)
 
     @cached_property
     def rows(self) -> list[TrainedRows]:
@@ -115,7 +115,7 @@ def named_files(tasks: Iterable[Task]) -> dict[str, str]:
     return {name: _digest(Path(name)) for name in names if name and Path(name).exists()}
 
 
-def choose_task(past: Past | None, task: str | Path | Task | None, flags: Task) -> TaskData:
+def choose_task(past: TrainingProvenance | None, task: str | Path | Task | None, flags: Task) -> TaskData:
     own = {entry.name: entry for entry in past.tasks} if past else {}
     if past and isinstance(task, str) and task in own:
         return load_task(past.check(build_task(own[task], flags), flags))
@@ -142,7 +142,9 @@ def choose_task(past: Past | None, task: str | Path | Task | None, flags: Task) 
     return load_task(build_task(Task(chat=first.chat, layout=first.layout, shots=first.shots), flags))
 
 
-def choose_questions(data: TaskData, past: Past | None, limit: int | None, seed: int) -> Selection:
+def choose_questions(
+    data: TaskData, past: TrainingProvenance | None, limit: int | None, seed: int
+) -> Selection:
     if limit is not None and limit < 1:
         raise UserError("--limit must be at least 1.")
     drawn, warnings = sample(data.test, limit, seed), []
@@ -205,7 +207,7 @@ def for_training(data: TaskData, recipe: StoredRecipe) -> TaskData:
     return replace(data, train=train, validation=validation)
 
 
-def without_long_demonstrations(data: TaskData, source: "Source") -> TaskData:
+def without_long_demonstrations(data: TaskData, source: "ModelSource") -> TaskData:
     """One that leaves no room for a usual prompt around it would spoil every prompt that drew it."""
 
     def tokens(text: str) -> int:
@@ -228,7 +230,7 @@ def without_long_demonstrations(data: TaskData, source: "Source") -> TaskData:
     return replace(data, demonstration=kept, warnings=[*data.warnings, warning])
 
 
-def _untraced(past: Past, data: TaskData) -> list[str]:
+def _untraced(past: TrainingProvenance, data: TaskData) -> list[str]:
     """The warning, if some of the run's rows may be here in a form that cannot be recognised."""
     found, total = max(((_found(rows, data), len(rows.rows)) for rows in past.rows), default=(0, 0))
     if past.manifest.rows is None and sum(len(rows.rows) for rows in past.rows) < len(

@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from sio.folders.evaluation import Estimate
-from sio.folders.records import Record
+from sio.storage.evaluation import Estimate
+from sio.storage.records import Record
 
 
 def collapse(records: Sequence[Record]) -> str | None:
@@ -20,13 +20,13 @@ def collapse(records: Sequence[Record]) -> str | None:
             for r, v in seen
             if v.item_order
         ]
-        if taken_over(count / picks.total(), sum(due) / len(due)):
+        if dominates(count / picks.total(), sum(due) / len(due)):
             return f"the item at position {place + 1} is chosen {count / picks.total():.0%} of the time"
     ((answer, count),) = Counter(variant.top_said for _, variant in seen).most_common(1)
     if any(v.top_said == answer and v.said is not None and v.picked is not None for _, v in seen):
         return None  # it names a position
     targets = [record.target for record in records if record.target is not None]
-    if taken_over(
+    if dominates(
         count / len(seen), targets.count(answer) / len(targets) if answer is not None and targets else 0.5
     ):
         return f"{'no' if answer is None else 'one'} answer is given {count / len(seen):.0%} of the time"
@@ -37,7 +37,7 @@ def collapsed(records: Sequence[Record]) -> bool:
     return collapse(records) is not None
 
 
-def taken_over(share: float, due: float) -> bool:
+def dominates(share: float, due: float) -> bool:
     """The others have lost four fifths of theirs."""
     return 1 - share < 0.2 * (1 - due)
 

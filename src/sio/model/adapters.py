@@ -1,4 +1,4 @@
-"""What trains in the body: rsLoRA on the attention projections, and offsets on the norms (Section 4.1)."""
+"""What trains in the backbone: rsLoRA on the attention projections, and offsets on the norms (Section 4.1)."""
 
 import re
 
@@ -10,8 +10,8 @@ from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
 
-from sio.model.packed.body import decoder_of
-from sio.model.settings import Adapter
+from sio.model.packed.backbone import decoder_of
+from sio.model.settings import AdapterConfig
 from sio.support.errors import UserError
 
 
@@ -27,7 +27,7 @@ class NormOffset(nn.Module):
         return (weight + self.offset).to(weight.dtype) if self.enabled else weight
 
 
-def lora_config(model: PreTrainedModel, adapter: Adapter) -> LoraConfig:
+def lora_config(model: PreTrainedModel, adapter: AdapterConfig) -> LoraConfig:
     """Targets every projection inside the language model's attention blocks, linear attention included."""
     projections = {
         f"{block_name}.{name}": module

@@ -9,8 +9,8 @@ from accelerate import init_empty_weights
 from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
 from sio.model.adapters import lora_config
-from sio.model.settings import Adapter, Memory
-from sio.model.source import Source
+from sio.model.settings import AdapterConfig, MemoryConfig
+from sio.model.source import ModelSource
 
 _LOGIT_CHUNKS = 4 * 16 * 2**27
 _USUAL_ROW = 2048
@@ -51,7 +51,7 @@ class Footprint:
         # The prompts' keys are held as they are, and in float32 beside their gradient.
         return self.kept(checkpointing) * (prompt_tokens + response_tokens) + 5 * self.cache * prompt_tokens
 
-    def fit(self, memory: Memory, free: int, training: bool) -> Memory:
+    def fit(self, memory: MemoryConfig, free: int, training: bool) -> MemoryConfig:
         """Chooses what the user has not. A fifth of what the weights leave stays free."""
         room = 0.8 * (free - self.weights) - min(_LOGIT_CHUNKS, free / 4)
         token = self.update(memory.checkpointing, 1, 1) if training else 2 * self.cache + self.in_a_layer
@@ -59,12 +59,12 @@ class Footprint:
             "batch_tokens": _power_of_two(room / token, 512, 16_384),
             "sampling_rows": _power_of_two(room / (_USUAL_ROW * self.cache), 16, 256),
         }
-        return Memory.parse(chosen | memory.model_dump(exclude_unset=True))
+        return MemoryConfig.parse(chosen | memory.model_dump(exclude_unset=True))
 
 
-def fitted(
-    memory: Memory, source: Source, device: torch.device, dtype: torch.dtype, training: bool
-) -> Memory:
+def fit_batch_sizes(
+    memory: MemoryConfig, source: ModelSource, device: torch.device, dtype: torch.dtype, training: bool
+) -> MemoryConfig:
     """Before the weights are loaded. A CPU gains nothing from larger batches."""
     if device.type != "cuda":
         return memory
@@ -73,7 +73,12 @@ def fitted(
 
 
 def training_gigabytes(
-    config: PreTrainedConfig, adapter: Adapter, memory: Memory, prompt: int, response: int, variants: int
+    config: PreTrainedConfig,
+    adapter: AdapterConfig,
+    memory: MemoryConfig,
+    prompt: int,
+    response: int,
+    variants: int,
 ) -> dict[str, float]:
     """For one process in bfloat16, given the longest prompt and response in tokens."""
     model = _without_weights(config)

@@ -59,7 +59,7 @@ def memory_advice(settings: str) -> Iterator[None]:
 
 
 @contextmanager
-def quick_products(model: PreTrainedModel) -> Iterator[None]:
+def reduced_precision_matmul(model: PreTrainedModel) -> Iterator[None]:
     """TF32 for the float32 value head beside a bfloat16 model, and never in a float32 one.
 
     Rotary angles are left out: TF32 would round positions past 2,048.

@@ -15,17 +15,17 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 
 from sio.losses.precision import relative_error
 from sio.model.policy import Policy
-from sio.model.source import Source
+from sio.model.source import ModelSource
 from sio.support.errors import UserError
 from sio.support.seeds import digest
 
 
-def source_of(model: object, tokenizer: object, trust_remote_code: bool, revision: str | None) -> Source:
+def source_of(model: object, tokenizer: object, trust_remote_code: bool, revision: str | None) -> ModelSource:
     named = isinstance(model, str | Path)
-    return Source(str(model), trust_remote_code, revision) if named else LoadedSource(model, tokenizer)
+    return ModelSource(str(model), trust_remote_code, revision) if named else LoadedSource(model, tokenizer)
 
 
-class LoadedSource(Source):
+class LoadedSource(ModelSource):
     def __init__(self, model: object, tokenizer: object) -> None:
         # PEFT, torch.compile and DDP each wrap the model in a module of their own.
         modules = list(model.modules()) if isinstance(model, nn.Module) else []

@@ -17,7 +17,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from sio.model.adapters import lora_config
 from sio.model.packed.operators import has_onednn, product
 from sio.model.policy import Policy
-from sio.model.settings import Adapter
+from sio.model.settings import AdapterConfig
 from sio.support.errors import UserError
 
 _MOST_PACKED_BYTES = 2**32
@@ -97,7 +97,7 @@ def fold_adapters(policy: Policy) -> None:
 
 
 @torch.no_grad()
-def merged(policy: Policy) -> PreTrainedModel:
+def merged_model(policy: Policy) -> PreTrainedModel:
     """Folds everything trained into the policy's own model, which uses the policy up."""
     fold_adapters(policy)
     model = policy.model
@@ -110,7 +110,7 @@ def merged(policy: Policy) -> PreTrainedModel:
 
 
 @torch.no_grad()
-def as_peft(policy: Policy, adapter: Adapter, base: PreTrainedModel) -> PeftModel:
+def as_peft(policy: Policy, adapter: AdapterConfig, base: PreTrainedModel) -> PeftModel:
     """The value head is a LoRA on the unembedding, and the norms are modules saved whole."""
     config = lora_config(base, adapter)
     head = next(name for name, module in base.named_modules() if module is base.get_output_embeddings())

@@ -19,10 +19,10 @@ from sio.losses.precision import relative_error
 from sio.model.adapters import NormOffset, bare_layers, is_delta_net, lora_config, norms
 from sio.model.fusing import fuse_adapters, fuse_norms
 from sio.model.head import Head, ValueHead
-from sio.model.packed.body import Body
+from sio.model.packed.backbone import Backbone
 from sio.model.packed.device_check import check_device
 from sio.model.packed.operators import speed_up_products
-from sio.model.settings import Adapter
+from sio.model.settings import AdapterConfig
 from sio.support.errors import UserError
 from sio.support.progress import log
 
@@ -31,18 +31,18 @@ TESTED_DEVICES = ("cpu",)
 
 
 class Policy:
-    def __init__(self, model: PreTrainedModel, adapter: Adapter | None = None, seed: int = 0) -> None:
+    def __init__(self, model: PreTrainedModel, adapter: AdapterConfig | None = None, seed: int = 0) -> None:
         # Always in eval mode: with dropout, a prompt would disagree with itself.
         self.model = model.eval().requires_grad_(False)
         self.device: torch.device = model.device
         speed_up_products(model)
-        self.body, self.head = Body(model), Head(model)
+        self.backbone, self.head = Backbone(model), Head(model)
         tolerance = 1e-3 if model.dtype.itemsize >= 4 else 0.1
         self._check_logits(tolerance)
         fuse_norms(norms(model).values())
-        self.body.try_sharing_prefixes(tolerance)
-        if self.body.shares_prefixes and self.device.type not in TESTED_DEVICES:
-            check_device(self.body)
+        self.backbone.try_sharing_prefixes(tolerance)
+        if self.backbone.shares_prefixes and self.device.type not in TESTED_DEVICES:
+            check_device(self.backbone)
         self.loras: dict[str, LoraLayer] = {}
         self.offsets: dict[str, NormOffset] = {}
         if adapter is not None:
@@ -91,7 +91,7 @@ class Policy:
         for norm in self.offsets.values():
             norm.enabled = enabled
 
-    def _adapt(self, adapter: Adapter) -> None:
+    def _adapt(self, adapter: AdapterConfig) -> None:
         trained_norms = norms(self.model) if adapter.norms else {}
         self.peft = get_peft_model(self.model, lora_config(self.model, adapter)).eval()
         self.loras = {name: m for name, m in self.model.named_modules() if isinstance(m, LoraLayer)}
@@ -111,7 +111,7 @@ class Policy:
     def _check_logits(self, tolerance: float) -> None:
         probe = (5, 6, 7, 8)
         expected = self.model(input_ids=torch.tensor([probe], device=self.device), use_cache=False).logits[0]
-        hidden = self.body.plain(probe)
+        hidden = self.backbone.plain(probe)
         fits = hidden.shape[-1] == self.head.hidden_size
         if not fits or not relative_error(self.head.prior(hidden), expected) < tolerance:
             raise UserError(

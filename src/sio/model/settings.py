@@ -8,10 +8,10 @@ from sio.support.settings import Settings
 
 Dtype = Literal["auto", "float32", "bfloat16"]
 Engine = Literal["local", "vllm", "auto"]
-USUAL_ENCODER, NO_ENCODER = "intfloat/e5-small-v2", "none"
+DEFAULT_ENCODER, NO_ENCODER = "intfloat/e5-small-v2", "none"
 
 
-class Adapter(Settings):
+class AdapterConfig(Settings):
     rank: int = Field(16, ge=1, le=1024)
     alpha: int = Field(4, ge=1)
     """Updates are scaled by alpha / sqrt(rank)."""
@@ -21,7 +21,7 @@ class Adapter(Settings):
     """Train z_v. It is always off without a reward."""
 
 
-class Memory(Settings):
+class MemoryConfig(Settings):
     """None of these changes a result beyond rounding, so a run may resume with others.
 
     On a GPU, the two sizes of batch default to what its free memory holds.
@@ -32,12 +32,12 @@ class Memory(Settings):
     checkpointing: bool = False
     """Recompute each layer's activations on the way back."""
     reference_gb: float = Field(4.0, ge=0)
-    """Room for the reference's hidden states between epochs. Past it they are recomputed."""
+    """Room for the reference's hidden states between epochs. TrainingProvenance it they are recomputed."""
     sampling_rows: int = Field(64, ge=1)
     """Responses sampled at once."""
 
 
-class Sampling(Settings):
+class SamplerConfig(Settings):
     """Each engine draws from the same distribution, so a run may resume with another."""
 
     engine: Engine = "local"

@@ -20,7 +20,7 @@ from transformers import (
 from transformers.utils.hub import cached_file, extract_commit_hash
 
 from sio.model.policy import Policy
-from sio.model.settings import Adapter
+from sio.model.settings import AdapterConfig
 from sio.support.errors import UserError
 from sio.support.files import file_digest, user_path
 from sio.support.seeds import digest
@@ -29,11 +29,11 @@ from sio.support.seeds import digest
 class Checkpoint(NamedTuple):
     run: Path
     file: Path
-    adapter: Adapter
+    adapter: AdapterConfig
     read: Callable[[], Mapping[str, torch.Tensor]]
 
 
-class Source:
+class ModelSource:
     """Opening one reads the config and the tokenizer, and no weights."""
 
     def __init__(

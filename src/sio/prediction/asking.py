@@ -10,14 +10,14 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import log_softmax
 
-from sio.backends import Ask, Backend, Reply, ScoringBackend
+from sio.backends import Backend, GenerationRequest, Reply, ScoringBackend
 from sio.data.dataset import TaskData
-from sio.folders.prediction import Identity, Shelf
-from sio.prompts.drawing import usual_variants
+from sio.prompts.drawing import default_variant_count
 from sio.prompts.question import Question
 from sio.prompts.variant import Prompt
+from sio.storage.prediction import PredictionIdentity, Shelf
 from sio.support import functions
-from sio.support.errors import OddRow
+from sio.support.errors import InvalidRow
 from sio.support.progress import bar, log
 from sio.support.seeds import digest, seed_of
 from sio.support.spools import batches
@@ -76,12 +76,12 @@ class Asker:
             count = min(len(question.items), _MOST_BALANCED)
         else:
             lone = task.shots < 2 and set(task.noise) == {"order"}
-            count = 1 if lone else usual_variants(task.noise, task.shots, _USUAL_VARIANTS)
+            count = 1 if lone else default_variant_count(task.noise, task.shots, _USUAL_VARIANTS)
         blind = replace(question, target=None, solution=None, accepted=(), right_item=None)
         while True:
             try:
                 return self.backend.prompts(blind, count, self.max_new_tokens, "evaluation", self.seed, None)
-            except OddRow:  # a short text may have too few variants, and still has an answer
+            except InvalidRow:  # a short text may have too few variants, and still has an answer
                 if not (count := count // 2):
                     raise
 
@@ -91,9 +91,9 @@ class Asker:
             return self.prompts(question), list(map(len, self.backend.labels(question)))
         return self.prompts(question), [self.max_new_tokens]
 
-    def identity(self, file: str) -> Identity:
+    def identity(self, file: str) -> PredictionIdentity:
         task, shown = self.data.task, [(_key(own), own.solution) for own in self.data.demonstration]
-        return Identity(
+        return PredictionIdentity(
             **dict(self.backend.identity()),
             data=file,
             task=task.model_dump(mode="json", exclude=_NOT_WORDING),
@@ -129,12 +129,12 @@ class Asker:
         """Puts it in `heard`, or else its prompts in `asked`, and returns the key."""
         try:
             if isinstance(question, str):
-                raise OddRow(question)
+                raise InvalidRow(question)
             if stored := shelf.get(key := _key(question)):
                 heard[key] = [Said(*said) for said in json.loads(stored)]
             elif key not in asked:
                 asked[key] = self.prompts(question)
-        except OddRow as problem:
+        except InvalidRow as problem:
             key = heard[str(problem)] = str(problem)
         return key
 
@@ -154,14 +154,14 @@ class Asker:
             scores = backend.log_probs([(own, backend.labels(_question(own[0]))) for own in cases])
             said = iter(map(self._chosen, prompts, (row for own in scores for row in own)))
         else:
-            asks = [Ask(prompt, 0.0, [seed_of("prediction", self.seed)]) for prompt in prompts]
+            asks = [GenerationRequest(prompt, 0.0, [seed_of("prediction", self.seed)]) for prompt in prompts]
             replies = [reply for (reply,) in backend.generate(asks, self.max_new_tokens)]
             said = iter(map(self._generated, prompts, replies, self._sureness(prompts, replies)))
         return [[next(said) for _ in own] for own in cases]
 
     def _chosen(self, prompt: Prompt, log_probs: np.ndarray) -> Said:
-        shown, labels = prompt.variant.question, self.data.rule_for(_question(prompt)).labels
-        meant = [shown.meaning(label) or label for label in labels]
+        shown, labels = prompt.variant.question, self.data.answer_kind_for(_question(prompt)).labels
+        meant = [shown.to_given(label) or label for label in labels]
         return Said(meant[log_probs.argmax()], labels=meant, log_probs=log_softmax(log_probs).tolist())
 
     def _generated(self, prompt: Prompt, reply: Reply, sureness: float | None) -> Said:
@@ -169,8 +169,10 @@ class Asker:
             return Said(None, trouble=_REFUSED)
         if not reply.finished:
             return Said(None, reply.text, trouble="its response was cut off. Raise --max-new-tokens")
-        rule = self.data.rule_for(_question(prompt))
-        answer = prompt.variant.question.meaning(rule.grade(reply.text, None, self.data.task.thinking).answer)
+        rule = self.data.answer_kind_for(_question(prompt))
+        answer = prompt.variant.question.to_given(
+            rule.grade(reply.text, None, self.data.task.thinking).answer
+        )
         if answer is None:
             return Said(None, reply.text, trouble=f"its response, {reply.text[:60]!r}, holds no answer")
         if not reply.probabilities:

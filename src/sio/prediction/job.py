@@ -10,17 +10,17 @@ from typing import cast
 
 import numpy as np
 
-from sio.data.mix import in_words
+from sio.data.class_proportions import describe_proportions
 from sio.data.task import Task
-from sio.evaluation.calibration import batch_shift, shift_to
 from sio.evaluation.results import Plan
-from sio.folders.prediction import Identity, Shelf
+from sio.inference.calibration import batch_shift, shift_to
+from sio.inference.pseudo_labels import Embeddings, estimated_proportions, pseudo_label
 from sio.prediction.asking import Asker, Said
 from sio.prediction.pooling import Shifts, assumed_mix, calibration, pool
 from sio.prediction.results import Asked, Prediction, conclude
 from sio.prediction.rows import Input
-from sio.prediction.sorting import Embedded, mix_of, sort_rows
-from sio.support.errors import OddRow, UserError
+from sio.storage.prediction import PredictionIdentity, Shelf
+from sio.support.errors import InvalidRow, UserError
 from sio.support.seeds import seed_of
 from sio.support.spools import Spool
 
@@ -53,14 +53,14 @@ class Job:
                 f"--calibrate measures the bias on the rows, and {rows} are too few. Leave it out."
             )
 
-    def plan(self, identity: Identity) -> Plan:
+    def plan(self, identity: PredictionIdentity) -> Plan:
         plan, problem = None, None
         for question in self.rows.questions(self.asker.data, []):
             try:
                 if isinstance(question, str):
-                    raise OddRow(question)
+                    raise InvalidRow(question)
                 own = Plan.of([self.asker.work(question)], identity)
-            except OddRow as odd:
+            except InvalidRow as odd:
                 problem = problem or odd
                 continue
             sums = ("questions", "prompts", "prompt_tokens", "responses", "response_tokens")
@@ -128,7 +128,7 @@ class Job:
         if data.task.class_mix is None and not data.task.positions:
             mix = self._estimated_mix([own.text for own in rows], heard)
             self.warnings.append(
-                f"--calibrate estimates that the rows are mixed like this: {in_words(labels, mix)}. "
+                f"--calibrate estimates that the rows are mixed like this: {describe_proportions(labels, mix)}. "
                 "If you know better, give --class-mix."
             )
         self.warnings.extend([f"{len(asked)} rows are few to calibrate {len(mix)} labels on."] * few)
@@ -138,8 +138,10 @@ class Job:
         data, labels = self.asker.data, self.asker.data.task.labels or ()
         scored = [[said.log_probs for said in variants if said.labels] for variants in heard]
         log_probs = np.array([np.mean(own, 0) for own in scored if own])
-        embedded = Embedded.of(self.encoder, list(compress(texts, scored)), labels, data.demonstration, "cpu")
-        return mix_of(sort_rows(log_probs, embedded)).tolist()
+        embedded = Embeddings.of(
+            self.encoder, list(compress(texts, scored)), labels, data.demonstration, "cpu"
+        )
+        return estimated_proportions(pseudo_label(log_probs, embedded)).tolist()
 
 
 def _has_label_bias(task: Task) -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 from scipy.special import softmax
 
 from sio.data.dataset import TaskData
-from sio.evaluation.calibration import for_labels
+from sio.inference.calibration import for_labels
 from sio.prediction.asking import Said
 
 Shifts = Mapping[tuple[int, int], np.ndarray]

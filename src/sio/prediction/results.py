@@ -9,15 +9,15 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from sio.data.dataset import TaskData
-from sio.data.odd import first_few
+from sio.data.invalid_rows import first_few
 from sio.data.tables import fold
-from sio.data.writers import Rows
-from sio.folders.evaluation import Estimate
+from sio.data.writers import OutputTable
 from sio.prediction.asking import Heard, Said
 from sio.prediction.pooling import Pooled
 from sio.prediction.review import Ranking, Reviewed
 from sio.prediction.rows import ADDED, Input
 from sio.prompts.question import Question
+from sio.storage.evaluation import Estimate
 from sio.support.display import as_frame, as_html
 from sio.support.spools import Spool
 
@@ -58,7 +58,7 @@ class Prediction:
     tradeoff: Sequence[Reviewed]
     """Accuracy against the share reviewed. Empty without labelled rows."""
     warnings: Sequence[str]
-    table: Rows = field(repr=False)
+    table: OutputTable = field(repr=False)
 
     def __iter__(self) -> Iterator[Mapping[str, Any]]:
         """The rows, one at a time from the disk."""
@@ -143,7 +143,7 @@ def conclude(
         ranking.accuracy(),
         ranking.tradeoff(review),
         warnings + tally.warnings(len(asked)),
-        Rows([*names.values(), *added], read, types),
+        OutputTable([*names.values(), *added], read, types),
     )
 
 
@@ -205,13 +205,17 @@ def _is_right(data: TaskData, question: Question, pooled: Pooled) -> bool:
     if answer is None or answer == target or question.positions or not pooled.response:
         return answer == target
     return (
-        data.rule_for(question).grade(pooled.response, target, data.task.thinking, question.accepted).correct
+        data.answer_kind_for(question)
+        .grade(pooled.response, target, data.task.thinking, question.accepted)
+        .correct
     )
 
 
 def _spelled(data: TaskData, pooled: Pooled) -> str | None:
     """Free text keeps its capitals and articles."""
-    is_text = data.task.answer in ("text", "span") and data.rule.extract(pooled.response) == pooled.answer
+    is_text = (
+        data.task.answer in ("text", "span") and data.answer_kind.extract(pooled.response) == pooled.answer
+    )
     return pooled.response.strip() if is_text and pooled.answer else pooled.answer
 
 

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sio.evaluation.intervals import of_mean
-from sio.folders.evaluation import Estimate
+from sio.evaluation.intervals import estimate_mean
+from sio.storage.evaluation import Estimate
 
 _SHARES = (0.0, 0.05, 0.1, 0.2, 0.3, 0.5)
 
@@ -44,11 +44,13 @@ class Ranking:
 
     def accuracy(self) -> Estimate | None:
         correct = np.asarray(self._correct)
-        return of_mean(correct[correct >= 0]) if (correct >= 0).any() else None
+        return estimate_mean(correct[correct >= 0]) if (correct >= 0).any() else None
 
     def tradeoff(self, asked: float) -> list[Reviewed]:
         correct, found = np.asarray(self._correct), {}
         for share in sorted({*_SHARES, asked}) if (correct >= 0).any() else ():
             sent, own = self.doubtful(share)[correct >= 0], correct[correct >= 0]
-            found[sent.sum()] = Reviewed(float(sent.mean()), of_mean(own[~sent]), of_mean(sent[own == 0]))
+            found[sent.sum()] = Reviewed(
+                float(sent.mean()), estimate_mean(own[~sent]), estimate_mean(sent[own == 0])
+            )
         return list(found.values())

@@ -9,11 +9,11 @@ from pathlib import Path
 from sio.data.dataset import TaskData
 from sio.data.questions.reading import QuestionReader
 from sio.data.questions.targets import MAX_LABELS
-from sio.data.streaming import Given, Stream
+from sio.data.streaming import RowStream, StreamedRow
 from sio.data.tables import Table, cell_text, fold
 from sio.data.writers import check_fits
 from sio.prompts.question import Question
-from sio.support.errors import OddRow, UserError
+from sio.support.errors import InvalidRow, UserError
 from sio.support.seeds import rng_of
 from sio.support.spools import Spool, batches
 
@@ -23,11 +23,11 @@ _SAMPLE, _OF_EACH_VALUE, _BLOCK = 2000, 25, 1000
 
 
 class Input:
-    def __init__(self, stream: Stream, out: Path | None, limit: int | None, seed: int) -> None:
+    def __init__(self, stream: RowStream, out: Path | None, limit: int | None, seed: int) -> None:
         """Reads all of them, so that a fault in the last is found before any is paid for."""
         self.stream = stream
         self.columns: dict[str, None] = {}
-        self._sample: list[Given] = []
+        self._sample: list[StreamedRow] = []
         self._values: dict[str, Counter[int]] = defaultdict(Counter)
         # Beside the output, since the folder for temporary files may be in memory.
         self.folder = next((own for own in out.parents if own.is_dir()), None) if out else None
@@ -44,10 +44,10 @@ class Input:
 
     def questions(self, data: TaskData, unread: list[str]) -> Iterator[Question | str]:
         """For each row, its question or why it has none. `unread` gets the first faults in the targets."""
-        reader = QuestionReader(data.task, data.rule, [self.sample])
+        reader = QuestionReader(data.task, data.answer_kind, [self.sample])
         columns = reader.columns(self.sample)
         for block in batches(self.given, _BLOCK):
-            usable = [row for row in block if not isinstance(row.record, OddRow)]
+            usable = [row for row in block if not isinstance(row.record, InvalidRow)]
             # How targets name options is told from their whole column, and a last block may be short.
             table = self._table([*usable, *self._sample[:100]])
             targets: list[tuple[str, str | None]] = [("", None)] * len(table.rows)
@@ -55,7 +55,7 @@ class Input:
                 targets = reader.gold.targets(table)
             pairs = zip(table.rows, targets, strict=True)
             for given in block:
-                if isinstance(given.record, OddRow):
+                if isinstance(given.record, InvalidRow):
                     yield str(given.record)
                     continue
                 row, target = next(pairs)
@@ -72,14 +72,14 @@ class Input:
                     notes.clear()
                 yield replace(question, row={}, inputs=())
 
-    def _read(self) -> Iterator[Given]:
+    def _read(self) -> Iterator[StreamedRow]:
         for row in self.stream:
             self.columns |= dict.fromkeys(row.cells)
-            if not isinstance(row.record, OddRow) and (self._is_rare(row) or len(self._sample) < _SAMPLE):
+            if not isinstance(row.record, InvalidRow) and (self._is_rare(row) or len(self._sample) < _SAMPLE):
                 self._sample.append(row)
             yield row
 
-    def _is_rare(self, row: Given) -> bool:
+    def _is_rare(self, row: StreamedRow) -> bool:
         """So that the sample has every label, even from a file that is sorted by them."""
         rare = False
         for column, cell in row.record.items():
@@ -88,7 +88,7 @@ class Input:
                 rare |= counts[value] <= _OF_EACH_VALUE
         return rare
 
-    def _table(self, rows: list[Given]) -> Table:
+    def _table(self, rows: list[StreamedRow]) -> Table:
         """An earlier prediction's columns are neither input nor target."""
         if set(ADDED) <= set(map(fold, map(str, self.columns))):
             rows = [

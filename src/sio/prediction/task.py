@@ -5,15 +5,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from sio.answers.rules import make_rule
+from sio.answers.kinds import make_answer_kind
 from sio.data.dataset import TaskData, load_prompt, load_task
 from sio.data.prompt.reading import demonstrations
 from sio.data.tables import Row, Table
 from sio.data.task import IN_PROMPT, Task, build_task
-from sio.evaluation.selection import Past
-from sio.folders.export import HELD, TASKS, ExportedTasks
-from sio.folders.run import Run
+from sio.evaluation.selection import TrainingProvenance
 from sio.prompts.drawing import draw_demonstrations
+from sio.storage.export import HELD, TASKS, ExportedTasks
+from sio.storage.run import Run
 from sio.support.errors import UserError
 
 _OF_THE_FILES = {"data", "test_data", "encoding", "sheet"}
@@ -52,7 +52,7 @@ def choose_task(home: Path | None, task: str | Path | Task | None, flags: Task, 
         names = ", ".join(str(entry.name) for entry in entries)
         raise UserError(f"{home} has several tasks. Pick one with --task: {names}.")
     (entry,) = named
-    past = Past(run, trusted) if run.exists() else None
+    past = TrainingProvenance(run, trusted) if run.exists() else None
     own = exported[entries.index(entry)] if exported else None
     if own and own.needs_rule and "answer" not in asked:
         raise UserError(
@@ -83,12 +83,12 @@ def choose_task(home: Path | None, task: str | Path | Task | None, flags: Task, 
     return Choice(settled, replace(data, task=settled, warnings=[], notes=()), learnt)
 
 
-def demonstrated(past: Past, task: Task, flags: Task) -> TaskData:
+def demonstrated(past: TrainingProvenance, task: Task, flags: Task) -> TaskData:
     """A run's task with its demonstrations. Its data is read only if they are drawn from that."""
     past.check(task.replace(data=None, test_data=None, demos=None), flags)
     if task.demos == IN_PROMPT or not task.shots:
         data = without_rows(task)
-        return replace(data, demonstration=demonstrations(task, data.rule))
+        return replace(data, demonstration=demonstrations(task, data.answer_kind))
     try:
         if task.demos:
             past.check(task.replace(data=None, test_data=None), flags)
@@ -132,7 +132,7 @@ def with_one_draw(data: TaskData, seed: int) -> TaskData:
 
 
 def without_rows(task: Task) -> TaskData:
-    return TaskData(task, make_rule(task.answer or "text", task.labels or ()), [], [], [], [], [])
+    return TaskData(task, make_answer_kind(task.answer or "text", task.labels or ()), [], [], [], [], [])
 
 
 def _only(flags: Task, names: Collection[str]) -> Task:

@@ -6,18 +6,18 @@ from functools import cache
 from itertools import count, islice
 from typing import TypeVar
 
-from sio.prompts.noise import OwnFunctions, Spelling
+from sio.prompts.noise import CustomNoise, Spelling
 from sio.prompts.orders import DemonstrationOrder, ItemOrder, OptionOrder
 from sio.prompts.question import Question
 from sio.prompts.variant import Randomness, Variant, VariantKind
-from sio.support.errors import OddRow, UserError
+from sio.support.errors import InvalidRow, UserError
 from sio.support.seeds import rng_of
 
 KINDS: tuple[type[VariantKind], ...] = (
     DemonstrationOrder,
     OptionOrder,
     Spelling,
-    OwnFunctions,
+    CustomNoise,
     ItemOrder,
 )
 
@@ -33,7 +33,7 @@ def draw_demonstrations(strata: Sequence[Sequence[Question]], shots: int, seed: 
     return chosen
 
 
-def usual_variants(noise: Sequence[str], shots: int, default: int) -> int:
+def default_variant_count(noise: Sequence[str], shots: int, default: int) -> int:
     """Fewer than the default, where the demonstrations have fewer orders."""
     return min(default, max(2, math.factorial(shots))) if set(noise) == {"order"} else default
 
@@ -56,7 +56,7 @@ def distinct_variants(
             return found
     if any(kind.may_run_out for kind in kinds):
         return found
-    raise OddRow(
+    raise InvalidRow(
         f"{first.question.source.place} has only {len(found)} distinct variants, not {wanted}. "
         "Lower --variants, raise --shots, or add another kind of --noise."
     )

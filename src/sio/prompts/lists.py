@@ -22,7 +22,7 @@ def items_of(question: Question) -> list[Item]:
     return [Item(question, place) for place in range(len(question.items))]
 
 
-def relisted(question: Question, items: Sequence[Item], right_item: int | None = None) -> Question:
+def with_items(question: Question, items: Sequence[Item], right_item: int | None = None) -> Question:
     write, values = question.write, tuple(item.owner.values[item.place] for item in items)
     assert write is not None
     return replace(
@@ -41,7 +41,7 @@ def without_list(question: Question) -> str:
     return question.write(())
 
 
-def takes_any_list(question: Question) -> bool:
+def accepts_any_list(question: Question) -> bool:
     """A template may count on the list's length, and a list may be all that is asked."""
     try:
         return question.write is not None and bool(without_list(question))

@@ -39,7 +39,7 @@ class Spelling(VariantKind):
         return variant.each(lambda s: replace(s, stem=add_noise(s.stem, self.asked, labels, rng(s.source))))
 
 
-class OwnFunctions(VariantKind):
+class CustomNoise(VariantKind):
     def answers_to(self, name: str) -> bool:
         return functions.is_function(name)
 

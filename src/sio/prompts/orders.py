@@ -8,7 +8,7 @@ from itertools import islice
 
 from sio.prompts.question import Question
 from sio.prompts.references import movable
-from sio.prompts.variant import Randomness, Shown, Variant, VariantKind
+from sio.prompts.variant import Randomness, ShownQuestion, Variant, VariantKind
 from sio.support.seeds import rng_of
 
 
@@ -70,11 +70,11 @@ def shuffled(question: Question, rng: random.Random) -> Question:
     if not question.items:
         return question
     order, arrange = _shuffle(question, rng), question.arrange
-    shown = Shown.of(question).arranged(order)
+    shown = ShownQuestion.of(question).arranged(order)
     return replace(
         question,
         text=shown.text,
-        target=question.target and shown.spoken(question.target),
+        target=question.target and shown.to_shown(question.target),
         solution=question.solution and shown.response,
         items=tuple(question.items[index] for index in order),
         values=question.values and tuple(question.values[index] for index in order),

@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal, NamedTuple, Self
 
+from sio.prompts.message_template import Json, MessageTemplate, saying, text_of
 from sio.prompts.question import Message, Question, listing
-from sio.prompts.script import Json, Script, saying, text_of
 
 INPUT_CUE, OUTPUT_CUE = "Input:", "Output:"
 SEPARATOR = "\n\n"
@@ -15,7 +15,7 @@ SEPARATOR = "\n\n"
 SYSTEM_ROLES = ("system", "developer")
 
 
-class Frame(NamedTuple):
+class PromptFormat(NamedTuple):
     """What all of a task's prompts share. `sio.Task` describes each field."""
 
     system: str | None
@@ -24,11 +24,11 @@ class Frame(NamedTuple):
     chat: bool
     thinking: bool
     labels: tuple[str, ...]
-    script: Script | None = None
+    script: MessageTemplate | None = None
 
 
 @dataclass(frozen=True)
-class Shown:
+class ShownQuestion:
     """A question or a demonstration, as one variant shows it."""
 
     source: Question
@@ -62,19 +62,19 @@ class Shown:
         source, shown = self.source, replace(self, item_order=tuple(order))
         if source.target in source.positions:
             lead = shown.response.removesuffix(source.target)
-            shown = replace(shown, response=lead + shown.spoken(source.target))
+            shown = replace(shown, response=lead + shown.to_shown(source.target))
         return (
             replace(shown, stem=source.arrange(order).removesuffix(listing(source.options)))
             if source.arrange
             else shown
         )
 
-    def spoken(self, answer: str) -> str:
+    def to_shown(self, answer: str) -> str:
         """What the model must say here to mean `answer`. An item's name is the position it was given in."""
         positions = self.source.positions
         return positions[self.item_order.index(positions.index(answer))] if answer in positions else answer
 
-    def meaning(self, said: str | None) -> str | None:
+    def to_given(self, said: str | None) -> str | None:
         """The reverse. Items that are the same text are one answer: the target, if that is among them."""
         source = self.source
         if said not in source.positions:
@@ -86,18 +86,18 @@ class Shown:
 
 @dataclass(frozen=True)
 class Variant:
-    frame: Frame
-    demonstrations: tuple[Shown, ...]
-    question: Shown
+    frame: PromptFormat
+    demonstrations: tuple[ShownQuestion, ...]
+    question: ShownQuestion
     order: tuple[int, ...]
     """Where each demonstration stands in the first variant."""
 
     @classmethod
-    def of(cls, frame: Frame, demonstrations: Sequence[Question], question: Question) -> Self:
-        shown = tuple(map(Shown.of, demonstrations))
-        return cls(frame, shown, Shown.of(question), tuple(range(len(shown))))
+    def of(cls, frame: PromptFormat, demonstrations: Sequence[Question], question: Question) -> Self:
+        shown = tuple(map(ShownQuestion.of, demonstrations))
+        return cls(frame, shown, ShownQuestion.of(question), tuple(range(len(shown))))
 
-    def each(self, change: Callable[[Shown], Shown]) -> Self:
+    def each(self, change: Callable[[ShownQuestion], ShownQuestion]) -> Self:
         """With the change made to the question and to every demonstration."""
         changed = tuple(map(change, self.demonstrations))
         return replace(self, demonstrations=changed, question=change(self.question))

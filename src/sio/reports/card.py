@@ -8,9 +8,9 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from sio.folders.run import Run
 from sio.prompts.question import Question
 from sio.prompts.variant import Variant
+from sio.storage.run import Run
 from sio.support.files import write_text
 
 _SHOWN = {

@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from sio.evaluation.results import Comparison
-from sio.folders.evaluation import NO_ANSWER, AnswerFigures
-from sio.folders.records import Record
 from sio.reports.tables import Table, interval, number
+from sio.storage.evaluation import NO_ANSWER, AnswerFigures
+from sio.storage.records import Record
 
 Confusion = Mapping[str, Mapping[str, float]]
 MIXES = "Each label's share of the targets, and of the answers"

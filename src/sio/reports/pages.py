@@ -7,9 +7,6 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from sio.evaluation.results import Comparison, Evaluation
-from sio.folders.evaluation import Estimate
-from sio.folders.records import Record
-from sio.folders.run import Run, describe
 from sio.reports.labels import (
     MIXES,
     commonest,
@@ -24,6 +21,9 @@ from sio.reports.plots import curves_plot, positions_plot
 from sio.reports.remedies import remedies_table, remedy_notes
 from sio.reports.tables import BY_POSITION, comparison_tables, evaluation_tables
 from sio.reports.verdicts import comparison_verdicts, evaluation_verdict, figures, headline, unit_of
+from sio.storage.evaluation import Estimate
+from sio.storage.records import Record
+from sio.storage.run import Run, describe
 from sio.support.files import write_text
 
 _MOST_QUESTIONS, _MOST_BARS = 50, 12

@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 
 from sio.evaluation.metrics import METRICS, accuracy_difference, jaccard_distance
-from sio.folders.records import Record
 from sio.reports.tables import Table, changes_table
+from sio.storage.records import Record
 
 Pairs = Sequence[tuple[Record, Record]]
 

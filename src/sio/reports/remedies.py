@@ -5,8 +5,8 @@ import math
 from sio.evaluation.advice import title
 from sio.evaluation.remedies import AS_IS, BEST_ORDER
 from sio.evaluation.results import Evaluation
-from sio.folders.evaluation import BEST_PROMPT, Estimate
 from sio.reports.tables import Table
+from sio.storage.evaluation import BEST_PROMPT, Estimate
 
 
 def remedies_table(evaluation: Evaluation) -> Table:

@@ -10,17 +10,17 @@ from typing import Any
 from sio.data.dataset import TaskData
 from sio.data.questions import templates
 from sio.data.task import Task
-from sio.folders import Stored
-from sio.model.template import Template
+from sio.model.chat_template import ChatTemplate
 from sio.prompts.question import Question
 from sio.prompts.variant import SEPARATOR, Variant, fold_system
+from sio.storage import StoredFile
 from sio.support.errors import UserError
 from sio.support.files import write_bytes, write_text
 
 SCRIPTS = ("prompt_format.py", "run_transformers.py", "run_server.py")
 
 
-class _PromptFormats(Stored):
+class _PromptFormats(StoredFile):
     tasks: list[dict[str, Any]]
 
 
@@ -34,7 +34,7 @@ def write_serving_files(folder: Path, formats: Sequence[dict[str, Any]]) -> None
         write_bytes(folder / name, files("sio.reports").joinpath("snippets", name).read_bytes())
 
 
-def prompt_format(data: TaskData, template: Template) -> dict[str, Any]:
+def prompt_format(data: TaskData, template: ChatTemplate) -> dict[str, Any]:
     task, tokenizer, stop_ids = data.task, template.tokenizer, sorted(template.stop_ids)
     variant = Variant.of(task.frame, data.demonstration, Question("{question}"))
     messages = variant.messages()

@@ -3,7 +3,7 @@
 1. A pass without gradient gives each response's log-prob. GSPO's clip needs the whole of it.
 2. The terms on responses, a function of those few numbers, give each log-prob its slope.
 3. Chunk by chunk, the head runs again: the terms on tokens, and slope x log-prob, go back through it.
-4. The hidden states' gradient goes through the body, once, with that of the terms on its insides.
+4. The hidden states' gradient goes through the backbone, once, with that of the terms on its insides.
 """
 
 from collections import Counter
@@ -35,7 +35,7 @@ class MicroBatchObjective:
         scored = self._spread([group.scored[:, span] for group, span in self.parts]).bool()
         self.log_probs = self._score(scored, self.temperatures)
 
-    def record_old(self) -> None:
+    def compute_old_log_probs(self) -> None:
         """Takes the present policy as the old one."""
         for (group, span), log_probs in zip(self.parts, self.log_probs, strict=True):
             group.old[:, span] = group.meant(log_probs)

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from sio.model.hardware import quick_products
+from sio.model.hardware import reduced_precision_matmul
 from sio.model.packed.scoring import MicroBatch, teacher_force
 from sio.model.policy import Policy
-from sio.model.settings import Memory
+from sio.model.settings import MemoryConfig
 from sio.training.backward import MicroBatchObjective
 from sio.training.groups import TrainingGroup
 from sio.training.terms import Objective
@@ -17,7 +17,7 @@ from sio.training.terms import Objective
 
 class Batch:
     def __init__(
-        self, policy: Policy, groups: Sequence[TrainingGroup], objective: Objective, memory: Memory
+        self, policy: Policy, groups: Sequence[TrainingGroup], objective: Objective, memory: MemoryConfig
     ) -> None:
         self.policy, self.groups, self.objective, self.memory = policy, groups, objective, memory
         self.keep_reference = False
@@ -30,26 +30,28 @@ class Batch:
         tokens = sum(len(group.prompts) * int(group.lengths.sum()) for group in self.groups)
         return tokens * self.policy.head.hidden_size * self.policy.model.dtype.itemsize
 
-    def record_old(self) -> None:
+    def compute_old_log_probs(self) -> None:
         """Scores the responses in the very shapes of the update, so that an unchanged policy has ratio 1.
 
         The batch that steps first can skip this: its own first pass is the old policy's.
         """
-        with torch.no_grad(), quick_products(self.policy.model):
+        with torch.no_grad(), reduced_precision_matmul(self.policy.model):
             for micro_batch in self._micro_batches():
-                MicroBatchObjective(self.policy.head, self.groups, micro_batch, self.objective).record_old()
+                MicroBatchObjective(
+                    self.policy.head, self.groups, micro_batch, self.objective
+                ).compute_old_log_probs()
         self.has_old = True
 
     def backward(self, scale: float) -> Counter[str]:
         """Adds `scale` times the gradient of the sum of the groups' losses. Returns each term, as scaled."""
         totals: Counter[str] = Counter()
         references = self._references()
-        with quick_products(self.policy.model):
+        with reduced_precision_matmul(self.policy.model):
             reference = next(references, None)
             for micro_batch in self._micro_batches():
                 objective = MicroBatchObjective(self.policy.head, self.groups, micro_batch, self.objective)
                 if not self.has_old:
-                    objective.record_old()
+                    objective.compute_old_log_probs()
                 totals.update(objective.backward(reference, scale))
                 reference = next(references, None)
         self.has_old = True
@@ -57,7 +59,7 @@ class Batch:
 
     def _micro_batches(self) -> Iterator[MicroBatch]:
         return (
-            teacher_force(self.policy.body, self.groups, self.memory.batch_tokens)
+            teacher_force(self.policy.backbone, self.groups, self.memory.batch_tokens)
             if self.groups
             else iter(())
         )

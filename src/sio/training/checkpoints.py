@@ -6,23 +6,23 @@ from pathlib import Path
 
 import torch
 
-from sio.folders import REPORT, claim_folder
-from sio.folders.run import (
+from sio.model.policy import Policy
+from sio.model.source import ModelSource
+from sio.storage import REPORT, claim_folder
+from sio.storage.run import (
     LOG,
     MANIFEST,
     STATE,
     SUMMARY,
     Manifest,
     Run,
-    State,
     StoredGroup,
     Summary,
-    Validated,
+    TrainerState,
+    ValidationResult,
     read_tensors,
     write_tensors,
 )
-from sio.model.policy import Policy
-from sio.model.source import Source
 from sio.support import processes
 from sio.support.errors import UserError
 from sio.support.files import append_jsonl, write_jsonl
@@ -34,7 +34,7 @@ from sio.training.validation import best, regressions
 
 
 class RunWriter(Run):
-    def check(self, manifest: Manifest, source: Source) -> None:
+    def check(self, manifest: Manifest, source: ModelSource) -> None:
         """Refuses a folder that holds anything but this very run. Its base model may have moved."""
         if not self.exists():
             claim_folder(self.folder)
@@ -66,7 +66,7 @@ class RunWriter(Run):
         own_code = any(task.functions for task in self.recipe.tasks)
         return bool(manifest.files) and not own_code and all(file.stat().st_mtime <= began for file in files)
 
-    def begin(self, manifest: Manifest, source: Source) -> None:
+    def begin(self, manifest: Manifest, source: ModelSource) -> None:
         """Once the weights are loaded, and so at hand."""
         if not self.exists():
             manifest.model_copy(update={"weights": source.weights, "quantised": source.quantised}).write(
@@ -80,11 +80,13 @@ class RunWriter(Run):
     def log(self, line: dict[str, object]) -> None:
         append_jsonl(self.folder / LOG, [line])
 
-    def rewind_log(self, state: State) -> None:
+    def rewind_log(self, state: TrainerState) -> None:
         """Drops the lines written since the last save, as their steps will run again."""
         write_jsonl(self.folder / LOG, state.log)
 
-    def save_checkpoint(self, policy: Policy, validations: Sequence[Validated], iterations: int) -> None:
+    def save_checkpoint(
+        self, policy: Policy, validations: Sequence[ValidationResult], iterations: int
+    ) -> None:
         """The base model's is written only where it may be the one to keep."""
         base, completed = validations[0], validations[-1]["iteration"]
         if completed or "teacher_agreement" in base:
@@ -101,7 +103,7 @@ class RunWriter(Run):
             warnings=regressions(base, chosen, validations[-1]),
         ).write(self.folder / SUMMARY)
 
-    def save_state(self, policy: Policy, optimizer: torch.optim.Optimizer, state: State) -> None:
+    def save_state(self, policy: Policy, optimizer: torch.optim.Optimizer, state: TrainerState) -> None:
         """One file, replaced atomically, so its parts always belong together."""
         tensors = {f"weights/{name}": tensor for name, tensor in _weights(policy).items()}
         for name, parameter in policy.trainable().items():
@@ -113,14 +115,14 @@ class RunWriter(Run):
         )
         write_tensors(self.folder / STATE, tensors)
 
-    def load_state(self, policy: Policy, optimizer: torch.optim.Optimizer) -> State:
+    def load_state(self, policy: Policy, optimizer: torch.optim.Optimizer) -> TrainerState:
         if not (self.folder / STATE).exists():
-            return State()
+            return TrainerState()
         advice = (
             " The files in checkpoints/ still evaluate and export. Restore it, or train into another --out."
         )
         tensors = read_tensors(self.folder / STATE, advice)
-        state = State(**json.loads(tensors.pop("state").numpy().tobytes()))
+        state = TrainerState(**json.loads(tensors.pop("state").numpy().tobytes()))
         by_name: dict[str, dict[str, torch.Tensor]] = {}
         for key, tensor in tensors.items():
             kind, _, name = key.partition("/")

@@ -6,21 +6,23 @@ from typing import ClassVar, Literal
 import torch
 from torch import Tensor
 
-from sio.folders.run import StoredGroup
 from sio.losses.gspo import group_advantages, sequence_ratio
-from sio.model.codec import Problem
-from sio.model.packed.forest import Ids
-from sio.model.packed.gaze import Spans
-from sio.model.packed.scoring import Group, response_log_probs
+from sio.model.packed.attention_probe import Spans
+from sio.model.packed.prefix_tree import TokenIds
+from sio.model.packed.scoring import ScoringGroup, response_log_probs
 from sio.model.policy import Policy
+from sio.model.prompt_encoder import TokenizedQuestion
+from sio.storage.run import StoredGroup
 
 
-class TrainingGroup(Group):
+class TrainingGroup(ScoringGroup):
     kind: ClassVar[Literal["sampled", "choice", "gold"]]
     gold: int | None = None
     """The right answer, where the responses are known beforehand."""
 
-    def __init__(self, prompts: Sequence[Ids], responses: Sequence[Ids], rewards: Sequence[float]) -> None:
+    def __init__(
+        self, prompts: Sequence[TokenIds], responses: Sequence[TokenIds], rewards: Sequence[float]
+    ) -> None:
         super().__init__(prompts, responses)
         self.rewards = torch.tensor(rewards, dtype=torch.float64)
         self.lengths = torch.tensor([len(response) for response in responses])
@@ -37,7 +39,7 @@ class TrainingGroup(Group):
         self.old = torch.zeros_like(self.scored, dtype=torch.float64)
         self.di_weights = torch.full_like(self.old, 1 / len(prompts))
 
-    def watched(self) -> list[tuple[Ids, Spans]]:
+    def watched(self) -> list[tuple[TokenIds, Spans]]:
         spans = self.targets["focus"].long().unflatten(1, (-1, 2)).tolist() if "focus" in self.targets else []
         return [(prompt, own) for prompt, own in zip(self.prompts, spans, strict=False) if any(own[0])]
 
@@ -73,8 +75,8 @@ class SampledGroup(TrainingGroup):
 
     def __init__(
         self,
-        prompts: Sequence[Ids],
-        responses: Sequence[Ids],
+        prompts: Sequence[TokenIds],
+        responses: Sequence[TokenIds],
         rewards: Sequence[float],
         drawn_under: Sequence[int],
         temperatures: Sequence[float],
@@ -95,8 +97,8 @@ class ChoiceGroup(TrainingGroup):
 
     def __init__(
         self,
-        prompts: Sequence[Ids],
-        labels: Sequence[Ids],
+        prompts: Sequence[TokenIds],
+        labels: Sequence[TokenIds],
         gold: int | None,
         gold_share: float,
         rewards: Sequence[float] | None = None,
@@ -123,7 +125,7 @@ class GoldGroup(TrainingGroup):
 
     kind, divisible = "gold", False
 
-    def __init__(self, prompts: Sequence[Ids], *responses: Ids, gold: int = 0) -> None:
+    def __init__(self, prompts: Sequence[TokenIds], *responses: TokenIds, gold: int = 0) -> None:
         super().__init__(prompts, responses, [1.0] * len(responses))
         self.gold = gold
 
@@ -147,19 +149,19 @@ def restore_group(stored: StoredGroup) -> TrainingGroup:
     return group
 
 
-def spoken_labels(problem: Problem) -> Tensor:
+def spoken_labels(problem: TokenizedQuestion) -> Tensor:
     """[N, answers]: the label that means each answer under each variant."""
-    labels = problem.codec.data.rule_for(problem.question).labels
+    labels = problem.prompt_encoder.data.answer_kind_for(problem.question).labels
     shown = (prompt.variant.question for prompt in problem.prompts)
-    return torch.tensor([[labels.index(own.spoken(answer)) for answer in labels] for own in shown])
+    return torch.tensor([[labels.index(own.to_shown(answer)) for answer in labels] for own in shown])
 
 
-def label_scores(policy: Policy, problems: Sequence[Problem], budget: int) -> list[Tensor | None]:
+def label_scores(policy: Policy, problems: Sequence[TokenizedQuestion], budget: int) -> list[Tensor | None]:
     """Each answer's log-prob, [N, answers], for each problem of a choice task."""
     groups = {
-        n: Group(own.ids, own.labels)
+        n: ScoringGroup(own.ids, own.labels)
         for n, own in enumerate(problems)
-        if own.codec.data.task.kind == "choice"
+        if own.prompt_encoder.data.task.kind == "choice"
     }
     scores = response_log_probs(policy, list(groups.values()), budget) if groups else []
     found = dict(zip(groups, scores, strict=True))

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from sio.backends.local import LocalModel
-from sio.folders.run import Underway, describe
+from sio.storage.run import RolloutState, describe
 from sio.support import processes
 from sio.support.errors import UserError
 from sio.support.interrupts import Interrupts
@@ -22,7 +22,7 @@ from sio.support.seeds import rng_of
 from sio.training.batch import Batch
 from sio.training.checkpoints import RunWriter, gather_groups, own_groups
 from sio.training.groups import TrainingGroup
-from sio.training.rollout import Replay, Roller
+from sio.training.rollout import Replay, RolloutCollector
 from sio.training.schedule import Schedule, learning_rate
 from sio.training.trackers import Track
 from sio.training.validation import Validator
@@ -90,11 +90,11 @@ class Trainer:
                 self._save()
                 self._validate_if_due()
 
-    def _roll_out(self) -> Underway:
+    def _roll_out(self) -> RolloutState:
         replay = Replay(self.recipe.rollout.replay, dict(self.state.replay))
-        roller = Roller(self.recipe, self.policy, self.sampler, replay, self.state.iteration)
+        roller = RolloutCollector(self.recipe, self.policy, self.sampler, replay, self.state.iteration)
         groups = roller.roll_out(self.schedule.batches(self.state.iteration))
-        underway = Underway(groups=gather_groups(groups), statistics=roller.statistics())
+        underway = RolloutState(groups=gather_groups(groups), statistics=roller.statistics())
         with self.interrupts.held():
             self.state.replay, self.state.underway = replay.correct, underway
         return underway
@@ -112,7 +112,7 @@ class Trainer:
             batch for _ in range(self.recipe.optimizer.epochs) for batch in rng.sample(batches, len(batches))
         ]
         for batch in () if taken else order[1 : len(batches)]:
-            batch.record_old()
+            batch.compute_old_log_probs()
         return order[taken:]
 
     def _backward(self, batch: Batch) -> dict[str, Any] | None:

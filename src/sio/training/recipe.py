@@ -6,18 +6,18 @@ from typing import Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from sio.data.task import Task, anchored, task_fields
-from sio.folders.evaluation import Protocol
-from sio.model.settings import USUAL_ENCODER, Adapter, Dtype, Memory, Sampling
+from sio.model.settings import DEFAULT_ENCODER, AdapterConfig, Dtype, MemoryConfig, SamplerConfig
+from sio.storage.evaluation import EvalConfig
 from sio.support.errors import UserError
 from sio.support.functions import Function, beside
 from sio.support.settings import Settings, find_toml, merge, read_toml
-from sio.training.terms import CalibratedDi, FineTuning, Gspo, Objective, OwnLoss, SelfInconsistency
+from sio.training.terms import CalibratedDi, CustomLoss, FineTuning, Gspo, Objective, SelfInconsistency
 
 _MOST_PROMPTS = 10_000_000
 _SHIPPED = Path(__file__).parent / "recipes"
 
 
-class Rollout(Settings):
+class RolloutConfig(Settings):
     iterations: int = Field(64, ge=1, le=100_000)
     questions: int = Field(8, ge=1, le=10_000)
     """From each task, in each iteration."""
@@ -58,7 +58,7 @@ class Rollout(Settings):
         return self
 
 
-class Optimizer(Settings):
+class OptimizerConfig(Settings):
     learning_rate: float = Field(1e-3, gt=0)
     weight_decay: float = Field(0.1, ge=0)
     warmup: float = Field(0.1, ge=0, le=1)
@@ -71,17 +71,17 @@ class Optimizer(Settings):
     max_grad_norm: float = Field(1.0, gt=0)
 
 
-class Validation(Protocol):
+class ValidationConfig(EvalConfig):
     questions: int = Field(64, ge=1)
     """From each task."""
     every: int = Field(32, ge=1)
     """Iterations between validations. There is always one before the first and after the last."""
 
 
-class Teaching(Settings):
+class TeacherConfig(Settings):
     """For a choice task under `objective.self_taught`."""
 
-    encoder: str = USUAL_ENCODER
+    encoder: str = DEFAULT_ENCODER
     """A sentence encoder's hub id or folder, or `none`."""
     rows: int = Field(1000, ge=1, le=100_000)
     """The most training rows that are sorted."""
@@ -97,14 +97,14 @@ class Recipe(Settings):
     limit: int | None = Field(None, ge=1)
     seed: int = Field(0, ge=-(2**63), lt=2**64)
     dtype: Dtype = "auto"
-    adapter: Adapter = Adapter()
-    rollout: Rollout = Rollout()
+    adapter: AdapterConfig = AdapterConfig()
+    rollout: RolloutConfig = RolloutConfig()
     objective: Objective = Objective()
-    teacher: Teaching = Teaching()
-    optimizer: Optimizer = Optimizer()
-    validation: Validation = Validation()
-    memory: Memory = Memory()
-    sampler: Sampling = Sampling()
+    teacher: TeacherConfig = TeacherConfig()
+    optimizer: OptimizerConfig = OptimizerConfig()
+    validation: ValidationConfig = ValidationConfig()
+    memory: MemoryConfig = MemoryConfig()
+    sampler: SamplerConfig = SamplerConfig()
     log_with: tuple[Literal["tensorboard", "wandb"], ...] = ()
 
     @field_validator("log_with", mode="before")
@@ -121,7 +121,7 @@ class Recipe(Settings):
     @property
     def functions(self) -> list[str]:
         """The user's own, those of the tasks apart."""
-        return [*self.rollout.rewards, *filter(None, [self.objective[OwnLoss].token_loss])]
+        return [*self.rollout.rewards, *filter(None, [self.objective[CustomLoss].token_loss])]
 
     @property
     def needs_teacher(self) -> bool:

@@ -9,15 +9,15 @@ from typing import Any
 from sio.data.dataset import TaskData, load_tasks
 from sio.data.task import Task, build_task
 from sio.evaluation.selection import for_training
-from sio.folders.run import StoredRecipe
-from sio.prompts.drawing import usual_variants
-from sio.prompts.lists import takes_any_list
+from sio.prompts.drawing import default_variant_count
+from sio.prompts.lists import accepts_any_list
+from sio.storage.run import StoredRecipe
 from sio.support.errors import UserError
 from sio.support.progress import log
 from sio.support.settings import merge, nested, read_toml
-from sio.training.idle import idle_settings, in_effect
 from sio.training.recipe import Recipe, read_recipe, shipped
 from sio.training.terms import CalibratedDi, FineTuning, Gspo, Objective
+from sio.training.unused_settings import in_effect, unused_settings
 
 EDITION = 4
 """Of the default recipes. A run resumes under the one that it began with."""
@@ -68,7 +68,7 @@ def resolve(
 
     if "variants" not in chosen.get("validation", {}):
         fewest = min(
-            usual_variants(task.noise, task.shots, recipe.validation.variants) for task in recipe.tasks
+            default_variant_count(task.noise, task.shots, recipe.validation.variants) for task in recipe.tasks
         )
         recipe = recipe.replace(validation={"variants": fewest})
     unrewarded = recipe.objective[Gspo].on and not recipe.use_labels
@@ -106,7 +106,7 @@ def resolve(
     log.info("Objective: %s.", in_effect(recipe))
     # A shipped recipe serves every kind of task, so only a user's own settings are worth a warning.
     asked = overrides if name is None or not Path(name).is_file() or Path(name) == shipped("sio") else chosen
-    for key, reason in idle_settings(asked, recipe).items():
+    for key, reason in unused_settings(asked, recipe).items():
         log.warning("%s has no effect: %s.", key, reason)
     if any(task.shares for task in recipe.tasks) and not recipe.objective[FineTuning].self_taught:
         log.warning("--class-mix has no effect: it is for the recipe sorted, under --no-labels.")
@@ -157,13 +157,13 @@ def _default_recipe(
 
 def _answers_from_a_list(data: TaskData) -> bool:
     """Whether the model writes its answers, and a question can be asked with a list that is not its own."""
-    return data.task.kind == "generation" and all(map(takes_any_list, data.train[:100]))
+    return data.task.kind == "generation" and all(map(accepts_any_list, data.train[:100]))
 
 
 def _lacks_thoughts(data: TaskData) -> bool:
     """Whether the task asks for a thought, and its gold responses have none."""
     return data.task.thinking and any(
-        data.rule_for(own).grade(own.solution, None, True).answer is None
+        data.answer_kind_for(own).grade(own.solution, None, True).answer is None
         for own in data.train[:100]
         if own.solution
     )

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 from transformers import TrainerState
 
-from sio.answers.rules import Grade
-from sio.backends.sampling import Request, Response, Sampler
-from sio.evaluation.recording import grade
-from sio.model.codec import Codec, Problem
-from sio.model.packed.forest import Ids
+from sio.answers.kinds import Grade
+from sio.backends.sampling import SampledResponse, Sampler, SamplingRequest
+from sio.inference.recording import grade
+from sio.model.packed.prefix_tree import TokenIds
 from sio.model.policy import Policy
+from sio.model.prompt_encoder import PromptEncoder, TokenizedQuestion
 from sio.prompts.question import Question
 from sio.support import functions, processes
 from sio.support.errors import UserError
@@ -23,25 +23,28 @@ from sio.training.recipe import Recipe
 
 
 class Replay:
-    def __init__(self, size: int, correct: dict[str, list[Ids]]) -> None:
+    def __init__(self, size: int, correct: dict[str, list[TokenIds]]) -> None:
         """`correct` holds the responses by question key, and is updated in place."""
         self.size, self.correct = size, correct
 
-    def add(self, key: str, response: Ids) -> None:
+    def add(self, key: str, response: TokenIds) -> None:
         """Keeps a question's most recent distinct responses."""
         self.correct[key] = list(dict.fromkeys([response, *self.correct.get(key, [])]))[: self.size]
 
-    def responses(self, codec: Codec, question: Question, max_tokens: int) -> list[Ids]:
+    def responses(self, prompt_encoder: PromptEncoder, question: Question, max_tokens: int) -> list[TokenIds]:
         """The gold solution, then earlier rollouts. Each ends in a stop token."""
         known = self.correct.get(question.key, [])
-        solution, rule = question.solution, codec.data.rule_for(question)
+        solution, rule = question.solution, prompt_encoder.data.answer_kind_for(question)
         # Where the task asks for a thought, a solution without one would teach the model to skip it.
-        if solution is not None and rule.grade(solution, question.target, codec.data.task.thinking).correct:
-            known = [codec.response(solution), *known]
+        if (
+            solution is not None
+            and rule.grade(solution, question.target, prompt_encoder.data.task.thinking).correct
+        ):
+            known = [prompt_encoder.response(solution), *known]
         return [ids for ids in dict.fromkeys(known) if len(ids) <= max_tokens][: self.size]
 
 
-class Roller:
+class RolloutCollector:
     """One iteration's rollout."""
 
     def __init__(
@@ -54,9 +57,9 @@ class Roller:
         low, high = self.settings.temperatures
         self.temperatures: list[float] = np.linspace(low, high, self.settings.samples).tolist()
         self.counts: Counter[str] = Counter()
-        self._correct: list[tuple[int, str, Ids]] = []
+        self._correct: list[tuple[int, str, TokenIds]] = []
 
-    def roll_out(self, batches: Sequence[Sequence[Problem]]) -> list[list[TrainingGroup]]:
+    def roll_out(self, batches: Sequence[Sequence[TokenizedQuestion]]) -> list[list[TrainingGroup]]:
         """This process's groups for each batch, less those left with no response. No group is ever split."""
         own = [
             (number, number * len(batches[0]) + position, problem)
@@ -94,43 +97,43 @@ class Roller:
         names = ("accuracy_reward", "format_reward", "discarded", "checker_failed")
         return {name: counts[name] / counts["sampled"] for name in names}
 
-    def _sample(self, problems: Sequence[Problem]) -> dict[int, list[list[Response]]]:
+    def _sample(self, problems: Sequence[TokenizedQuestion]) -> dict[int, list[list[SampledResponse]]]:
         """For each problem of a generation task, by its index: the responses under each variant."""
-        by_codec: dict[Codec, list[int]] = {}
+        by_codec: dict[PromptEncoder, list[int]] = {}
         for index, problem in enumerate(problems):
-            if problem.codec.data.task.kind == "generation":
-                by_codec.setdefault(problem.codec, []).append(index)
-        drawn: dict[int, list[list[Response]]] = {}
-        for codec, indices in by_codec.items():
+            if problem.prompt_encoder.data.task.kind == "generation":
+                by_codec.setdefault(problem.prompt_encoder, []).append(index)
+        drawn: dict[int, list[list[SampledResponse]]] = {}
+        for prompt_encoder, indices in by_codec.items():
             requests = [request for index in indices for request in self._requests(problems[index])]
-            responses = iter(self.sampler.sample(requests, codec, self.settings.max_new_tokens))
+            responses = iter(self.sampler.sample(requests, prompt_encoder, self.settings.max_new_tokens))
             drawn |= {index: [next(responses) for _ in problems[index].prompts] for index in indices}
         return drawn
 
-    def _requests(self, problem: Problem) -> list[Request]:
+    def _requests(self, problem: TokenizedQuestion) -> list[SamplingRequest]:
         key, samples = problem.question.key, range(self.settings.samples)
         return [
-            Request(
+            SamplingRequest(
                 prompt.ids, self.temperatures, [seed_of("rollout", self.seed, key, j, i) for i in samples]
             )
             for j, prompt in enumerate(problem.prompts)
         ]
 
-    def _known(self, problem: Problem) -> TrainingGroup:
+    def _known(self, problem: TokenizedQuestion) -> TrainingGroup:
         """The group of a problem whose responses need no sampling."""
-        codec, target = problem.codec, problem.question.target
-        rule = codec.data.rule_for(problem.question)
+        prompt_encoder, target = problem.prompt_encoder, problem.question.target
+        rule = prompt_encoder.data.answer_kind_for(problem.question)
         labels = rule.labels
         if self.recipe.objective.needs("gold"):
             if not problem.question.positions:
                 return GoldGroup(problem.ids, problem.gold())
-            responses = [codec.response(rule.response(label)) for label in labels]
+            responses = [prompt_encoder.response(rule.response(label)) for label in labels]
             return GoldGroup(problem.ids, *responses, gold=labels.index(target))
         extra = users_rewards(
             self.settings.rewards, problem, problem.labels, [0] * len(labels), self.progress
         )
         rewards = [
-            self.settings.accuracy_reward * (problem.prompts[0].variant.question.meaning(label) == target)
+            self.settings.accuracy_reward * (problem.prompts[0].variant.question.to_given(label) == target)
             + more
             for label, more in zip(labels, extra, strict=True)
         ]
@@ -138,14 +141,17 @@ class Roller:
         return ChoiceGroup(problem.ids, problem.labels, gold, self.settings.gold_share, rewards)
 
     def _sampled_group(
-        self, problem: Problem, drawn: list[list[Response]], place: int
+        self, problem: TokenizedQuestion, drawn: list[list[SampledResponse]], place: int
     ) -> SampledGroup | None:
-        codec, question, prompts = problem.codec, problem.question, problem.prompts
-        members: list[tuple[Ids, float, int, float]] = []
+        prompt_encoder, question, prompts = problem.prompt_encoder, problem.question, problem.prompts
+        members: list[tuple[TokenIds, float, int, float]] = []
         for under, responses in enumerate(drawn):
             for response, temperature in zip(responses, self.temperatures, strict=True):
                 graded = grade(
-                    codec.data, prompts[under].variant.question, codec.decode(response.ids), response.finished
+                    prompt_encoder.data,
+                    prompts[under].variant.question,
+                    prompt_encoder.decode(response.ids),
+                    response.finished,
                 )
                 self.counts.update(
                     sampled=1,
@@ -160,10 +166,14 @@ class Roller:
                     self._correct.append((place, question.key, response.ids))
         # A response that names a position is right in one order only.
         known = (
-            [] if question.positions else self.replay.responses(codec, question, self.settings.max_new_tokens)
+            []
+            if question.positions
+            else self.replay.responses(prompt_encoder, question, self.settings.max_new_tokens)
         )
         for turn, ids in enumerate(known):
-            graded = grade(codec.data, prompts[0].variant.question, codec.decode(ids), finished=True)
+            graded = grade(
+                prompt_encoder.data, prompts[0].variant.question, prompt_encoder.decode(ids), finished=True
+            )
             if graded.correct:
                 # The first variant rotates with the question, so a lone gold does not always go to one.
                 members.append((ids, self._reward(graded), (place + turn) % len(prompts), 1.0))
@@ -184,19 +194,26 @@ class Roller:
 
 def users_rewards(
     names: Sequence[str],
-    problem: Problem,
-    responses: Sequence[Ids],
+    problem: TokenizedQuestion,
+    responses: Sequence[TokenIds],
     drawn_under: Sequence[int],
     state: TrainerState,
 ) -> list[float]:
     """For each response of one question, the sum of the functions' values. None counts as nothing."""
-    totals, codec, question = [0.0] * len(responses), problem.codec, problem.question
+    totals, prompt_encoder, question = [0.0] * len(responses), problem.prompt_encoder, problem.question
     for name in names:
-        prompts, texts = [problem.prompts[index] for index in drawn_under], map(codec.decode, responses)
+        prompts, texts = (
+            [problem.prompts[index] for index in drawn_under],
+            map(prompt_encoder.decode, responses),
+        )
         columns = {"target": question.target, **question.row}
         arguments: dict[str, Any] = {column: [cell] * len(responses) for column, cell in columns.items()} | {
-            "prompts": [prompt.variant.messages() if codec.chat else prompt.text for prompt in prompts],
-            "completions": [[{"role": "assistant", "content": t}] if codec.chat else t for t in texts],
+            "prompts": [
+                prompt.variant.messages() if prompt_encoder.chat else prompt.text for prompt in prompts
+            ],
+            "completions": [
+                [{"role": "assistant", "content": t}] if prompt_encoder.chat else t for t in texts
+            ],
             "completion_ids": list(map(list, responses)),
             "trainer_state": state,
         }

@@ -9,20 +9,20 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from sio.backends.local import LocalModel
-from sio.backends.sampling import Request, Response
+from sio.backends.sampling import SampledResponse, SamplingRequest
 from sio.data.dataset import TaskData
-from sio.folders.run import READINGS, Reading, Readings, Run
-from sio.model.codec import Codec
-from sio.model.packed.forest import shared_length
-from sio.model.packed.scoring import Group, response_log_probs
-from sio.prompts.lists import Item, holds_answer, relisted, takes_any_list, without_list
+from sio.model.packed.prefix_tree import shared_length
+from sio.model.packed.scoring import ScoringGroup, response_log_probs
+from sio.model.prompt_encoder import PromptEncoder
+from sio.prompts.lists import Item, accepts_any_list, holds_answer, with_items, without_list
 from sio.prompts.question import Question
 from sio.prompts.variant import SEPARATOR, Variant
+from sio.storage.run import READINGS, Run, TeacherAnswer, TeacherOutputs
 from sio.support import processes
 from sio.support.errors import UserError
 from sio.support.progress import bar, log
+from sio.training.pseudo_labelling import sort, with_labels
 from sio.training.recipe import Recipe
-from sio.training.sorter import sort, with_labels
 from sio.training.terms import FineTuning
 
 _LEAD, _SPAN_TOKENS = 'The answer is "', 16
@@ -36,51 +36,54 @@ class Teacher:
 
     def __init__(self, recipe: Recipe, model: LocalModel, run: Run) -> None:
         self.recipe, self.model, self.file = recipe, model, run.folder / READINGS
-        stored = [Readings.read(self.file)] if processes.is_main() and self.file.exists() else []
-        self.readings = next(iter(processes.gather(stored)), Readings())
+        stored = [TeacherOutputs.read(self.file)] if processes.is_main() and self.file.exists() else []
+        self.readings = next(iter(processes.gather(stored)), TeacherOutputs())
         self.answers = recipe.objective[FineTuning].self_taught
 
     def labels(self) -> dict[str, str]:
         """By key, of the rows that were sorted."""
         return {key: label for own in self.readings.sorted.values() for key, (label, _) in own.rows.items()}
 
-    def taught(self, codec: Codec, questions: Sequence[Question]) -> TaskData:
+    def taught(self, prompt_encoder: PromptEncoder, questions: Sequence[Question]) -> TaskData:
         """The task, with these as its training questions. `right_item` is set only where it alone answers."""
-        if self.answers and codec.data.task.kind == "choice":
-            name = str(codec.data.task.name)
+        if self.answers and prompt_encoder.data.task.kind == "choice":
+            name = str(prompt_encoder.data.task.name)
             if name not in self.readings.sorted:
-                self.readings.sorted[name] = sort(codec, self.recipe, self.model)
+                self.readings.sorted[name] = sort(prompt_encoder, self.recipe, self.model)
                 processes.on_main(lambda: self.readings.write(self.file))
-            return with_labels(codec.data, self.recipe, self.readings.sorted[name])
+            return with_labels(prompt_encoder.data, self.recipe, self.readings.sorted[name])
         if self.answers:
-            return replace(codec.data, train=self._answered(codec, list(filter(takes_any_list, questions))))
+            return replace(
+                prompt_encoder.data,
+                train=self._answered(prompt_encoder, list(filter(accepts_any_list, questions))),
+            )
         questions = [replace(question, right_item=_holder(question)) for question in questions]
         checked = [question for question in questions if question.right_item is not None][:_CHECKED]
         agreed = sum(
             own.item == question.right_item or holds_answer(question.items[own.item], question)
-            for question, own in zip(checked, self._read(codec, checked), strict=True)
+            for question, own in zip(checked, self._read(prompt_encoder, checked), strict=True)
         )
         if not checked or agreed < _AGREEMENT * len(checked):
             found = f"in {agreed} of {len(checked)} questions" if checked else "in no question"
             log.warning(
-                f"{codec.data.task.name}: the most relevant item holds the answer {found}, so one item does "
+                f"{prompt_encoder.data.task.name}: the most relevant item holds the answer {found}, so one item does "
                 "not seem to answer alone. Each question keeps its own list, and objective.focus is idle."
             )
             questions = [replace(question, right_item=None) for question in questions]
-        return replace(codec.data, train=questions)
+        return replace(prompt_encoder.data, train=questions)
 
-    def _answered(self, codec: Codec, questions: Sequence[Question]) -> list[Question]:
+    def _answered(self, prompt_encoder: PromptEncoder, questions: Sequence[Question]) -> list[Question]:
         read = [
             replace(question, right_item=own.item, solution=own.response)
-            for question, own in zip(questions, self._read(codec, questions), strict=True)
+            for question, own in zip(questions, self._read(prompt_encoder, questions), strict=True)
             if own.response
         ]
         if not read:
             raise UserError(
-                f"The model gave no answer to any question of {codec.data.task.name}, so it cannot teach "
+                f"The model gave no answer to any question of {prompt_encoder.data.task.name}, so it cannot teach "
                 "itself. Raise rollout.max_new_tokens, or use labels or a larger model."
             )
-        sound = [question for question in read if _is_sound(codec.data, question)]
+        sound = [question for question in read if _is_sound(prompt_encoder.data, question)]
         if 4 * len(sound) < len(questions):
             log.warning(
                 f"Only {len(sound)} of the model's {len(questions)} answers can be used as they are. All are "
@@ -90,36 +93,45 @@ class Teacher:
         log.info("Training on the model's own answers to %d of %d questions.", len(sound), len(questions))
         return sound
 
-    def _read(self, codec: Codec, questions: Sequence[Question]) -> list[Reading]:
-        known = self.readings.by_task.setdefault(str(codec.data.task.name), {})
+    def _read(self, prompt_encoder: PromptEncoder, questions: Sequence[Question]) -> list[TeacherAnswer]:
+        known = self.readings.by_task.setdefault(str(prompt_encoder.data.task.name), {})
         left, size = [q for q in questions if q.key not in known], _BATCH * processes.count()
         with bar("Reading items", len(questions), len(questions) - len(left)) as advance:
             for start in range(0, len(left), size):
                 own = processes.shard(left[start : start + size])
-                known |= processes.gather(zip([q.key for q in own], self._readings(codec, own), strict=True))
+                known |= processes.gather(
+                    zip([q.key for q in own], self._readings(prompt_encoder, own), strict=True)
+                )
                 processes.on_main(lambda: self.readings.write(self.file))
                 advance(len(left[start : start + size]))
         return [known[question.key] for question in questions]
 
-    def _readings(self, codec: Codec, questions: Sequence[Question]) -> list[Reading]:
+    def _readings(self, prompt_encoder: PromptEncoder, questions: Sequence[Question]) -> list[TeacherAnswer]:
         if not questions:
             return []
-        groups = [_question_after_each_item(codec, question) for question in questions]
+        groups = [_question_after_each_item(prompt_encoder, question) for question in questions]
         scores = response_log_probs(self.model.policy, groups, self.recipe.memory.batch_tokens)
         items = [Item(question, int(own.argmax())) for question, own in zip(questions, scores, strict=True)]
-        responses = self._respond(codec, items) if self.answers else [None] * len(items)
-        return [Reading(item=item.place, response=own) for item, own in zip(items, responses, strict=True)]
+        responses = self._respond(prompt_encoder, items) if self.answers else [None] * len(items)
+        return [
+            TeacherAnswer(item=item.place, response=own) for item, own in zip(items, responses, strict=True)
+        ]
 
-    def _respond(self, codec: Codec, items: Sequence[Item]) -> list[str | None]:
+    def _respond(self, prompt_encoder: PromptEncoder, items: Sequence[Item]) -> list[str | None]:
         """Greedily, with each item as the whole of its question's list."""
-        quoting, most = _quotes(codec.data), self.recipe.rollout.max_new_tokens
-        lead = codec.opening(_LEAD) if quoting else ()
-        alone = (codec.problem(relisted(item.owner, [item]), 1, 0, "teacher") for item in items)
-        requests = [Request(problem.ids[0] + lead, [0.0], [0]) for problem in alone]
-        drawn = self.model.sampler.sample(requests, codec, min(most, _SPAN_TOKENS) if quoting else most)
+        quoting, most = _quotes(prompt_encoder.data), self.recipe.rollout.max_new_tokens
+        lead = prompt_encoder.opening(_LEAD) if quoting else ()
+        alone = (
+            prompt_encoder.tokenize_question(with_items(item.owner, [item]), 1, 0, "teacher")
+            for item in items
+        )
+        requests = [SamplingRequest(problem.ids[0] + lead, [0.0], [0]) for problem in alone]
+        drawn = self.model.sampler.sample(
+            requests, prompt_encoder, min(most, _SPAN_TOKENS) if quoting else most
+        )
 
-        def text(response: Response) -> str | None:
-            said = codec.decode(response.ids)
+        def text(response: SampledResponse) -> str | None:
+            said = prompt_encoder.decode(response.ids)
             if quoting:
                 return said.partition('"')[0].strip(" .,")
             return said if response.finished else None
@@ -129,7 +141,7 @@ class Teacher:
 
 def _holder(question: Question) -> int | None:
     """The item that the data names. Or of those with the answer in them, the most like the question."""
-    if not takes_any_list(question):
+    if not accepts_any_list(question):
         return None
     if question.right_item is not None:
         return question.right_item
@@ -138,12 +150,17 @@ def _holder(question: Question) -> int | None:
     return max(holders, key=lambda place: len(asked & _words(items[place])), default=None)
 
 
-def _question_after_each_item(codec: Codec, question: Question) -> Group:
+def _question_after_each_item(prompt_encoder: PromptEncoder, question: Question) -> ScoringGroup:
     """Whatever order the task's own wording has them in."""
     texts = (item + SEPARATOR + without_list(question) for item in question.items)
-    views = [codec.encode(codec.render(Variant.of(codec.data.task.frame, (), Question(t)))) for t in texts]
+    views = [
+        prompt_encoder.encode(
+            prompt_encoder.render(Variant.of(prompt_encoder.data.task.frame, (), Question(t)))
+        )
+        for t in texts
+    ]
     tail = min(min(len(view) - 2, shared_length(views[0][::-1], view[::-1])) for view in views)
-    return Group([view[: -max(tail, 1)] for view in views], [views[0][-max(tail, 1) :]])
+    return ScoringGroup([view[: -max(tail, 1)] for view in views], [views[0][-max(tail, 1) :]])
 
 
 def _quotes(data: TaskData) -> bool:
@@ -154,7 +171,7 @@ def _is_sound(data: TaskData, question: Question) -> bool:
     """It can be read by the task's rule. A span is also in its item, and is no mere echo of the question."""
     assert question.solution is not None and question.right_item is not None
     if not _quotes(data):
-        return data.rule.grade(question.solution, None, data.task.thinking).answer is not None
+        return data.answer_kind.grade(question.solution, None, data.task.thinking).answer is not None
     new = _words(question.solution) - _words(without_list(question))
     return bool(new) and holds_answer(question.items[question.right_item], question)
 

@@ -7,39 +7,41 @@ from statistics import fmean
 from typing import Any, cast
 
 from sio.backends.local import LocalBackend, LocalModel
-from sio.data.odd import leave_out
-from sio.evaluation.examiner import Examiner
+from sio.data.invalid_rows import leave_out
 from sio.evaluation.intervals import standard_error
 from sio.evaluation.metrics import METRICS
-from sio.evaluation.recording import Case
-from sio.evaluation.warnings import collapsed, taken_over
-from sio.folders.records import Record
-from sio.folders.run import Validated
-from sio.model.codec import Codec
-from sio.model.packed.forest import Ids
+from sio.evaluation.warnings import collapsed, dominates
+from sio.inference.recording import Case
+from sio.inference.runner import Runner
+from sio.model.packed.prefix_tree import TokenIds
+from sio.model.prompt_encoder import PromptEncoder
+from sio.storage.records import Record
+from sio.storage.run import ValidationResult
 from sio.support.progress import log
 from sio.training.recipe import Recipe
 
 
 class Validator:
-    def __init__(self, recipe: Recipe, model: LocalModel, codecs: Sequence[Codec]) -> None:
-        self.exams: list[tuple[Examiner, list[Case]]] = []
+    def __init__(self, recipe: Recipe, model: LocalModel, prompt_encoders: Sequence[PromptEncoder]) -> None:
+        self.exams: list[tuple[Runner, list[Case]]] = []
         self.taught: Mapping[str, str] = {}
         """By key, the teacher's labels."""
-        for codec in codecs:
-            examiner = Examiner(LocalBackend(model, codec), codec.data, recipe.validation, recipe.seed)
-            cases, odd = examiner.cases(codec.data.validation, recipe.rollout.questions_per_draw)
-            for warning in leave_out(list(odd.values()), len(codec.data.validation)):
+        for prompt_encoder in prompt_encoders:
+            runner = Runner(
+                LocalBackend(model, prompt_encoder), prompt_encoder.data, recipe.validation, recipe.seed
+            )
+            cases, odd = runner.cases(prompt_encoder.data.validation, recipe.rollout.questions_per_draw)
+            for warning in leave_out(list(odd.values()), len(prompt_encoder.data.validation)):
                 log.warning(warning)
-            self.exams.append((examiner, cases))
+            self.exams.append((runner, cases))
 
-    def __call__(self, iteration: int, texts: dict[str, list[Ids]]) -> Validated:
+    def __call__(self, iteration: int, texts: dict[str, list[TokenIds]]) -> ValidationResult:
         """The first call leaves the base model's responses in `texts`. Later calls take Self-Inconsistency on
         those, so that it moves with the model and not with the luck of the draw."""
         by_task: dict[str | None, list[Record]] = {}
-        for examiner, cases in self.exams:
-            batches = examiner.measure(cases, "Validating", texts if iteration else None)
-            records = by_task[examiner.data.task.name] = [record for batch in batches for record in batch]
+        for runner, cases in self.exams:
+            batches = runner.measure(cases, "Validating", texts if iteration else None)
+            records = by_task[runner.data.task.name] = [record for batch in batches for record in batch]
             if not iteration:
                 texts |= {c.question.key: r.response_ids for c, r in zip(cases, records, strict=True)}
         tasks = {name: _summarise(records) for name, records in by_task.items()}
@@ -52,10 +54,10 @@ class Validator:
             overall["labelled"] = sum(record.target is not None for record in records)
         overall["collapsed"] = any(task["collapsed"] for task in tasks.values())
         overall |= {"tasks": tasks} if len(tasks) > 1 else {}
-        return cast(Validated, {"event": "validation", "iteration": iteration, **overall})
+        return cast(ValidationResult, {"event": "validation", "iteration": iteration, **overall})
 
 
-def best(results: Sequence[Validated]) -> Validated:
+def best(results: Sequence[ValidationResult]) -> ValidationResult:
     """The most self-consistent trained checkpoint, among those that have not collapsed and whose accuracy is
     within a standard error of the highest. Without labels, the last that has not collapsed."""
     trained = [result for result in results if result["iteration"]]
@@ -70,7 +72,7 @@ def best(results: Sequence[Validated]) -> Validated:
     return min(candidates, key=_inconsistency)
 
 
-def harm(base: Validated, trained: Validated) -> str | None:
+def harm(base: ValidationResult, trained: ValidationResult) -> str | None:
     """The sign, if any, that the teacher has made the model worse. Labels have the last word."""
     was, now, rows = base["accuracy"] or 0, trained["accuracy"] or 0, trained["labelled"]
     if rows * abs(now - was) > max(1.5, math.sqrt(0.4 * rows)):  # about a standard error, and not one row
@@ -83,7 +85,9 @@ def harm(base: Validated, trained: Validated) -> str | None:
     return None
 
 
-def regressions(base: Validated, chosen: Validated, last: Validated | None = None) -> list[str]:
+def regressions(
+    base: ValidationResult, chosen: ValidationResult, last: ValidationResult | None = None
+) -> list[str]:
     """How the kept checkpoint is worse than the base model, or why that is the one kept."""
     if not chosen["iteration"]:
         sign = (last and harm(base, last)) or "no checkpoint beats it"
@@ -122,20 +126,20 @@ def _summarise(records: Sequence[Record]) -> dict[str, Any]:
     return {"questions": len(records), "collapsed": collapsed(records), **values}
 
 
-def _has_collapsed(result: Validated) -> bool:
+def _has_collapsed(result: ValidationResult) -> bool:
     """Where the teacher gives nearly all rows one label too, one answer is no collapse."""
     due = result.get("teacher_top_share")
-    return result["collapsed"] and (due is None or taken_over(result["top_answer_share"], due))
+    return result["collapsed"] and (due is None or dominates(result["top_answer_share"], due))
 
 
-def _inconsistency(result: Validated) -> float:
+def _inconsistency(result: ValidationResult) -> float:
     """A judge that reasons has no Self-Inconsistency, so its flips stand in."""
     return next(
         value for value in (result["self_inconsistency"], result["flip_rate"], 1.0) if value is not None
     )
 
 
-def _lower_end(result: Validated) -> float:
+def _lower_end(result: ValidationResult) -> float:
     """Its accuracy less a standard error: of questions, or of their draws if that is larger."""
     accuracy = result["accuracy"] or 0
     return accuracy - max(

@@ -1,4 +1,4 @@
-"""Each route of attention over a forest, against the sequences that the forest stands for."""
+"""Each route of attention over a tree, against the sequences that the tree stands for."""
 
 import random
 from functools import cache, partial
@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 from torch.nn.attention.flex_attention import flex_attention
 
 from sio.model.packed import flex, kernels
-from sio.model.packed.attention import ForestAttention
+from sio.model.packed.attention import TreeAttention
 from sio.model.packed.blocks import Scoring, _plain
-from sio.model.packed.forest import Branch, Forest, packed_size
-from sio.model.packed.reach import Reach
+from sio.model.packed.prefix_tree import Branch, PrefixTree, packed_size
 from sio.model.packed.scoring import label_log_probs
+from sio.model.packed.tree_mask import TreeMask
 
 import tiny
 from conftest import DEVICES, NEEDS_GPU
@@ -26,17 +26,17 @@ sequences = st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=6).map(tup
 
 @given(sequences, sequences, st.integers(1, 5), st.sampled_from([None, 1, 3]))
 def test_a_token_sees_exactly_its_own_sequence(prefixes, suffixes, block_size, window):
-    trunk = Forest(Branch((), prefix) for prefix in prefixes)
+    trunk = PrefixTree(Branch((), prefix) for prefix in prefixes)
     branches = [Branch(prefixes[i % len(prefixes)], suffix) for i, suffix in enumerate(suffixes)]
-    forest = Forest(branches, trunk)
+    tree = PrefixTree(branches, trunk)
     assert (
         len(trunk.tokens)
         == packed_size(prefixes)
         == len({p[:n] for p in prefixes for n in range(1, len(p) + 1)})
     )
-    tokens = np.array(trunk.tokens + forest.tokens)
-    reach, keys = Reach.of(forest, window), torch.arange(len(tokens))
-    visible = reach.sees(torch.arange(len(forest.tokens))[:, None], keys)
+    tokens = np.array(trunk.tokens + tree.tokens)
+    reach, keys = TreeMask.of(tree, window), torch.arange(len(tokens))
+    visible = reach.sees(torch.arange(len(tree.tokens))[:, None], keys)
     seen = [tuple(tokens[row.numpy()]) for row in visible]
     for start in range(0, len(visible), block_size):
         span = slice(start, start + block_size)
@@ -50,14 +50,14 @@ def test_a_token_sees_exactly_its_own_sequence(prefixes, suffixes, block_size, w
     for branch in branches:
         for position in range(len(branch.prefix), len(branch.prefix + branch.tokens)):
             history = (branch.prefix + branch.tokens)[: position + 1]
-            assert seen[forest.paths[branch][position] - forest.offset] == history[-(window or 99) :]
+            assert seen[tree.paths[branch][position] - tree.offset] == history[-(window or 99) :]
 
 
 def test_a_block_reads_no_other_branch():
     rng = random.Random(0)
     stem = tiny.ids(rng, 256)
-    trunk = Forest([Branch((), stem), Branch((), tiny.ids(rng, 256))])
-    reach = Reach.of(Forest((Branch(stem, (n, *tiny.ids(rng, 127))) for n in range(20)), trunk), None)
+    trunk = PrefixTree([Branch((), stem), Branch((), tiny.ids(rng, 256))])
+    reach = TreeMask.of(PrefixTree((Branch(stem, (n, *tiny.ids(rng, 127))) for n in range(20)), trunk), None)
     assert len(reach.keys_for(slice(1280, 1408))) == 256 + 128
     some, every = reach.tiles(128)
     assert some.sum(1).tolist() == [3] * 20 and every.sum(1).tolist() == [2] * 20
@@ -71,7 +71,7 @@ def test_attention_is_right_at_the_edge_of_a_kernels_tile(dtype, tolerance, key_
     seeded = torch.Generator().manual_seed(0)
     queries, slope = torch.randn(2, key_heads, 3, tokens, 64, generator=seeded, dtype=dtype)
     keys_values = torch.randn(2, key_heads, tokens, 64, generator=seeded, dtype=dtype)
-    attention = ForestAttention(Forest([Branch((), tiny.ids(random.Random(0), tokens))]))
+    attention = TreeAttention(PrefixTree([Branch((), tiny.ids(random.Random(0), tokens))]))
 
     def ours(queries, keys_values):
         return attention(None, queries, keys_values, Scoring(0.125, None, None))
@@ -108,10 +108,10 @@ def test_each_kernel_of_a_cpu_matches_the_blocks_that_a_gpu_runs(kernel, dtype, 
             pytest.skip("oneDNN has no bfloat16 on this processor")
     rng, seeded = random.Random(0), torch.Generator().manual_seed(0)
     stem = tiny.ids(rng, 150)
-    forest = Forest(Branch((), stem + tiny.ids(rng, 70)) for _ in range(5))
-    queries, keys_values, slope = torch.randn(3, 2, 2, len(forest.tokens), 8, generator=seeded, dtype=dtype)
+    tree = PrefixTree(Branch((), stem + tiny.ids(rng, 70)) for _ in range(5))
+    queries, keys_values, slope = torch.randn(3, 2, 2, len(tree.tokens), 8, generator=seeded, dtype=dtype)
     inputs, scoring = (queries.requires_grad_(), keys_values.requires_grad_()), Scoring(0.3, window, None)
-    attention = ForestAttention(forest)
+    attention = TreeAttention(tree)
     fused = attention(None, *inputs, scoring)
     assert len(attention.by_window[window].blocks) == 3
     assert fused.grad_fn.name() == f"{kernel}Backward"
@@ -128,7 +128,7 @@ def test_a_long_prompt_takes_the_kernel_that_holds_no_scores(onednn, monkeypatch
 
     def kernel(tokens):
         queries, keys_values = torch.ones(2, 2, 2, tokens, 8, requires_grad=True)
-        attention = ForestAttention(Forest([Branch((), tiny.ids(random.Random(0), tokens))]))
+        attention = TreeAttention(PrefixTree([Branch((), tiny.ids(random.Random(0), tokens))]))
         return attention(None, queries, keys_values, Scoring(0.3, None, None)).grad_fn.name()
 
     assert [kernel(40), kernel(41)] == ["_ByProductsBackward", "_FusedBackward"]
@@ -165,7 +165,7 @@ def test_every_shape_of_head_gets_a_compiled_kernel(monkeypatch):
         torch, "compile", partial(torch.compile, backend=lambda graph, _: graphs.append(1) or graph)
     )
     monkeypatch.setattr(flex, "kernel", cache(flex.kernel.__wrapped__))
-    attend = flex.Flex(Reach.of(Forest([Branch((), (1, 2, 3))]), None), torch.zeros(0))
+    attend = flex.Flex(TreeMask.of(PrefixTree([Branch((), (1, 2, 3))]), None), torch.zeros(0))
     try:
         for size in range(1, 11):
             attend(torch.ones(1, 1, 3, 8 * size), torch.ones(2, 1, 3, 8 * size), Scoring(1.0, None, None))

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from sio.model import policy
-from sio.model.packed.attention import ForestAttention
+from sio.model.packed.attention import TreeAttention
 from sio.model.policy import Policy
 
 import tiny
@@ -22,7 +22,7 @@ def untested(monkeypatch):
 def test_a_sound_device_keeps_the_fast_path_and_the_model_as_it_was(family, dtype, device):
     model = tiny.model(family, dtype).to(device)
     with torch.inference_mode():
-        assert Policy(model).body.shares_prefixes
+        assert Policy(model).backbone.shares_prefixes
     assert all(weight.grad is None for weight in model.parameters())
 
 
@@ -45,9 +45,9 @@ def missing(output):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("fault", [alone_in_its_tile, no_way_back, missing])
 def test_a_faulty_kernel_gives_a_warning_and_the_plain_models_figures(fault, dtype, monkeypatch, caplog):
-    attend, prompt = ForestAttention.__call__, tuple(range(10, 75))
-    monkeypatch.setattr(ForestAttention, "__call__", lambda *arguments: fault(attend(*arguments)))
-    body = Policy(tiny.model("qwen3", dtype)).body
+    attend, prompt = TreeAttention.__call__, tuple(range(10, 75))
+    monkeypatch.setattr(TreeAttention, "__call__", lambda *arguments: fault(attend(*arguments)))
+    backbone = Policy(tiny.model("qwen3", dtype)).backbone
     assert "the fast path" in caplog.text
-    states, rows = body.states([(prompt, (5,))])
+    states, rows = backbone.states([(prompt, (5,))])
     assert torch.equal(states[rows], tiny.model("qwen3", dtype).model(torch.tensor([prompt]))[0][0, -1:])

@@ -18,7 +18,7 @@ def everywhere(monkeypatch):
 
 
 def states_and_gradient(policy):
-    states = policy.body.states([(tuple(range(5, 40)), (12, 90, 14))])[0].float()
+    states = policy.backbone.states([(tuple(range(5, 40)), (12, 90, 14))])[0].float()
     slope = torch.randn(states.shape, generator=torch.Generator().manual_seed(0)).to(states)
     weights = [tensor for name, tensor in policy.trainable().items() if "value_head" not in name]
     return states.detach(), torch.cat([own.flatten() for own in torch.autograd.grad(states, weights, slope)])

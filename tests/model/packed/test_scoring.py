@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from sio.model.packed.scoring import Group, label_log_probs, self_inconsistency, teacher_force
+from sio.model.packed.scoring import ScoringGroup, label_log_probs, self_inconsistency, teacher_force
 
 import tiny
 from conftest import DEVICES
@@ -21,7 +21,7 @@ def make_groups(prompt_length=20):
     for _ in range(2):
         prompts = [shared + tiny.ids(rng, prompt_length + extra) for extra in (0, 3)]
         first = tiny.ids(rng, 9)
-        groups.append(Group(prompts, [first, first[:4] + tiny.ids(rng, 2), first, tiny.ids(rng, 1)]))
+        groups.append(ScoringGroup(prompts, [first, first[:4] + tiny.ids(rng, 2), first, tiny.ids(rng, 1)]))
     return groups
 
 
@@ -30,7 +30,7 @@ def make_groups(prompt_length=20):
 def test_every_view_matches_a_plain_forward(family, device):
     policy, groups = tiny.policy(family, device=device), make_groups()
     oracle = Oracle(family, policy)
-    assert policy.body.shares_prefixes == (family not in tiny.UNSHARED)
+    assert policy.backbone.shares_prefixes == (family not in tiny.UNSHARED)
 
     def plain(view):
         pairs = [(group.prompts, response) for group in groups for response in group.responses]
@@ -39,7 +39,7 @@ def test_every_view_matches_a_plain_forward(family, device):
         )
 
     def hidden(budget):
-        return torch.cat([batch.hidden for batch in teacher_force(policy.body, groups, budget)], 1)
+        return torch.cat([batch.hidden for batch in teacher_force(policy.backbone, groups, budget)], 1)
 
     with torch.no_grad():
         expected = [plain(view) for view in ("reference", "prior", "posterior")]
@@ -86,13 +86,15 @@ def test_labels_are_scored_whole(family):
 
 def test_each_prefix_is_computed_once():
     policy, rng = tiny.policy("llama"), random.Random(0)
-    group = Group([(j, *tiny.ids(rng, 99)) for j in (4, 5)], [(i, *tiny.ids(rng, 9)) for i in range(4, 18)])
+    group = ScoringGroup(
+        [(j, *tiny.ids(rng, 99)) for j in (4, 5)], [(i, *tiny.ids(rng, 9)) for i in range(4, 18)]
+    )
     seen = []
     policy.model.get_input_embeddings().register_forward_hook(
         lambda _, args, __: seen.append(args[0].numel())
     )
     with torch.no_grad():
-        assert len(list(teacher_force(policy.body, [group], 260))) == 5
+        assert len(list(teacher_force(policy.backbone, [group], 260))) == 5
     assert sum(seen) <= 2 * (100 + 14 * 10)
 
 
@@ -100,11 +102,11 @@ def test_each_prefix_is_computed_once():
 def test_the_activations_in_memory_stay_near_the_budget_however_long_the_prompts(prompt_tokens):
     policy, rng, budget = tiny.policy("llama"), random.Random(0), 100
     prompts = [(j, *tiny.ids(rng, prompt_tokens - 1)) for j in (4, 5)]
-    group = Group(prompts, [(i, *tiny.ids(rng, 9)) for i in range(4, 18)])
-    mlp, outputs = policy.body.decoder.layers[0].mlp, []
+    group = ScoringGroup(prompts, [(i, *tiny.ids(rng, 9)) for i in range(4, 18)])
+    mlp, outputs = policy.backbone.decoder.layers[0].mlp, []
     # A checkpointed layer lets go of its activations; any other holds them until the way back.
     mlp.up_proj.register_forward_hook(lambda _, __, output: outputs.append(weakref.ref(output)))
-    for batch in teacher_force(policy.body, [group], budget):
+    for batch in teacher_force(policy.backbone, [group], budget):
         assert 0 < sum(alive.shape[1] for output in outputs if (alive := output()) is not None) <= budget
         batch.hidden.sum().backward()
 
@@ -120,7 +122,7 @@ def test_a_longrope_sequence_is_not_moved_by_a_longer_neighbour(budget):
         expected = oracle.label_log_probs(own, labels)
         got = label_log_probs(policy, own, labels, budget)
         torch.testing.assert_close(got.double(), expected.detach(), atol=2e-4, rtol=0)
-        for batch in teacher_force(policy.body, [Group(own, labels)], budget):
+        for batch in teacher_force(policy.backbone, [ScoringGroup(own, labels)], budget):
             tokens = torch.tensor([token for response in batch.responses for token in response])
             policy.head.posterior(batch.hidden).log_softmax(-1)[
                 :, range(len(tokens)), tokens

@@ -3,8 +3,8 @@ import torch
 
 from sio import Task
 from sio.data.dataset import load_task
-from sio.model.codec import Codec
-from sio.model.source import Source
+from sio.model.prompt_encoder import PromptEncoder
+from sio.model.source import ModelSource
 from sio.training.terms.calibrated import CalibratedDi, calibrate
 
 import tiny
@@ -23,12 +23,18 @@ def test_a_label_bias_that_hides_every_answer_is_taken_out():
 
 @pytest.mark.parametrize("moving", [False, True])
 def test_references_come_from_the_base_model_or_the_policy_one_draw_at_a_time(base, reviews, moving):
-    codec, trained = Codec(Source(base), load_task(Task(data=reviews, shots=2))), tiny.policy("llama")
-    items = [codec.problem(question, 2, 1, index // 2) for index, question in enumerate(codec.data.train[:4])]
+    prompt_encoder, trained = (
+        PromptEncoder(ModelSource(base), load_task(Task(data=reviews, shots=2))),
+        tiny.policy("llama"),
+    )
+    items = [
+        prompt_encoder.tokenize_question(question, 2, 1, index // 2)
+        for index, question in enumerate(prompt_encoder.data.train[:4])
+    ]
     oracle = Oracle("llama", trained if moving else tiny.Policy(tiny.model("llama")))
-    scores = torch.stack([oracle.label_log_probs(item.ids, codec.labels) for item in items])
+    scores = torch.stack([oracle.label_log_probs(item.ids, prompt_encoder.labels) for item in items])
     counts = torch.tensor(
-        [1.0 + sum(q.target == label for q in codec.data.demonstration) for label in ("bad", "good")]
+        [1.0 + sum(q.target == label for q in prompt_encoder.data.demonstration) for label in ("bad", "good")]
     )
     for index, got in enumerate(CalibratedDi(moving_reference=moving).prepare(trained, items, 10_000)):
         expected = scores[index] - scores[index // 2 * 2 :][:2].mean(0) + counts.log()

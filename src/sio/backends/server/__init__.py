@@ -7,15 +7,15 @@ from pathlib import Path
 from threading import Event
 from typing import Any
 
-from sio.answers.rules import LabelRule
-from sio.backends import Ask, Backend, ModelIdentity, Reply
+from sio.answers.kinds import LabelKind
+from sio.backends import Backend, GenerationRequest, ModelIdentity, Reply
 from sio.backends.server.completion import Completion
 from sio.backends.server.endpoint import Endpoint
 from sio.backends.server.fields import NEUTRAL, Fields
 from sio.backends.server.journal import Entry, Journal
 from sio.backends.server.label_probabilities import label_probabilities
 from sio.backends.server.rejection import Rejection
-from sio.backends.server.truncation import Size
+from sio.backends.server.truncation import PromptSize
 from sio.data.dataset import TaskData
 from sio.prompts.question import Question
 from sio.prompts.variant import SEPARATOR, Prompt, Variant
@@ -66,7 +66,7 @@ class ServerBackend(Backend):
     def warnings(self) -> list[str]:
         return [*self._unused, *self.journal.warnings()]
 
-    def generate(self, asks: Sequence[Ask], max_new_tokens: int) -> list[list[Reply]]:
+    def generate(self, asks: Sequence[GenerationRequest], max_new_tokens: int) -> list[list[Reply]]:
         """One response a request, since some servers refuse `n` and others ignore it."""
         jobs = [
             partial(self._complete, prompt, temperature, seed, max_new_tokens)
@@ -103,8 +103,11 @@ class ServerBackend(Backend):
         if stored := self.journal.find(request):
             return stored
         variant, frame, question = prompt.variant, prompt.variant.frame, prompt.variant.question.source
-        rule, body = self.data.rule_for(question), {"model": self.model, **self._own, **_content(variant)}
-        labelled = isinstance(rule, LabelRule) and not frame.thinking
+        rule, body = (
+            self.data.answer_kind_for(question),
+            {"model": self.model, **self._own, **_content(variant)},
+        )
+        labelled = isinstance(rule, LabelKind) and not frame.thinking
         entry = Entry(scope=self.journal.scope, request=request, question=question.key)
         try:
             answer, entry.dropped = self.fields.negotiate(
@@ -121,7 +124,7 @@ class ServerBackend(Backend):
         entry.text, entry.finished = completion.text, completion.finished
         entry.refusal = "filter" if completion.refused else None
         entry.thought = completion.thought and not frame.thinking
-        entry.size = Size.of(variant, completion.usage)
+        entry.size = PromptSize.of(variant, completion.usage)
         if labelled and not (completion.refused or completion.thought):
             steps = completion.steps
             entry.top = max((len(step.top_logprobs) for step in steps), default=0)

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, Field, ValidationError
 
-from sio.answers.rules import THOUGHTS
+from sio.answers.kinds import THOUGHTS
 from sio.support.errors import UserError
 
 _FILTERED = re.compile(r"content_filter|refusal|safety|prohibited|recitation|guardrail|sensitive", re.I)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from sio.backends.server.rejection import Rejection
-from sio.prompts.variant import Frame
+from sio.prompts.variant import PromptFormat
 
 # Left unsaid, these take the server's or the model's own defaults. Servers differ in which they know.
 NEUTRAL = {
@@ -31,7 +31,7 @@ class Fields:
 
     @staticmethod
     def wanted(
-        frame: Frame,
+        frame: PromptFormat,
         temperature: float,
         seed: int,
         limit: int,

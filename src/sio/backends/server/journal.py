@@ -8,7 +8,7 @@ from pydantic import BaseModel, ValidationError
 
 from sio.backends import Reply
 from sio.backends.server.rejection import Refusal
-from sio.backends.server.truncation import Size, truncated
+from sio.backends.server.truncation import PromptSize, truncated
 from sio.support.files import append_jsonl, writing
 
 
@@ -27,7 +27,7 @@ class Entry(BaseModel):
     dropped: list[str] = []
     thought: bool = False
     """Whether the model thought, though asked not to."""
-    size: Size | None = None
+    size: PromptSize | None = None
 
     @property
     def reply(self) -> Reply:

@@ -5,15 +5,15 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 
+from sio.answers.kinds import AnswerKind
 from sio.answers.labels import label_key
-from sio.answers.rules import Rule
 from sio.backends.server.completion import Step, Token
 
 _END = re.compile(rb"|<\|.*\|>|</s>|<eos>|<end_of_turn>")
 _NEGLIGIBLE = 1e-3
 
 
-def label_probabilities(steps: Sequence[Step], rule: Rule, response: str) -> dict[str, float] | None:
+def label_probabilities(steps: Sequence[Step], rule: AnswerKind, response: str) -> dict[str, float] | None:
     """A token counts for the one label that it can begin. None if labels cannot be told apart.
 
     What follows a token is known only for the one that was taken, so only there can a shared start be split.

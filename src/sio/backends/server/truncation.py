@@ -13,7 +13,7 @@ _PIECE = re.compile(r"[^\W\u0e00-\U0010ffff]{1,16}|\w{1,4}")
 _LEAST_TOKENS_A_PIECE = 0.6
 
 
-class Size(NamedTuple):
+class PromptSize(NamedTuple):
     question: str
     tokens: int
     cached: int
@@ -41,14 +41,14 @@ class Size(NamedTuple):
         return cls(key, tokens, cached, least, 6 + 2 * lists, digest(key, text), digest(key, words))
 
 
-def truncated(sizes: Sequence[Size]) -> set[str]:
+def truncated(sizes: Sequence[PromptSize]) -> set[str]:
     """The questions whose counts are amiss, whichever way the server counts cached tokens."""
     among, beside = [size.tokens for size in sizes], [size.tokens + size.cached for size in sizes]
     found = [amiss for counts in (among, beside) if (amiss := _amiss(sizes, counts)) is not None]
     return set.intersection(*found) if found else set()
 
 
-def _amiss(sizes: Sequence[Size], counts: Sequence[int]) -> set[str] | None:
+def _amiss(sizes: Sequence[PromptSize], counts: Sequence[int]) -> set[str] | None:
     """None if one prompt has had two counts: then they are not its length."""
     pairs, most = list(zip(sizes, counts, strict=True)), Counter[str]()
     for size, count in pairs:

@@ -7,8 +7,8 @@ from typing import Any, Self
 
 from pydantic import model_validator
 
-from sio.data.prompt.request import Request, read_request
-from sio.prompts.script import Script, text_of
+from sio.data.prompt.request import ChatRequest, read_request
+from sio.prompts.message_template import MessageTemplate, text_of
 from sio.support.errors import UserError
 from sio.support.files import parse_json, read_text, user_path
 from sio.support.progress import log
@@ -56,11 +56,11 @@ class PromptFile(Settings):
         return Path(self.file).name if self.file else "the prompt"
 
     @cached_property
-    def request(self) -> Request:
+    def request(self) -> ChatRequest:
         return read_request(self.name, self.content)
 
     @property
-    def script(self) -> Script:
+    def script(self) -> MessageTemplate:
         return self.request.script
 
     @property

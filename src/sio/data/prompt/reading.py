@@ -3,22 +3,22 @@
 import re
 from collections.abc import Sequence
 
+from sio.answers.kinds import AnswerKind
 from sio.answers.labels import loose_key
-from sio.answers.rules import Rule
-from sio.data.odd import first_few
+from sio.data.invalid_rows import first_few
 from sio.data.prompt import PromptFile
 from sio.data.prompt.placeholders import names_in_braces
 from sio.data.questions.columns import is_named_as_target
 from sio.data.tables import Table
 from sio.data.task import Task
+from sio.prompts.message_template import text_of
 from sio.prompts.question import Question
-from sio.prompts.script import text_of
 from sio.support.errors import UserError
 
 _BULLET = re.compile(r"^\s*(?:[-*•]|\d+[.)])\s+(.+?)(?::| [-\u2013\u2014(]|$)", re.MULTILINE)
 
 
-def demonstrations(task: Task, rule: Rule) -> list[Question]:
+def demonstrations(task: Task, rule: AnswerKind) -> list[Question]:
     """All of them as they were written, repeats included."""
     if task.prompt is None:
         return []

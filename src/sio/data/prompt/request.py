@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from sio.data.prompt.placeholders import names_in_braces
 from sio.data.questions.items import as_tool, is_tool
-from sio.prompts.script import Json, Script, text_of
+from sio.prompts.message_template import Json, MessageTemplate, text_of
 from sio.support.errors import UserError
 
 _LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
@@ -19,8 +19,8 @@ _SECRET = re.compile(r"(.*[_-])?(api[_-]?key|headers|authorization)", re.IGNOREC
 _ASSENT = re.compile(r"(ok|okay|understood|sure|got it|i understand|i'm ready|i am ready|ready)\b", re.I)
 
 
-class Request(NamedTuple):
-    script: Script
+class ChatRequest(NamedTuple):
+    script: MessageTemplate
     template: str | None
     """The last user message, if it has no answer."""
     key: str
@@ -42,7 +42,7 @@ class Request(NamedTuple):
         return [name for name in self.script.fields if name != "chat_template_kwargs"]
 
 
-def read_request(name: str, content: Any) -> Request:
+def read_request(name: str, content: Any) -> ChatRequest:
     body = _body(name, content)
     key = next((key for key in ("messages", "input") if isinstance(body.get(key), list) and body[key]), None)
     if key is None:
@@ -75,9 +75,9 @@ def read_request(name: str, content: Any) -> Request:
     if "stop_sequences" in body:
         body["stop"] = body.pop("stop_sequences")
     model = body.pop("model", None)
-    script = Script(messages, pairs, question, list(map(as_tool, tools)), body)
+    script = MessageTemplate(messages, pairs, question, list(map(as_tool, tools)), body)
     sampling = {field: value for field, value in sampling.items() if value is not None}
-    return Request(script, template, key, len(lead), model, sampling, limit, not_sent)
+    return ChatRequest(script, template, key, len(lead), model, sampling, limit, not_sent)
 
 
 def _body(name: str, content: Any) -> dict[str, Any]:

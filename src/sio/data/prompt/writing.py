@@ -10,9 +10,9 @@ from sio.data.prompt import PromptFile
 from sio.data.prompt.placeholders import escaped, placeholder
 from sio.data.task import IN_PROMPT, Task
 from sio.prompts.drawing import draw_demonstrations
+from sio.prompts.message_template import MessageTemplate
 from sio.prompts.question import Question
-from sio.prompts.script import Script
-from sio.prompts.variant import Shown, Variant
+from sio.prompts.variant import ShownQuestion, Variant
 from sio.support.files import write_text
 
 _ROW = "\0"
@@ -43,7 +43,7 @@ def prompt_content(
         shown = data.demonstration if task.demos else draw_demonstrations(data.strata, task.shots, 0)
     shown = _arranged(shown, order)
     if task.prompt:
-        return _refilled(task.prompt, [Shown.of(question).turns() for question in shown])
+        return _refilled(task.prompt, [ShownQuestion.of(question).turns() for question in shown])
     frame = task.frame if task.chat else task.frame._replace(layout="turns")  # plain text has one layout
     *messages, last = Variant.of(frame, shown, Question(_ROW)).messages()
     if (template := _template(task)) is None:
@@ -65,7 +65,7 @@ def _listed(prompt: PromptFile) -> list[Any]:
 def _refilled(prompt: PromptFile, demonstrations: Sequence[Sequence[Any]]) -> Any:
     written, lead, script = _listed(prompt), prompt.request.lead, prompt.script
     # An empty one stands for the question, if the file has no message for that.
-    own = Script([*written, {}], [n - lead for n in script.pairs], script.question - lead)
+    own = MessageTemplate([*written, {}], [n - lead for n in script.pairs], script.question - lead)
     messages = list(filter(None, own.filled(demonstrations, own.messages[own.question])))
     return messages if isinstance(prompt.content, list) else prompt.content | {prompt.request.key: messages}
 

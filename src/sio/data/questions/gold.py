@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from sio.answers.calls import called_tools
+from sio.answers.kinds import AnswerKind
 from sio.answers.labels import as_integer, label_key, loose_key, name_values
-from sio.answers.rules import Rule
-from sio.data.odd import first_few, leave_out
+from sio.data.invalid_rows import first_few, leave_out
 from sio.data.questions.inference import target_cells
 from sio.data.questions.items import lists_in
 from sio.data.questions.options import option_texts, picked
@@ -15,15 +15,15 @@ from sio.data.questions.targets import listed_answers
 from sio.data.tables import Table, cell_text
 from sio.data.task import Task
 from sio.prompts.question import Question
-from sio.support.errors import OddRow, UserError
+from sio.support.errors import InvalidRow, UserError
 
 Gold = tuple[str, str]
 """An answer, and the response that earns the full reward for it."""
 
 
 class GoldReader:
-    def __init__(self, task: Task, rule: Rule, tables: Sequence[Table]) -> None:
-        self.task, self.rule = task, rule
+    def __init__(self, task: Task, rule: AnswerKind, tables: Sequence[Table]) -> None:
+        self.task, self.answer_kind = task, rule
         self.rows = sum(len(table.rows) for table in tables)
         self.unreadable: list[str] = []
         self.respelled: list[str] = []
@@ -65,13 +65,13 @@ class GoldReader:
             named = named or (None if right is None else question.positions[right])
             right = question.positions.index(named) if named in question.positions else None
         elif question.options and cell and named is None:
-            raise OddRow(f"{question.place}: {cell[:60]!r} is none of the row's options.")
+            raise InvalidRow(f"{question.place}: {cell[:60]!r} is none of the row's options.")
         golds = [self._label(named)] if named else self._golds(question.place, cell) if cell else []
         answers = tuple(dict.fromkeys(answer for answer, _ in golds))
         if answers and question.tools and self.task.answer == "tool":
             called = set(called_tools(answers[0]))
             if missing := called - set(question.items):
-                raise OddRow(
+                raise InvalidRow(
                     f"{question.place}: the target calls {min(missing)}, which is none of its tools."
                 )
             right = question.items.index(called.pop()) if len(called) == 1 else right
@@ -99,13 +99,13 @@ class GoldReader:
         return warnings
 
     def _label(self, label: str) -> Gold:
-        return (self.rule.gold(label) if self.task.answer == "verdict" else None) or (label, label)
+        return (self.answer_kind.gold(label) if self.task.answer == "verdict" else None) or (label, label)
 
     def _golds(self, place: str, cell: str) -> list[Gold]:
         if self.task.answer in ("label", "verdict"):
             if cell not in self.names:
-                labels = first_few(self.rule.labels, ", ", 20)
-                raise OddRow(
+                labels = first_few(self.answer_kind.labels, ", ", 20)
+                raise InvalidRow(
                     f"{place}: {cell[:60]!r} is not among the labels ({labels}). Add it to --labels."
                 )
             label = self.names[cell]
@@ -116,7 +116,7 @@ class GoldReader:
         texts = [cell] if listed is None else listed
         if not self.task.chat:  # in plain text, a blank line ends a response
             texts = [re.sub(r"\n\s*\n", "\n", text) for text in texts]
-        golds = [gold for text in texts if (gold := self.rule.gold(text))]
+        golds = [gold for text in texts if (gold := self.answer_kind.gold(text))]
         if (
             self.task.answer == "math"
             and golds
@@ -147,7 +147,7 @@ class GoldReader:
 
     def _only_holder(self, items: Sequence[str], answers: Sequence[str]) -> int | None:
         def words(text: str) -> str:
-            return " ".join(["", *re.findall(r"\w+", self.rule.extract(text) or ""), ""])
+            return " ".join(["", *re.findall(r"\w+", self.answer_kind.extract(text) or ""), ""])
 
         wanted = [spaced for answer in answers if (spaced := words(answer)).strip()]
         holders = [n for n, item in enumerate(map(words, items)) if any(answer in item for answer in wanted)]

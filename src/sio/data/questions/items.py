@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from sio.data.tables import Row, Table, cell_text, fold, unpacked
-from sio.support.errors import OddRow, UserError
+from sio.support.errors import InvalidRow, UserError
 
 MAX_ITEMS = 1000
 
@@ -90,7 +90,7 @@ def read_items(row: Row, columns: Sequence[str]) -> Items:
         values = cell
         keys = [value.get("label") for value in cell if isinstance(value, dict) and "label" in value]
     elif not isinstance(cell, dict):
-        raise OddRow(
+        raise InvalidRow(
             f'{row.place}: {columns[0]} must hold a list, such as ["a", "b"], not {cell_text(cell)[:40]!r}. '
             "Or name a column for each item."
         )
@@ -117,7 +117,7 @@ def lists_in(table: Table, names: Sequence[str]) -> list[Items | None]:
     def read(row: Row) -> Items | None:
         try:
             return read_items(row, columns)
-        except OddRow:
+        except InvalidRow:
             return None
 
     return list(map(read, table.rows))

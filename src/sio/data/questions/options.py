@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from string import ascii_lowercase
 
 from sio.answers.labels import as_integer, label_key
-from sio.data.odd import are_few
+from sio.data.invalid_rows import are_few
 from sio.data.questions.items import Items
 from sio.data.tables import Table
 from sio.support.errors import UserError

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from sio.answers.rules import Rule
-from sio.data.odd import first_few, leave_out
+from sio.answers.kinds import AnswerKind
+from sio.data.invalid_rows import first_few, leave_out
 from sio.data.questions import templates
 from sio.data.questions.columns import context_columns, counterpart
 from sio.data.questions.gold import GoldReader
@@ -18,7 +18,7 @@ from sio.data.shapes import read_turns
 from sio.data.tables import Row, Table, cell_text
 from sio.data.task import Task
 from sio.prompts.question import Question, key_of, listing
-from sio.support.errors import OddRow, UserError
+from sio.support.errors import InvalidRow, UserError
 
 _HALF_A_CHARACTER = re.compile("[\\ud800-\\udfff]")
 
@@ -70,7 +70,7 @@ class Wording:
         return replace(self, items=self.items.holding(values))(range(len(values)))
 
     @property
-    def takes_any_list(self) -> bool:
+    def accepts_any_list(self) -> bool:
         if self.items is None or self.positions or self.options:
             return False
         return self.template is None or isinstance(self.items.cell, list) or self.items.in_step
@@ -79,7 +79,7 @@ class Wording:
 class QuestionReader:
     """Turns rows into questions. A text that was read before is not read again, so splits stay disjoint."""
 
-    def __init__(self, task: Task, rule: Rule, tables: Sequence[Table]) -> None:
+    def __init__(self, task: Task, rule: AnswerKind, tables: Sequence[Table]) -> None:
         self.task, self.has_tools = task, has_tools(task, tables)
         self.gold = GoldReader(task, rule, tables)
         self.seen: dict[str, str | None] = {}
@@ -124,7 +124,7 @@ class QuestionReader:
         question = self._question(row, columns)
         self.left_out.clear()
         if not (question and question.text and any(map(cell_text, question.inputs or [question.text]))):
-            raise OddRow(f"{row.place} has {'an empty list or ' * bool(columns.reorder)}no input.")
+            raise InvalidRow(f"{row.place} has {'an empty list or ' * bool(columns.reorder)}no input.")
         return _whole(question)
 
     def _read(self, table: Table, fixed: bool) -> Iterator[Question]:
@@ -133,7 +133,7 @@ class QuestionReader:
             try:
                 if question := self._question(row, columns):
                     yield _whole(self.gold.answered(question, cell, named))
-            except OddRow as problem:
+            except InvalidRow as problem:
                 odd.append(str(problem))
         if fixed and odd:
             raise UserError(odd[0])
@@ -174,7 +174,7 @@ class QuestionReader:
             raise UserError(f"{row.place} has {count} items, and --positions names {len(task.positions)}.")
         if items and self.has_tools:
             if not all(map(is_tool, items.values)):
-                raise OddRow(f"{row.place} has a tool with no name.")
+                raise InvalidRow(f"{row.place} has a tool with no name.")
             tools, items = items.tools, None
             fields = {"tools": tuple(tools), "items": tuple(tool["function"]["name"] for tool in tools)}
         elif items:
@@ -192,7 +192,7 @@ class QuestionReader:
             row=row.cells,
             arrange=wording if count else None,
             values=tuple(items.values) if items else (),
-            write=wording.write if wording.takes_any_list else None,
+            write=wording.write if wording.accepts_any_list else None,
             cluster=key_of(text(columns.cluster)) if text(columns.cluster) else None,
             system=text(columns.system) or None if task.system is None else None,
             inputs=tuple(map(row.cells.get, columns.shown)),
@@ -203,7 +203,7 @@ class QuestionReader:
 def _options(row: Row, columns: Sequence[str]) -> tuple[str, ...]:
     texts = tuple(dict.fromkeys(option_texts(read_items(row, columns))))
     if len(texts) < 2 or "" in texts:
-        raise OddRow(
+        raise InvalidRow(
             f"{row.place}: {', '.join(columns)} must hold two or more options, none blank: a JSON list, "
             'an object such as {"text": [...], "label": [...]}, or a column for each.'
         )
@@ -213,5 +213,5 @@ def _options(row: Row, columns: Sequence[str]) -> tuple[str, ...]:
 def _whole(question: Question) -> Question:
     shown = (question.text, question.solution, question.system, *question.history, *question.tools)
     if _HALF_A_CHARACTER.search("".join(map(cell_text, shown))):
-        raise OddRow(f"{question.place} holds half a character, such as a cut emoji.")
+        raise InvalidRow(f"{question.place} holds half a character, such as a cut emoji.")
     return question

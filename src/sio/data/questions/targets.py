@@ -5,10 +5,10 @@ from collections import Counter
 from difflib import get_close_matches
 from typing import Any
 
+from sio.answers.kinds import JsonKind
 from sio.answers.labels import as_integer, label_key, loose_key
 from sio.answers.maths import looks_like_math
-from sio.answers.rules import JsonRule
-from sio.data.odd import are_few
+from sio.data.invalid_rows import are_few
 from sio.data.tables import cell_text, unpacked
 from sio.support.errors import UserError
 
@@ -18,7 +18,7 @@ MAX_LABELS = 200
 def answer_rule(values: list[str], column: str = "") -> str:
     """Few, short, recurring values are labels. Otherwise the rule is the one that most values fit."""
     head = values[:200]
-    if most([value.startswith(("{", "[")) and JsonRule().extract(value) is not None for value in head]):
+    if most([value.startswith(("{", "[")) and JsonKind().extract(value) is not None for value in head]):
         return "json"
     math = most([looks_like_math(value) for value in head])
     classes = any(word in column.casefold() for word in ("label", "class", "category", "intent"))

@@ -1,4 +1,4 @@
-"""Attention over a forest, plugged into transformers' attention interface.
+"""Attention over a tree, plugged into transformers' attention interface.
 
 The model runs unchanged on one packed row; only this function knows that the row is a tree. No
 transformers cache is involved, so sliding windows crop nothing and gradient checkpointing drops nothing.
@@ -12,8 +12,8 @@ from transformers import AttentionInterface
 
 from sio.model.packed import flex
 from sio.model.packed.blocks import Blocks, Scoring
-from sio.model.packed.forest import Forest
-from sio.model.packed.reach import Reach
+from sio.model.packed.prefix_tree import PrefixTree
+from sio.model.packed.tree_mask import TreeMask
 
 IMPLEMENTATION = "sio"
 
@@ -26,11 +26,11 @@ class Attention(Protocol):
         """Queries and result are [key heads, queries a key head, tokens, head size]."""
 
 
-class ForestAttention:
-    """Each token attends to its ancestors, in this forest and in the trunk whose keys are `past`."""
+class TreeAttention:
+    """Each token attends to its ancestors, in this tree and in the trunk whose keys are `past`."""
 
-    def __init__(self, forest: Forest, past: KeysValues | None = None, keep: bool = False) -> None:
-        self.forest, self.past, self.keep = forest, past, keep
+    def __init__(self, tree: PrefixTree, past: KeysValues | None = None, keep: bool = False) -> None:
+        self.tree, self.past, self.keep = tree, past, keep
         self.kept: KeysValues = {}
         self.by_window: dict[int | None, Blocks | flex.Flex] = {}
 
@@ -41,27 +41,27 @@ class ForestAttention:
             keys_values = torch.cat([self.past[layer].to(queries.dtype), keys_values], 2)
         if scoring.window not in self.by_window:
             route = flex.Flex if flex.suits(queries, keys_values, scoring) else Blocks
-            self.by_window[scoring.window] = route(Reach.of(self.forest, scoring.window), queries)
+            self.by_window[scoring.window] = route(TreeMask.of(self.tree, scoring.window), queries)
         return self.by_window[scoring.window](queries, keys_values, scoring)
 
 
-class StretchAttention:
-    """The same for one stretch of a forest's tokens, with no gradient. It adds its keys to those in `kept`.
+class ChunkedPrefillAttention:
+    """The same for one stretch of a tree's tokens, with no gradient. It adds its keys to those in `kept`.
 
     A token's ancestors come before it, so stretches that run in order find every key that they need.
     """
 
-    def __init__(self, forest: Forest, span: slice, kept: KeysValues) -> None:
-        self.forest, self.span, self.kept = forest, span, kept
+    def __init__(self, tree: PrefixTree, span: slice, kept: KeysValues) -> None:
+        self.tree, self.span, self.kept = tree, span, kept
         self.by_window: dict[int | None, Blocks] = {}
 
     def __call__(self, layer: nn.Module, queries: Tensor, keys_values: Tensor, scoring: Scoring) -> Tensor:
         if layer not in self.kept:
             _, heads, _, size = keys_values.shape
-            self.kept[layer] = keys_values.new_empty(2, heads, len(self.forest.tokens), size)
+            self.kept[layer] = keys_values.new_empty(2, heads, len(self.tree.tokens), size)
         self.kept[layer][:, :, self.span] = keys_values
         if scoring.window not in self.by_window:
-            reach = Reach.of(self.forest, scoring.window).of_queries(self.span)
+            reach = TreeMask.of(self.tree, scoring.window).of_queries(self.span)
             self.by_window[scoring.window] = Blocks(reach, queries)
         return self.by_window[scoring.window](queries, self.kept[layer], scoring)
 

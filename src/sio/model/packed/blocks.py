@@ -1,4 +1,4 @@
-"""Attention over a forest, a block of queries at a time. It runs on any device."""
+"""Attention over a tree, a block of queries at a time. It runs on any device."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from sio.losses.precision import precise
 from sio.model.packed.kernels import Queries, attend
-from sio.model.packed.reach import Reach
+from sio.model.packed.tree_mask import TreeMask
 
 _KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 """Not cuDNN's, which plans anew for each shape, and every block has its own."""
@@ -32,7 +32,7 @@ class Scoring:
 
 
 class Blocks:
-    def __init__(self, reach: Reach, like: Tensor) -> None:
+    def __init__(self, reach: TreeMask, like: Tensor) -> None:
         self.blocks = list(_blocks(reach, like, 192 if like.is_cpu else 2048))
 
     def __call__(self, queries: Tensor, keys_values: Tensor, scoring: Scoring) -> Tensor:
@@ -41,7 +41,7 @@ class Blocks:
         return torch.cat([_plain(*b.inputs(queries, keys_values), b.mask, scoring) for b in self.blocks], 2)
 
 
-def _blocks(reach: Reach, like: Tensor, size: int) -> Iterator[Queries]:
+def _blocks(reach: TreeMask, like: Tensor, size: int) -> Iterator[Queries]:
     there, queries = reach.to(like.device), torch.arange(len(reach.places), device=like.device)
     for start in range(0, len(queries), size):
         span = slice(start, start + size)

@@ -1,4 +1,4 @@
-"""Attention over a forest as one compiled FlexAttention kernel, for long rows on a GPU.
+"""Attention over a tree as one compiled FlexAttention kernel, for long rows on a GPU.
 
 It gathers no keys and holds no mask. Before its first use for a shape of head, it is held to `Blocks`.
 """
@@ -15,8 +15,8 @@ from torch.nn.functional import pad
 
 from sio.losses.precision import errors_by_row, precise
 from sio.model.packed.blocks import Blocks, Scoring
-from sio.model.packed.forest import Branch, Forest
-from sio.model.packed.reach import Reach
+from sio.model.packed.prefix_tree import Branch, PrefixTree
+from sio.model.packed.tree_mask import TreeMask
 from sio.support.progress import log
 
 DEVICES = ("cuda",)
@@ -27,7 +27,7 @@ TILE = 128
 
 
 class Flex:
-    def __init__(self, reach: Reach, like: Tensor) -> None:
+    def __init__(self, reach: TreeMask, like: Tensor) -> None:
         reach = reach.padded(TILE)
         some, every = (tiles.to(like.device) for tiles in reach.tiles(TILE))
         there = reach.to(like.device)
@@ -51,7 +51,7 @@ class Flex:
 
 @cache
 def kernel() -> Callable[..., Tensor]:
-    # A shape of head takes up to 6 graphs. Past the usual limit of 8, torch would form every score at once.
+    # A shape of head takes up to 6 graphs. TrainingProvenance the usual limit of 8, torch would form every score at once.
     return torch._dynamo.config.patch(recompile_limit=64)(torch.compile(flex_attention))
 
 
@@ -88,9 +88,9 @@ def _errors(like: Tensor, scoring: Scoring, tiles: int) -> Iterator[Tensor]:
     stem, *sequels = (
         tuple(rng.choices(range(2**30), k=n)) for n in (tiles * TILE + 1, 1, 63, tiles * TILE - 63)
     )
-    trunk = Forest([Branch((), stem), Branch((), stem[:70])])
-    forest = Forest(map(Branch, (stem[:70], stem, stem), sequels), trunk)
-    reach, (key_heads, each, _, size) = Reach.of(forest, scoring.window), like.shape
+    trunk = PrefixTree([Branch((), stem), Branch((), stem[:70])])
+    tree = PrefixTree(map(Branch, (stem[:70], stem, stem), sequels), trunk)
+    reach, (key_heads, each, _, size) = TreeMask.of(tree, scoring.window), like.shape
     queries, slope = torch.randn(2, key_heads, each, len(reach.places), size, generator=seeded).to(like)
     keys_values = torch.randn(2, key_heads, len(reach.ends), size, generator=seeded).to(like)
 

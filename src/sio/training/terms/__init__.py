@@ -9,9 +9,9 @@ from sio.support.settings import Settings
 from sio.training.terms.answers import FineTuning, Gspo
 from sio.training.terms.calibrated import CalibratedDi
 from sio.training.terms.consistency import DistributionalInconsistency, SelfInconsistency
+from sio.training.terms.custom import CustomLoss
 from sio.training.terms.focus import Focus
 from sio.training.terms.hidden import HiddenSi
-from sio.training.terms.own import OwnLoss
 from sio.training.terms.penalties import OffLabel, ValueL2
 from sio.training.terms.term import Need, Term
 
@@ -23,7 +23,7 @@ TERMS: tuple[type[Term], ...] = (
     ValueL2,
     OffLabel,
     CalibratedDi,
-    OwnLoss,
+    CustomLoss,
     Focus,
     HiddenSi,
 )

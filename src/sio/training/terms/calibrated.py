@@ -20,8 +20,8 @@ from sio.training.terms.term import Readings, Term
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from sio.model.codec import Problem
     from sio.model.policy import Policy
+    from sio.model.prompt_encoder import TokenizedQuestion
     from sio.training.groups import TrainingGroup
 
 
@@ -34,7 +34,9 @@ class CalibratedDi(Term):
     sharpen: float = Field(1.0, gt=0)
     """The power that the mixture is raised to."""
 
-    def prepare(self, policy: Policy, problems: Sequence[Problem], budget: int) -> list[Tensor | None]:
+    def prepare(
+        self, policy: Policy, problems: Sequence[TokenizedQuestion], budget: int
+    ) -> list[Tensor | None]:
         """[N, labels] for each problem of a choice task."""
         from sio.training.groups import label_scores
 
@@ -65,10 +67,10 @@ def calibrate(log_probs: Tensor, peers: Sequence[Tensor], label_counts: Sequence
     return (log_probs - sum(peers) / len(peers) + log_probs.new_tensor(label_counts).log()).log_softmax(-1)
 
 
-def _calibrated(problem: Problem, log_probs: Tensor, peers: Sequence[Tensor]) -> Tensor:
+def _calibrated(problem: TokenizedQuestion, log_probs: Tensor, peers: Sequence[Tensor]) -> Tensor:
     if problem.question.options or problem.question.positions:  # its answers are its own
         return log_probs.log_softmax(-1)
-    data = problem.codec.data
+    data = problem.prompt_encoder.data
     # Plus one, so that no label is ruled out.
     counts = {stratum[0].target: len(stratum) for stratum in data.strata}
-    return calibrate(log_probs, peers, [counts.get(label, 0) + 1 for label in data.rule.labels])
+    return calibrate(log_probs, peers, [counts.get(label, 0) + 1 for label in data.answer_kind.labels])

@@ -16,8 +16,8 @@ from sio.training.terms.term import Need, Readings, Term, Tokens, Views
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from sio.model.codec import Problem
     from sio.model.policy import Policy
+    from sio.model.prompt_encoder import TokenizedQuestion
     from sio.training.groups import TrainingGroup
 
 
@@ -47,7 +47,9 @@ class DistributionalInconsistency(Term):
     """The variants' weights."""
     needs: ClassVar[frozenset[Need]] = frozenset({"reference"})
 
-    def prepare(self, policy: Policy, problems: Sequence[Problem], budget: int) -> list[Tensor | None]:
+    def prepare(
+        self, policy: Policy, problems: Sequence[TokenizedQuestion], budget: int
+    ) -> list[Tensor | None]:
         from sio.training.groups import label_scores
 
         positional = [problem for problem in problems if problem.question.positions]

@@ -17,8 +17,8 @@ from sio.training.terms.term import Need, Readings, Term
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from sio.model.codec import Codec, Problem
     from sio.model.policy import Policy
+    from sio.model.prompt_encoder import PromptEncoder, TokenizedQuestion
     from sio.prompts.variant import Prompt
 
 _FLOOR = 1e-7
@@ -30,15 +30,19 @@ class Focus(Term):
     needs: ClassVar[frozenset[Need]] = frozenset({"support"})
     auxiliary: ClassVar[bool] = True
 
-    def prepare(self, policy: Policy, problems: Sequence[Problem], budget: int) -> list[Tensor | None]:
+    def prepare(
+        self, policy: Policy, problems: Sequence[TokenizedQuestion], budget: int
+    ) -> list[Tensor | None]:
         """[N, 2 x items]: each item's start and end, the right one first. Zeros for a prompt not watched."""
         import torch
 
-        def spans(problem: Problem) -> Tensor | None:
-            if problem.question.right_item is None or not policy.body.can_be_watched:
+        def spans(problem: TokenizedQuestion) -> Tensor | None:
+            if problem.question.right_item is None or not policy.backbone.can_capture_activations:
                 return None
             count = len(problem.question.items)
-            found = [item_spans(problem.codec, prompt) or [(0, 0)] * count for prompt in problem.prompts]
+            found = [
+                item_spans(problem.prompt_encoder, prompt) or [(0, 0)] * count for prompt in problem.prompts
+            ]
             return torch.tensor(found, dtype=torch.float64).flatten(1)
 
         return list(map(spans, problems))
@@ -50,9 +54,9 @@ class Focus(Term):
         return {self.name: (pooled + on_list[:, -1] - on_item[:, -1]).mean()}
 
 
-def item_spans(codec: Codec, prompt: Prompt) -> list[tuple[int, int]] | None:
+def item_spans(prompt_encoder: PromptEncoder, prompt: Prompt) -> list[tuple[int, int]] | None:
     """An item's tokens are those that change when another takes its place, whatever the template does."""
-    from sio.model.packed.forest import shared_length
+    from sio.model.packed.prefix_tree import shared_length
 
     shown, ids = prompt.variant.question, prompt.ids
     question, order = shown.source, shown.item_order
@@ -63,7 +67,7 @@ def item_spans(codec: Codec, prompt: Prompt) -> list[tuple[int, int]] | None:
     for item in sorted(order, key=lambda item: item != question.right_item):
         other = next(index for index in order if question.items[index] != question.items[item])
         swapped = replace(shown, stem=question.arrange([other if own == item else own for own in order]))
-        changed = codec.encode(codec.render(replace(prompt.variant, question=swapped)))
+        changed = prompt_encoder.encode(prompt_encoder.render(replace(prompt.variant, question=swapped)))
         spans.append((shared_length(ids, changed), len(ids) - shared_length(ids[::-1], changed[::-1])))
     usable = all(end < len(ids) for _, end in spans) and spans[0][0] < spans[0][1]
     return spans if usable else None

@@ -17,8 +17,8 @@ from sio.training.terms.term import Need, Readings, Term
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from sio.model.codec import Problem
     from sio.model.policy import Policy
+    from sio.model.prompt_encoder import TokenizedQuestion
 
 MOST_TOKENS = 48
 """Of a prompt."""
@@ -33,18 +33,22 @@ class HiddenSi(Term):
     needs: ClassVar[frozenset[Need]] = frozenset({"states"})
     auxiliary: ClassVar[bool] = True
 
-    def prepare(self, policy: Policy, problems: Sequence[Problem], budget: int) -> list[Tensor | None]:
+    def prepare(
+        self, policy: Policy, problems: Sequence[TokenizedQuestion], budget: int
+    ) -> list[Tensor | None]:
         """[1, 1]: how many tokens all of a problem's prompts end with."""
         import torch
 
-        from sio.model.packed.forest import shared_length
+        from sio.model.packed.prefix_tree import shared_length
 
-        def ending(problem: Problem) -> Tensor | None:
+        def ending(problem: TokenizedQuestion) -> Tensor | None:
             ends = [ids[::-1][:MOST_TOKENS] for ids in problem.ids]
             count = min(shared_length(ends[0], other) for other in ends)
             # A response that names a position should differ between orders.
             usable = (
-                min(count, len(ends)) > 1 and policy.body.can_be_watched and not problem.question.positions
+                min(count, len(ends)) > 1
+                and policy.backbone.can_capture_activations
+                and not problem.question.positions
             )
             return torch.tensor([[count]], dtype=torch.float64) if usable else None
 

@@ -10,8 +10,8 @@ from sio.support.settings import Settings
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from sio.model.codec import Problem
     from sio.model.policy import Policy
+    from sio.model.prompt_encoder import TokenizedQuestion
     from sio.training.groups import TrainingGroup
 
 Need = Literal["gold", "reference", "support", "states"]
@@ -72,7 +72,9 @@ class Term(Settings):
     def recipe_keys(cls) -> list[str]:
         return [field.alias or name for name, field in cls.model_fields.items()]
 
-    def prepare(self, policy: Policy, problems: Sequence[Problem], budget: int) -> Sequence[Tensor | None]:
+    def prepare(
+        self, policy: Policy, problems: Sequence[TokenizedQuestion], budget: int
+    ) -> Sequence[Tensor | None]:
         """At each rollout, on every process: for each problem, what its group keeps in `targets`."""
         return [None] * len(problems)
 
