@@ -207,3 +207,15 @@ def test_replayed_steps_draw_the_same_responses(family, fault, prompt_encoder, m
     monkeypatch.setattr(StaticDecodingAttention, "growth", 8)
     assert LocalSampler(policy, 64).sample(many, prompt_encoder, 14) == expected
     assert ("Steps run one by one" in caplog.text) == bool(fault) == (len(replays) < 8)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3"])
+@torch.no_grad()
+def test_a_cache_of_shared_prefixes_changes_no_response(family, prompt_encoder):
+    policy = tiny.policy(family)
+    asked = [*requests(), SamplingRequest((5, 6, 7), [1.0], [0])]
+    opening = asked[0].prompt[:5]
+    cache = backbone.PrefixCache(policy.backbone, [opening[:1], opening])
+    sampler = LocalSampler(policy, 4)
+    expected = sampler.sample(asked, prompt_encoder, 6)
+    assert sampler.sample(asked, prompt_encoder, 6, prefix_cache=cache) == expected

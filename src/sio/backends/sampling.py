@@ -14,6 +14,7 @@ from torch import Tensor
 from sio.model.hardware import where_float64_works
 from sio.model.merging import packed_for_decoding
 from sio.model.packed.attention import KeysValues
+from sio.model.packed.backbone import PrefixCache
 from sio.model.packed.cuda_graph import RECORDERS, GraphedDecoder
 from sio.model.packed.decoding import DecodingAttention, StaticDecodingAttention
 from sio.model.packed.prefix_tree import Branch, TokenIds
@@ -61,8 +62,18 @@ class LocalSampler:
 
     @torch.no_grad()
     def sample(
-        self, requests: Sequence[SamplingRequest], prompt_encoder: PromptEncoder, max_new_tokens: int
+        self,
+        requests: Sequence[SamplingRequest],
+        prompt_encoder: PromptEncoder,
+        max_new_tokens: int,
+        *,
+        prefix_cache: PrefixCache | None = None,
     ) -> list[list[SampledResponse]]:
+        """Returns each request's responses, in the order of its seeds.
+
+        With a `prefix_cache`, each prompt continues from the longest cached prefix that it starts with, and
+        only the rest of it is run.
+        """
         by_request = [
             [_Row(prompt, t, random.Random(seed)) for t, seed in zip(temperatures, seeds, strict=True)]
             for prompt, temperatures, seeds in requests
@@ -71,16 +82,26 @@ class LocalSampler:
         backbone = self.policy.backbone
         longest = backbone.short - max_new_tokens + 1 if backbone.shares_prefixes else 0
         for decode, own in (
-            (self._decode_shared, [row for row in rows if len(row.prompt) <= longest]),
+            (
+                partial(self._decode_shared, prefix_cache=prefix_cache),
+                [row for row in rows if len(row.prompt) <= longest],
+            ),
             (self._decode_plain, [row for row in rows if len(row.prompt) > longest]),
         ):
             for start in range(0, len(own), self.rows):
                 decode(own[start : start + self.rows], prompt_encoder, max_new_tokens)
         return [[SampledResponse(tuple(row.tokens), row.finished) for row in own] for own in by_request]
 
-    def _decode_shared(self, rows: list[_Row], prompt_encoder: PromptEncoder, max_new_tokens: int) -> None:
+    def _decode_shared(
+        self,
+        rows: list[_Row],
+        prompt_encoder: PromptEncoder,
+        max_new_tokens: int,
+        prefix_cache: PrefixCache | None,
+    ) -> None:
         backbone, by_prompt = self.policy.backbone, _by_prompt(rows)
-        cache = (*self._prefill(by_prompt), [len(own) for own in by_prompt.values()])
+        prefill = self._prefill if prefix_cache is None else prefix_cache.prefill
+        cache = (*prefill(by_prompt), [len(own) for own in by_prompt.values()])
         run: Callable[[Sequence[int], np.ndarray], Tensor]
         attention: DecodingAttention
         if static := backbone.can_replay and backbone.device.type in RECORDERS:

@@ -217,6 +217,7 @@ class PrefixCache:
     """
 
     def __init__(self, backbone: Backbone, prompts: Iterable[TokenIds]) -> None:
+        self._backbone = backbone
         # Only short sequences go on from these. A long prompt leaves one token, lest the row be empty.
         self.tree = PrefixTree(Branch((), p[:-1] if len(p) <= backbone.short else p[:1]) for p in prompts)
         in_stretches = backbone.device.type == "cpu" and not torch.is_grad_enabled()
@@ -232,6 +233,23 @@ class PrefixCache:
             return prompt[:-1]
         stems = (branch.tokens for branch in self.tree.paths)
         return max((stem for stem in stems if prompt[:-1][: len(stem)] == stem), key=len)
+
+    def prefill(self, prompts: Collection[TokenIds]) -> tuple[KeysValues, list[np.ndarray]]:
+        """Runs what is not cached of each prompt, up to its last token, and leaves the cache as it is.
+
+        Returns the keys and values of the cached and the new tokens, and each prompt's indices among them.
+        """
+        branches = []
+        for prompt in prompts:
+            prefix = self.stem_of(prompt)
+            branches.append(Branch(prefix, prompt[len(prefix) : -1]))
+        tree = PrefixTree(branches, self.tree)
+        past = self.past
+        if tree.tokens:
+            attention = TreeAttention(tree, past, keep=True)
+            self._backbone.packed(tree.tokens, tree.positions, attention)
+            past = {layer: torch.cat([past[layer], new], 2) for layer, new in attention.kept.items()}
+        return past, [tree.paths[branch] for branch in branches]
 
     def backward(self) -> None:
         gradients = {layer: past.grad for layer, past in self.past.items() if past.grad is not None}
