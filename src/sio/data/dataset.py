@@ -41,6 +41,8 @@ class TaskData:
     warnings: list[str]
     notes: Sequence[str] = ()
     """How the files were read: their rows, and whatever was not used."""
+    answer_was_inferred: bool = False
+    """Whether the answer kind was inferred, and not stated by the user."""
 
     @cached_property
     def strata(self) -> list[list[Question]]:

@@ -1,4 +1,7 @@
-"""A task: where its data is, how a row becomes a prompt, and how an answer is read."""
+"""A task says where its data is, how a row becomes a prompt, and how an answer is read.
+
+It comes from flags, from keywords in Python, or from a TOML file, and `build_task` lays one over another.
+"""
 
 import io
 import re
@@ -20,85 +23,119 @@ from sio.support.settings import Settings, find_toml, read_toml
 
 MAX_SHOTS = 1024
 IN_PROMPT = "<prompt>"
-"""`Task.demos`, where the prompt file holds them."""
+"""The value of `Task.demos` when the demonstrations are those of the prompt file."""
 
-_BUILT_IN = Path(__file__).parent / "builtin"
-_SOURCES = ("data", "test_data", "demos")
-_NOISES = tuple(name for kind in KINDS for name in kind.names)
-_WITH_ITEMS = {"shots": 0, "noise": ("items",)}
-_WITHOUT_EXAMPLES = {"json": "Answer with JSON.", "text": "Give only the answer."}
+_BUILT_IN_TASKS = Path(__file__).parent / "builtin"
+_SOURCE_FIELDS = ("data", "test_data", "demos")
+_NOISE_NAMES = tuple(name for kind in KINDS for name in kind.names)
+_NUMBERED_LABEL = re.compile(r"(?P<number>-?\d{1,9}) ?= ?(?P<label>.+)")
+_ZERO_SHOT_INSTRUCTIONS = {"json": "Answer with JSON.", "text": "Give only the answer."}
 
 
 class Task(Settings):
-    """What is left as None is inferred from the data."""
+    """What to ask a model: the data, the prompt, the list to reorder, and how answers are read.
+
+    Each field is also a flag of the commands and a key of a task file. A field that is left as None is
+    inferred from the data. A field that holds several names takes a list, or one text with commas.
+
+    Example:
+        Audit a judge that picks the better of two responses:
+
+            task = sio.Task(
+                test_data="pairs.jsonl",
+                input="instruction",
+                reorder=["response_a", "response_b"],
+                positions=["A", "B"],
+                target="winner",
+            )
+            result = sio.evaluate("HuggingFaceTB/SmolLM2-360M-Instruct", task=task)
+    """
 
     name: str | None = None
+    """Call the task this in results. The default is the name of its data."""
     data: str | None = None
-    """A file, a folder or a hub id (`owner/name`, or `owner/name:subset`). From Python, also the rows
-    themselves: a list of dicts, a pandas DataFrame or a `datasets.Dataset`."""
+    """Read the rows from this file, folder or hub id (owner/name, or owner/name:subset)."""
     test_data: str | None = None
+    """Take the test questions from this file. Without it, a fifth of the data is held out."""
     demos: str | None = None
-    """A file of demonstrations for every question. Its own order is the first variant."""
+    """Show the demonstrations in this file with every question. The file's order is the first variant."""
     prompt: PromptFile | None = None
-    """A JSON file with a messages array or a request body, or that JSON itself. It is the first variant."""
+    """Use your own prompt: a JSON file with a messages array or a request body. It is the first variant."""
     encoding: str | None = None
-    """Of text files, if it is not UTF-8."""
+    """Read text files in this encoding. The default is UTF-8."""
     sheet: str | None = None
-    """Of workbooks that have several."""
+    """Read this sheet of a workbook that has several."""
     input: tuple[str, ...] | None = None
-    """The column that holds the question, or several."""
+    """Take the question from this column, or from several."""
     template: str | None = None
-    """Jinja over a row's columns, in place of `input`."""
+    """Word the question with this Jinja template over the row's columns, in place of an input column."""
     choices: tuple[str, ...] | None = None
-    """The column that lists each row's own options, or a column for each option."""
+    """Take each row's multiple-choice options from this column, or from one column for each option."""
     reorder: tuple[str, ...] | None = Field(None, min_length=1)
-    """The column that lists the items to reorder, or several columns whose values trade places."""
+    """Reorder the list in this column, or let the values of several columns trade places."""
     positions: tuple[str, ...] | None = None
-    """What an answer calls the first item, the second, and so on."""
+    """An answer picks an item by its position, and these are the positions' labels, such as A,B."""
     right_item: str | None = None
-    """The column with the index, from 0, of the item that holds the answer."""
+    """This column has the index, from 0, of the item that holds the answer."""
     cluster: str | None = None
-    """Rows with one value in this column share a split, and count as one in intervals."""
+    """Rows with the same value in this column are not independent: they share a split, and count as one."""
     target: str | None = None
+    """Take the right answer from this column."""
     labels: tuple[str, ...] | None = None
+    """These are the labels. They name integer targets in rising order, or by number, as in 1=billing."""
     label_numbers: tuple[int, ...] | None = None
-    """The integer target that each label names. Labels written as `1=billing` set it."""
-    class_mix: dict[str, float] | None = Field(None, exclude_if=lambda mix: mix is None)
-    """Each label's share of the rows, for calibration and for training without labels."""
+    """These are the integer targets that the labels name. Labels written as 1=billing set them."""
+    class_mix: dict[str, float] | None = Field(None, exclude_if=lambda proportions: proportions is None)
+    """Give the class proportions if you know them, as in spam=12%,ham=88%, or even. Calibration uses them."""
     kind: Literal["choice", "generation"] | None = None
+    """A choice task scores each label. A generation task samples responses and reads an answer from each."""
     answer: str | None = None
-    """label, verdict, math, text, span, json, tool, or a function from a response to its answer."""
+    """Read answers as label, verdict, math, text, span, meaning, ranking, score, json or tool, or with your
+    own file.py:function."""
     system: str | None = None
+    """Open every prompt with this system text."""
     instruction: str | None = None
+    """Put this text before the demonstrations. The default lists the labels or names the answer's format."""
     layout: Literal["turns", "block"] = "turns"
-    """Demonstrations as chat turns, or all in one user message."""
+    """Show the demonstrations as chat turns, or as one block in the user's message."""
     chat: bool = True
-    """Use the model's chat template, if it has one."""
+    """Use the model's chat template, if it has one. Without it, prompts are plain text."""
     thinking: bool = False
+    """Turn the chat template's thinking mode on. Only what follows the thought is graded."""
     shots: int = Field(8, ge=0, le=MAX_SHOTS)
-    """By default 8, or 0 with `reorder`."""
+    """Show this many demonstrations in a prompt. The default is 8, or 0 when a list is reordered."""
     noise: tuple[str, ...] = Field(("order",), min_length=1)
-    """Any of order, items, options, case, space, and functions from a text and a `random.Random` to a text.
-    By default order, or items with `reorder`."""
+    """Make variants differ in these ways: order, items, options, case, space or file.py:function. The default
+    is order, or items when a list is reordered."""
 
     def model_post_init(self, context: Any) -> None:
-        # These stay unset, so that as flags they override nothing.
-        usual: dict[str, Any] = dict(_WITH_ITEMS) if self.reorder else {}
-        count = len(self.prompt.script.pairs) if self.prompt else 0
+        """Fills in the defaults that depend on other fields.
+
+        They are written past pydantic and so stay unset: laid over another task, they override nothing.
+        """
+        values = vars(self)
+        defaults: dict[str, Any] = {}
+        if self.reorder:
+            defaults = {"shots": 0, "noise": ("items",)}
         if self.prompt:
             request = self.prompt.request
-            usual |= {"shots": count, "thinking": request.template_arguments.get("enable_thinking") is True}
+            defaults["shots"] = len(self.prompt.script.pairs)
+            defaults["thinking"] = request.template_arguments.get("enable_thinking") is True
             if request.template and self.template is None:
-                vars(self)["template"] = as_jinja(request.template, self.input or ())
+                values["template"] = as_jinja(request.template, self.input or ())
         if self.demos in (None, IN_PROMPT):
-            vars(self)["demos"] = IN_PROMPT if count else None
-        vars(self).update({k: v for k, v in usual.items() if k not in self.model_fields_set})
+            values["demos"] = IN_PROMPT if self.prompt and self.prompt.script.pairs else None
+        for name, default in defaults.items():
+            if name not in self.model_fields_set:
+                values[name] = default
 
     def replace(self, **changes: Any) -> Self:
+        """Returns a copy with these fields changed, as in `task.replace(shots=4)`."""
         return self.parse(self.model_dump(exclude_unset=True) | changes)
 
     @property
     def default_instruction(self) -> str:
+        """The instruction for a task that states none."""
         if self.prompt:
             return ""
         if self.choices:
@@ -110,127 +147,151 @@ class Task(Settings):
         if answer == "label":
             instruction = f"Answer with one of: {', '.join(self.labels or ())}."
         elif not self.shots:
-            instruction = _WITHOUT_EXAMPLES.get(answer, instruction)
-        if self.positions:
+            instruction = _ZERO_SHOT_INSTRUCTIONS.get(answer, instruction)
+        if self.positions and answer not in ("ranking", "score"):
             return f"Choose the best of the answers given. {instruction}"
-        return instruction if self.template else f"Use the numbered items. {instruction}"
+        if self.template or self.positions:
+            return instruction
+        return f"Use the numbered items. {instruction}"
 
     @property
     def shares(self) -> list[float] | None:
-        """`class_mix`, label by label."""
-        return None if self.class_mix is None else proportions_by_label(self.class_mix, self.labels or ())
+        """The class proportions of `class_mix`, in the order of the labels."""
+        if self.class_mix is None:
+            return None
+        return proportions_by_label(self.class_mix, self.labels or ())
 
     @property
     def frame(self) -> PromptFormat:
-        labels, script = self.labels or (), self.prompt.script if self.prompt else None
+        """The parts that all of the task's prompts share."""
         return PromptFormat(
-            self.system, self.instruction, self.layout, self.chat, self.thinking, labels, script
+            system=self.system,
+            instruction=self.instruction,
+            layout=self.layout,
+            chat=self.chat,
+            thinking=self.thinking,
+            labels=self.labels or (),
+            script=self.prompt.script if self.prompt else None,
         )
 
     @property
     def sampling(self) -> dict[str, Any]:
-        """The `temperature` and `max_new_tokens` that its prompt file sets. Flags override them."""
+        """The `temperature` and `max_new_tokens` that the prompt file sets. Flags override them."""
         return self.prompt.request.sampling if self.prompt else {}
 
     @property
     def columns(self) -> list[str]:
-        """Those that it names, outside its template."""
-        several = (*(self.input or ()), *(self.choices or ()), *(self.reorder or ()))
-        return [*several, *filter(None, (self.target, self.right_item, self.cluster))]
+        """The columns that the task names, apart from those in its template."""
+        shown = (*(self.input or ()), *(self.choices or ()), *(self.reorder or ()))
+        return [*shown, *filter(None, (self.target, self.right_item, self.cluster))]
 
     @property
     def sources(self) -> list[str]:
+        """The files, folders and hub ids that the task reads."""
         return list(filter(None, (self.data, self.test_data, self.demos)))
 
     @property
     def functions(self) -> list[str]:
+        """The user's functions that the task calls, each as `file.py:function`."""
         return [name for name in (self.answer or "", *self.noise) if is_function(name)]
 
     @model_validator(mode="before")
     @classmethod
-    def _numbered_labels(cls, values: Any) -> Any:
+    def _split_numbered_labels(cls, values: Any) -> Any:
+        """Turns labels such as `1=billing` into `labels` and `label_numbers`."""
         labels = cls._split_commas(values.get("labels")) if isinstance(values, dict) else None
         if not isinstance(labels, list | tuple) or not labels:
             return values
-        matches = [match for label in labels if (match := re.fullmatch(r"(-?\d{1,9}) ?= ?(.+)", str(label)))]
-        if len(matches) < len(labels):
-            return values
-        return values | {"labels": [m[2] for m in matches], "label_numbers": [int(m[1]) for m in matches]}
+        names, numbers = [], []
+        for label in labels:
+            match = _NUMBERED_LABEL.fullmatch(str(label))
+            if match is None:
+                return values
+            names.append(match["label"])
+            numbers.append(int(match["number"]))
+        return values | {"labels": names, "label_numbers": numbers}
 
     @model_validator(mode="before")
     @classmethod
-    def _raw(cls, values: Any) -> Any:
-        """The flag's name for `chat = false`."""
+    def _translate_raw(cls, values: Any) -> Any:
+        """Accepts `raw = true`, which is the flag's name for `chat = false`."""
         if not isinstance(values, dict) or "raw" not in values:
             return values
-        raw = values["raw"]
+        values = dict(values)
+        raw = values.pop("raw")
         if not isinstance(raw, bool) or values.get("chat") is raw:
             raise ValueError("`raw` is true or false, and the opposite of `chat`")
-        return {key: value for key, value in values.items() if key != "raw"} | {"chat": not raw}
+        return values | {"chat": not raw}
 
     @field_validator("label_numbers")
     @classmethod
-    def _one_for_each(cls, numbers: tuple[int, ...] | None, info: ValidationInfo) -> tuple[int, ...] | None:
-        if numbers is not None and not len(numbers) == len(set(numbers)) == len(
-            info.data.get("labels") or ()
-        ):
+    def _check_numbers(cls, numbers: tuple[int, ...] | None, info: ValidationInfo) -> tuple[int, ...] | None:
+        labels = info.data.get("labels") or ()
+        if numbers is not None and not len(numbers) == len(set(numbers)) == len(labels):
             raise ValueError("give each label a number of its own")
         return numbers
 
     @field_validator("class_mix", mode="before")
     @classmethod
-    def _read_mix(cls, value: Any) -> Any:
+    def _parse_class_mix(cls, value: Any) -> Any:
         return parse_proportions(value)
 
     @field_validator("answer", mode="before")
     @classmethod
-    def _known_rule(cls, value: Any) -> Any:
-        return None if value is None else _known(value, tuple(ANSWER_KINDS))
+    def _check_answer_kind(cls, value: Any) -> Any:
+        return None if value is None else _name_or_function(value, tuple(ANSWER_KINDS))
 
     @field_validator("noise", mode="before")
     @classmethod
-    def _known_noises(cls, value: Any) -> Any:
+    def _check_noise(cls, value: Any) -> Any:
         kinds = cls._split_commas(value)
-        return [_known(kind, _NOISES) for kind in (kinds if isinstance(kinds, list | tuple) else [kinds])]
+        if not isinstance(kinds, list | tuple):
+            kinds = [kinds]
+        return [_name_or_function(kind, _NOISE_NAMES) for kind in kinds]
 
     @field_validator("input", "choices", "reorder", "positions", "labels", mode="before")
     @classmethod
     def _split_commas(cls, value: Any) -> Any:
         return [part.strip() for part in value.split(",")] if isinstance(value, str) else value
 
-    @field_validator(*_SOURCES, mode="before")
+    @field_validator(*_SOURCE_FIELDS, mode="before")
     @classmethod
-    def _absolute(cls, value: Any) -> Any:
-        """So that a run folder finds its data from anywhere."""
-        if isinstance(value, str | Path):
-            try:
-                path = Path(value).expanduser()
-                return str(path.resolve() if path.exists() else value)
-            except (OSError, RuntimeError) as error:
-                raise ValueError(f"cannot open it: {getattr(error, 'strerror', error)}") from None
-        return None if value is None else in_memory.name_of(value)
+    def _locate_source(cls, value: Any) -> Any:
+        """Makes a path absolute, so that a run finds its data from anywhere. Rows in memory get a name."""
+        if value is None:
+            return None
+        if not isinstance(value, str | Path):
+            return in_memory.name_of(value)
+        try:
+            path = Path(value).expanduser()
+            return str(path.resolve() if path.exists() else value)
+        except (OSError, RuntimeError) as error:
+            raise ValueError(f"cannot open it: {getattr(error, 'strerror', error)}") from None
 
     @field_validator("prompt", mode="before")
     @classmethod
     def _read_prompt(cls, value: Any) -> PromptFile | None:
-        prompt = None if value is None else PromptFile.given(value)
-        if prompt and len(prompt.script.pairs) > MAX_SHOTS:
+        if value is None:
+            return None
+        prompt = PromptFile.load(value)
+        if len(prompt.script.pairs) > MAX_SHOTS:
             raise ValueError(f"{prompt.name} is over the limit of {MAX_SHOTS} demonstrations")
         return prompt
 
     @field_validator("positions", "labels")
     @classmethod
-    def _distinct(cls, labels: tuple[str, ...] | None, info: ValidationInfo) -> tuple[str, ...] | None:
-        least = 1 if info.data.get("positions") else 2  # `tie`, beside the positions
-        if labels is not None and (
-            len(set(map(str.casefold, labels))) < max(least, len(labels)) or "" in labels
-        ):
+    def _check_distinct(cls, labels: tuple[str, ...] | None, info: ValidationInfo) -> tuple[str, ...] | None:
+        if labels is None:
+            return None
+        minimum = 1 if info.data.get("positions") else 2  # beside positions, `tie` alone is enough
+        distinct = set(map(str.casefold, labels))
+        if len(distinct) < max(minimum, len(labels)) or "" in labels:
             raise ValueError("give two or more labels, all different and none empty")
         return labels
 
     @field_validator("encoding")
     @classmethod
-    def _known_encoding(cls, name: str | None) -> str | None:
+    def _check_encoding(cls, name: str | None) -> str | None:
         try:
             io.TextIOWrapper(io.BytesIO(), name or None)
         except LookupError:
@@ -243,7 +304,11 @@ _Rows = str | Path | Iterable[Any] | None
 
 
 class TaskKeywords(TypedDict, total=False):
-    """A task's fields, as `evaluate` and `train` take them. None leaves one as it is."""
+    """A task's fields, as `evaluate` and `train` take them. None leaves a field as it is.
+
+    In place of a file, `data`, `test_data` and `demos` take the rows themselves: a list of dicts, a pandas
+    DataFrame or a `datasets.Dataset`. `prompt` takes the JSON itself.
+    """
 
     name: str | None
     data: _Rows
@@ -274,47 +339,72 @@ class TaskKeywords(TypedDict, total=False):
     noise: str | Callable[..., str] | Sequence[str | Callable[..., str]] | None
 
 
-def _known(value: object, names: tuple[str, ...]) -> str:
-    if value not in names and not is_function(value):
+def _name_or_function(value: object, names: tuple[str, ...]) -> str:
+    if value in names:
+        return str(value)
+    if not is_function(value):
         raise ValueError(f"{value!r} is not {', '.join(names)} or file.py:function")
-    return str(value) if value in names else name_of(value)
+    return name_of(value)
 
 
 def task_fields(name: str | Path) -> dict[str, Any]:
-    """The settings in a task file, or of a built-in task."""
-    path = find_toml(name, _BUILT_IN, "task")
+    """Reads the settings of a task file, or of the built-in task of this name."""
+    path = find_toml(name, _BUILT_IN_TASKS, "task")
     return {"name": path.stem, **anchored(read_toml(path), path.parent)}
 
 
 def anchored(fields: Mapping[str, Any], folder: Path) -> dict[str, Any]:
-    """Paths in a file are relative to that file."""
-    paths = {key: folder / fields[key] for key in (*_SOURCES, "prompt") if isinstance(fields.get(key), str)}
-    functions = {key: beside(fields[key], folder) for key in ("answer", "noise") if key in fields}
-    return {**fields, **functions, **{key: path for key, path in paths.items() if path.exists()}}
+    """Resolves the paths among a task's fields against the folder of the file that they were written in."""
+    resolved = dict(fields)
+    for key in ("answer", "noise"):
+        if key in fields:
+            resolved[key] = beside(fields[key], folder)
+    for key in (*_SOURCE_FIELDS, "prompt"):
+        if isinstance(fields.get(key), str) and (folder / fields[key]).exists():
+            resolved[key] = folder / fields[key]
+    return resolved
 
 
 def build_task(task: str | Path | Task | None, flags: Task) -> Task:
-    """A task, or none, with the fields that were set in `flags` laid over it."""
-    fields = {}
-    if task is not None:
-        fields = task.model_dump(exclude_unset=True) if isinstance(task, Task) else task_fields(task)
-    asked = flags.model_fields_set
-    if "data" in asked:
-        fields.pop("test_data", None)
-    if "prompt" in asked:  # it words the whole prompt
-        replaced = ["system", "instruction", "layout", "shots"]
-        replaced += ["input", "template"] if flags.template or fields.get("prompt") else []
-        replaced += [key for key in ("demos", "thinking") if getattr(flags, key)]
-        fields = {key: value for key, value in fields.items() if key not in replaced}
-    lists_labels = isinstance(task, Task) and task.labels and task.instruction == task.default_instruction
-    if lists_labels and asked & {"labels", "positions"}:
-        fields.pop("instruction", None)
-    if "positions" in asked and (old := fields.get("positions")) and isinstance(task, Task):
-        fields["labels"] = [*(flags.positions or ()), *(x for x in task.labels or () if x not in old)] or None
-    if "labels" in asked:
-        fields.pop("label_numbers", None)
-    if "input" in asked:
-        fields.pop("template", None)
-    if flags.kind == "choice":
-        fields.pop("answer", None)
+    """Lays the fields that were set in `flags` over a task, a task file or a built-in task."""
+    if task is None:
+        fields = {}
+    elif isinstance(task, Task):
+        fields = task.model_dump(exclude_unset=True)
+    else:
+        fields = task_fields(task)
+    for name in _superseded_fields(fields, flags):
+        fields.pop(name, None)
+    if isinstance(task, Task):
+        _update_inferred_labels(fields, task, flags)
     return Task.parse(fields | flags.model_dump(exclude_unset=True))
+
+
+def _superseded_fields(fields: Mapping[str, Any], flags: Task) -> list[str]:
+    """Names the fields of a task that no longer apply once these flags are given."""
+    given = flags.model_fields_set
+    superseded = []
+    if "data" in given:
+        superseded.append("test_data")
+    if "prompt" in given:  # a prompt file words the whole prompt
+        superseded += ["system", "instruction", "layout", "shots"]
+        if flags.template or fields.get("prompt"):
+            superseded += ["input", "template"]
+        superseded += [name for name in ("demos", "thinking") if getattr(flags, name)]
+    if "labels" in given:
+        superseded.append("label_numbers")
+    if "input" in given:
+        superseded.append("template")
+    if flags.kind == "choice":
+        superseded.append("answer")
+    return superseded
+
+
+def _update_inferred_labels(fields: dict[str, Any], task: Task, flags: Task) -> None:
+    """A stored task repeats its labels in its instruction and its positions in its labels. Both follow."""
+    given = flags.model_fields_set
+    if task.labels and task.instruction == task.default_instruction and given & {"labels", "positions"}:
+        fields.pop("instruction", None)
+    if "positions" in given and task.positions:
+        other_labels = [label for label in task.labels or () if label not in task.positions]
+        fields["labels"] = [*(flags.positions or ()), *other_labels] or None

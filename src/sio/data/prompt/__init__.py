@@ -24,7 +24,7 @@ class PromptFile(Settings):
     content: Any
 
     @classmethod
-    def given(cls, value: Any) -> Self:
+    def load(cls, value: Any) -> Self:
         """From a path, the content itself, or what a stored task holds."""
         if isinstance(value, cls):
             return value
@@ -91,7 +91,7 @@ class PromptFile(Settings):
     def changed(self) -> list[str]:
         """The warning, if its file now holds something else."""
         try:
-            same = not (self.file and Path(self.file).is_file()) or self.given(self.file) == self
+            same = not (self.file and Path(self.file).is_file()) or self.load(self.file) == self
         except UserError:
             same = False
         return [
@@ -110,5 +110,5 @@ def resumed(asked: Any, held: Iterable[PromptFile | None]) -> PromptFile | None:
             if prompt.file == str(user_path(asked).resolve()):
                 log.warning("%s is gone, so the copy that --out holds is used.", asked)
                 return prompt
-    new = PromptFile.given(asked)
+    new = PromptFile.load(asked)
     return next((prompt for prompt in own if prompt.content == new.content), new)
