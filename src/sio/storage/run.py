@@ -213,21 +213,52 @@ class Run:
     def checkpoint(self, iteration: int) -> Path:
         return self.folder / "checkpoints" / f"{iteration:06d}.safetensors"
 
-    def source(self, trust_remote_code: bool = False, base: str | Path | None = None) -> "ModelSource":
-        """The base model with the best checkpoint. `base` is where that model is now, if it has moved."""
+    def checkpoints(self) -> list[int]:
+        """The iterations that can be loaded. The base model, 0, always can."""
+        names = (file.stem for file in self.checkpoint(0).parent.glob("*.safetensors"))
+        return sorted({0, *(int(name) for name in names if name.isdecimal())})
+
+    def source(
+        self, trust_remote_code: bool = False, base: str | Path | None = None, checkpoint: int | None = None
+    ) -> "ModelSource":
+        """Opens the base model with one of the run's checkpoints.
+
+        Args:
+            trust_remote_code: Whether the base model may run code from its repository.
+            base: Where the base model is now, if it has moved.
+            checkpoint: The iteration to load, where 0 is the base model. By default, the one that was kept.
+        """
         from sio.model.source import Checkpoint, ModelSource
 
-        path, name = self.checkpoint(self.summary().best), str(base or self.recipe.model)
+        name = str(base or self.recipe.model)
+        iteration = self._choose_iteration(checkpoint)
         if base is None and Path(name).is_absolute() and not Path(name).is_dir():
             raise UserError(f"The run's base model is no longer at {name}. Say where it is now: --base DIR.")
         revision = self.manifest.model_revision if name == self.recipe.model else None
-        best = Checkpoint(self.folder, path, self.recipe.adapter, lambda: read_tensors(path))
-        source = ModelSource(name, trust_remote_code, revision, best)
-        if base is not None and source.quantised != self.manifest.quantised:  # the way to merge such a run
+        path = self.checkpoint(iteration)
+        adapter = None
+        if iteration > 0 or path.is_file():  # the base model needs no file
+            adapter = Checkpoint(self.folder, path, self.recipe.adapter, lambda: read_tensors(path))
+        source = ModelSource(name, trust_remote_code, revision, adapter)
+        # A run on a quantised model is merged by naming the unquantised one, whose digest differs.
+        if base is not None and source.quantised != self.manifest.quantised:
             log.warning(f"One of the two is quantised, so sio cannot tell if {name} is the run's base model.")
         else:
             self.check_base(source)
         return source
+
+    def _choose_iteration(self, checkpoint: int | None) -> int:
+        if checkpoint is None:
+            summary = self.summary()
+            if summary.best == 0:
+                log.warning(f"{self.folder}: {' '.join(summary.warnings)}")
+            return summary.best
+        if checkpoint not in self.checkpoints():
+            available = ", ".join(map(str, self.checkpoints()))
+            raise UserError(
+                f"{self.folder} has no checkpoint {checkpoint}. It has {available}, where 0 is the base model."
+            )
+        return checkpoint
 
     def check_base(self, source: "ModelSource") -> None:
         """An adapter on other weights is another model, and gives plausible figures."""
