@@ -1,5 +1,7 @@
 """Rows from Python read as the same rows in a file do, and a run keeps them."""
 
+import gzip
+
 import datasets
 import numpy as np
 import pandas as pd
@@ -9,6 +11,8 @@ import sio
 from sio import Task, UserError
 from sio.data import in_memory
 from sio.data.dataset import load_task
+from sio.data.used_columns import used_columns
+from sio.storage.run import Run
 
 from conftest import QUICK, review_rows, weights, write_rows
 
@@ -17,8 +21,8 @@ ROWS = review_rows()
 
 def forget():
     """As in a new process."""
-    in_memory._packed.clear()
-    in_memory._runs.clear()
+    in_memory._compressed_rows.clear()
+    in_memory._run_folders.clear()
 
 
 @pytest.mark.parametrize("make", [list, pd.DataFrame, datasets.Dataset.from_list])
@@ -74,19 +78,63 @@ def test_what_is_no_table_is_refused(rows, message):
         load_task(Task.of(data=rows))
 
 
+def chat(row):
+    return [{"role": "user", "content": row["text"]}, {"role": "assistant", "content": row["label"]}]
+
+
+@pytest.mark.parametrize(
+    ("reshape", "fields"),
+    [
+        (dict, {"demos": [{"sentence": "fine", "class": ROWS[0]["label"], "ssn": "secret"}]}),
+        (lambda row: row | {"system_prompt": f"Be {len(row['text'])}.", "history": "secret"}, {}),
+        (lambda row: row | {"history": [["Hello.", "Hi."]]}, {}),
+        (lambda row: {"messages": chat(row)}, {}),
+        (lambda row: {"prompt": chat(row)[:1], "completion": chat(row)[1:]}, {}),
+        (lambda row: {"input": row["text"], "target_scores": {row["label"]: 1, "other": 0}}, {}),
+        (lambda row: {"The Text": row["text"], "Label": row["label"]}, {"template": '{{ row["The Text"] }}'}),
+    ],
+)
+def test_only_the_columns_in_use_are_kept_and_give_the_same_questions(reshape, fields, tmp_path):
+    data = load_task(Task(data=[reshape(row) | {"ssn": "secret"} for row in ROWS], **fields))
+    in_memory.keep_in(tmp_path, data.task.sources, used_columns([data.task]))
+    forget()
+    in_memory.look_in(tmp_path)
+    again = load_task(data.task)
+    assert (again.task, again.fingerprint()) == (data.task, data.fingerprint())
+    assert not any(b"secret" in gzip.decompress(path.read_bytes()) for path in tmp_path.rglob("*.gz"))
+
+
+def test_a_template_that_loops_over_the_row_uses_every_column():
+    assert used_columns([Task(data=ROWS, template="{% for key in row %}{{ key }}{% endfor %}")]) is None
+
+
+def test_two_runs_may_keep_different_columns_of_the_same_rows(tmp_path):
+    name = in_memory.name_of([{"a": 1, "b": 2}])
+    for column in "ab":
+        in_memory.keep_in(tmp_path / column, [name], [column])
+    forget()
+    for column in "aba":
+        in_memory.look_in(tmp_path / column)
+        assert list(in_memory.read_in_memory(name)["train"].rows[0]) == [column]
+
+
+@pytest.mark.slow
 def test_a_run_keeps_its_rows(base, tmp_path, interrupt):
-    job = {"data": pd.DataFrame(ROWS[4:]), "demos": ROWS[:4], "settings": QUICK | {"rollout.iterations": 2}}
+    rows = [row | {"ssn": "secret"} for row in ROWS[4:]]
+    job = {"data": pd.DataFrame(rows), "demos": ROWS[:4], "settings": QUICK | {"rollout.iterations": 2}}
     whole = sio.train(base, out=tmp_path / "whole", **job).folder
     interrupt(1)
     with pytest.raises(KeyboardInterrupt):
         sio.train(base, out=tmp_path / "run", **job)
     forget()
-    run = sio.train(base, out=tmp_path / "run", **job | {"data": ROWS[4:]}).folder
+    run = sio.train(base, out=tmp_path / "run", **job | {"data": rows}).folder
     assert all(tensor.equal(weights(whole)[name]) for name, tensor in weights(run).items())
     with pytest.raises(UserError, match="holds another run"):
-        sio.train(base, out=run, **job | {"data": ROWS[5:]})
+        sio.train(base, out=run, **job | {"data": rows[1:]})
     expected = sio.evaluate(base, data=job["data"], demos=job["demos"], dry_run=True)
 
+    tasks = Run(run).recipe.tasks
+    in_memory.keep_in(run, tasks[0].sources, used_columns(tasks))
     moved = run.rename(tmp_path / "moved")
     forget()
     found = sio.evaluate(moved, dry_run=True)

@@ -12,7 +12,7 @@ from zipfile import ZipFile
 
 from sio.data.delimited import Line, is_usual, split_cells, under_header
 from sio.data.shapes import make_table, rows_within
-from sio.data.tables import Records, Table, cell_text, fold, numbered
+from sio.data.tables import Records, Table, cell_text, fold, numbered, without_arrow_padding
 from sio.support.errors import InvalidRow, UserError
 from sio.support.files import MAX_BYTES, parse_json, read_text
 
@@ -151,7 +151,7 @@ def _read_parquet(path: Path, reading: ReadOptions) -> Records:
     from pyarrow import ArrowException, parquet
 
     try:
-        return numbered(parquet.read_table(path).to_pylist())
+        return numbered(map(without_arrow_padding, parquet.read_table(path).to_pylist()))
     except (ArrowException, OSError, ValueError, OverflowError) as error:
         raise UserError(f"{path} is not a Parquet file ({error}).") from None
 

@@ -1,6 +1,11 @@
-"""The shapes that the field keeps rows in, as plain columns."""
+"""This module turns the shapes that the field keeps its data in into plain columns.
 
-from collections.abc import Collection, Mapping, Sequence
+A JSON file may wrap its rows in several ways, a row may be a whole conversation, and BIG-bench gives each
+answer a score in place of a target.
+"""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from sio.data.tables import HISTORY_TURNS, INPUTS, SYSTEM_TURN, Records, Row, Table, cell_text, unpacked
@@ -8,11 +13,15 @@ from sio.prompts.question import Message
 from sio.support.errors import InvalidRow, UserError
 
 MAX_CELL = 4_000_000
-"""In characters: about a million tokens."""
+"""The most characters in a cell, which is about a million tokens."""
 
-_CONVERSATIONS = ("messages", "conversations", "conversation")
-_PROMPTS, _COMPLETIONS = ("prompt", "input"), ("completion", "output", "response")
-_ROLES = {
+_CONVERSATION_COLUMNS = ("messages", "conversations", "conversation")
+_PROMPT_COLUMNS = ("prompt", "input")
+_COMPLETION_COLUMNS = ("completion", "output", "response")
+_SCORES_COLUMN = "target_scores"
+_WRAPPER_KEYS = ("data", "examples", "rows", "records")
+_ROLES = ("system", "user", "assistant")
+_ROLE_SYNONYMS = {
     "human": "user",
     "gpt": "assistant",
     "model": "assistant",
@@ -22,29 +31,40 @@ _ROLES = {
 
 
 def rows_within(name: str, value: Any, several_lines: bool) -> list[Any] | None:
-    """The rows in a file's one JSON value. None if it is itself a row, on a line."""
+    """Returns the rows in a file that holds one JSON value, or None if its only line is itself a row."""
     if isinstance(value, list):
         return value
     if not isinstance(value, dict):
         raise UserError(f"{name} must hold a list of rows, each an object with named fields.")
-    cells = list(value.values())
-    if not value.keys() & _CONVERSATIONS and not any(isinstance(value.get(key), str) for key in INPUTS):
-        keys = [key for key, inner in value.items() if _lists(inner, dict) and not holds_turns(inner)]
-        if ".jsonl" in name.lower() and not several_lines:  # likelier one row, with a list of its own
-            keys = [key for key in keys if key in ("data", "examples", "rows", "records")]
-        if len(keys) > 1:
-            raise UserError(f"{name} has rows under several keys ({', '.join(keys)}). Save each by itself.")
-        if keys:
-            return list(value[keys[0]])
-        if _lists(value.get("columns"), str) and _lists(value.get("data"), list):  # pandas, split
-            return [dict(zip(value["columns"], row, strict=False)) for row in value["data"]]
-        if _lists(cells, dict) and all(index.isdigit() for index in cells[0]):  # pandas, by default
-            return [{key: inner.get(index) for key, inner in value.items()} for index in cells[0]]
-        if _lists(cells, dict) and len(cells) > 1:
-            return cells
-        if _lists(cells, list) and len(set(map(len, cells))) == 1 and value.keys() & INPUTS:
-            return [dict(zip(value, row, strict=True)) for row in zip(*cells, strict=True)]
+    is_row = value.keys() & _CONVERSATION_COLUMNS or _has_text_input(value)
+    if not is_row:
+        rows = _rows_under_one_key(name, value, several_lines) or _rows_from_columns(value)
+        if rows is not None:
+            return rows
     return [value] if several_lines else None
+
+
+def _rows_under_one_key(name: str, value: dict[str, Any], several_lines: bool) -> list[Any] | None:
+    keys = [key for key, inner in value.items() if _is_list_of(inner, dict) and not holds_turns(inner)]
+    if ".jsonl" in name.lower() and not several_lines:  # more likely one row that has a list in it
+        keys = [key for key in keys if key in _WRAPPER_KEYS]
+    if len(keys) > 1:
+        raise UserError(f"{name} has rows under several keys ({', '.join(keys)}). Save each by itself.")
+    return list(value[keys[0]]) if keys else None
+
+
+def _rows_from_columns(value: dict[str, Any]) -> list[Any] | None:
+    """Reads the layouts of `DataFrame.to_json` and `to_dict`. Each comment names the `orient`."""
+    fields = list(value.values())
+    if _is_list_of(value.get("columns"), str) and _is_list_of(value.get("data"), list):  # "split"
+        return [dict(zip(value["columns"], row, strict=False)) for row in value["data"]]
+    if _is_list_of(fields, dict) and all(index.isdigit() for index in fields[0]):  # "columns"
+        return [{column: cells.get(index) for column, cells in value.items()} for index in fields[0]]
+    if _is_list_of(fields, dict) and len(fields) > 1:  # "index"
+        return fields
+    if _is_list_of(fields, list) and len(set(map(len, fields))) == 1 and value.keys() & INPUTS:  # "list"
+        return [dict(zip(value, row, strict=True)) for row in zip(*fields, strict=True)]
+    return None
 
 
 def make_table(
@@ -53,118 +73,169 @@ def make_table(
     as_written: Collection[str] = (),
     label_names: Mapping[str, Sequence[str]] | None = None,
 ) -> Table:
-    rows, odd = [], []
+    """Builds a table of plain columns. Empty rows are dropped, and unreadable ones are listed apart.
+
+    The columns in `as_written` keep their shape, even if they hold a conversation.
+    """
+    rows = []
+    errors = []
     for where, record in records.rows:
         place = f"{name}, {where}"
         try:
-            cells = _flattened(place, record, as_written)
-            sizes = [len(cell_text(cell)) for cell in cells.values() if not isinstance(cell, bytes)]
-        except InvalidRow as problem:
-            odd.append(str(problem))
+            cells = _flatten(place, record, as_written)
+        except InvalidRow as error:
+            errors.append(str(error))
             continue
-        if max(sizes, default=0) > MAX_CELL:
+        lengths = [len(cell_text(cell)) for cell in cells.values() if not isinstance(cell, bytes)]
+        if max(lengths, default=0) > MAX_CELL:
             raise UserError(f"{place} has a cell over the limit of {MAX_CELL:,} characters.")
-        if any(sizes):
+        if any(lengths):
             rows.append(Row(place, cells))
     if not rows:
-        raise UserError(odd[0] if odd else f"{name} has no rows.")
-    if "target_scores" not in as_written:
-        label_names = _unpack_scores(rows) or label_names
-    return Table(name, rows, label_names or {}, odd, records.notes)
+        raise UserError(errors[0] if errors else f"{name} has no rows.")
+    if _SCORES_COLUMN not in as_written:
+        label_names = _replace_scores_by_targets(rows) or label_names
+    return Table(name, rows, label_names or {}, errors, records.notes)
 
 
-def read_turns(place: str, cell: Any) -> list[Message]:
-    """Chat messages, ShareGPT's turns, or Alpaca's pairs of a question and a reply."""
-    turns = []
-    if not isinstance(listed := unpacked(cell), list):
-        raise InvalidRow(f"{place} has earlier turns that are not a list.")
-    for turn in listed:
-        if isinstance(turn, list) and len(turn) == 2:
-            turns += [
-                Message(role=r, content=cell_text(c))
-                for r, c in zip(("user", "assistant"), turn, strict=True)
-            ]
-            continue
-        role = cell_text(turn.get("role") or turn.get("from")).lower() if isinstance(turn, dict) else ""
-        if (role := _ROLES.get(role, role)) not in ("system", "user", "assistant"):
-            raise InvalidRow(f"{place} has a turn whose role is {role!r}, not system, user or assistant.")
-        content = turn.get("content") or turn.get("value") or turn.get("parts") or turn.get("content")
-        turns.append(
-            Message(role=role, content=cell_text(turn.get("tool_calls") or _text_of(place, content)))
-        )
-    return turns
+def reshaped_columns(records: Iterable[dict[str, Any]], as_written: Collection[str]) -> set[str]:
+    """Returns the columns that `make_table` makes others from, as it makes `input` from `messages`."""
+    columns = {_SCORES_COLUMN}
+    for record in records:
+        with suppress(InvalidRow):
+            cells = _flatten("", record, as_written)
+            columns.update(column for column, cell in record.items() if cells.get(column) is not cell)
+    return columns
 
 
 def holds_turns(cell: Any) -> bool:
     turns = unpacked(cell)
-    return _lists(turns, dict) and bool(turns[0].keys() & {"role", "from"})
+    return _is_list_of(turns, dict) and bool(turns[0].keys() & {"role", "from"})
 
 
-def _flattened(place: str, record: Any, as_written: Collection[str]) -> dict[str, Any]:
-    """A conversation becomes its last question, the reply to it, and what came before."""
+def read_turns(place: str, cell: Any) -> list[Message]:
+    """Reads chat messages, ShareGPT's turns, or Alpaca's pairs of a question and a reply."""
+    turns = unpacked(cell)
+    if not isinstance(turns, list):
+        raise InvalidRow(f"{place} has earlier turns that are not a list.")
+    messages = []
+    for turn in turns:
+        if isinstance(turn, list) and len(turn) == 2:
+            question, reply = turn
+            messages.append(Message(role="user", content=cell_text(question)))
+            messages.append(Message(role="assistant", content=cell_text(reply)))
+        else:
+            messages.append(_read_turn(place, turn))
+    return messages
+
+
+def _read_turn(place: str, turn: Any) -> Message:
+    role = cell_text(turn.get("role") or turn.get("from")).lower() if isinstance(turn, dict) else ""
+    role = _ROLE_SYNONYMS.get(role, role)
+    if role not in _ROLES:
+        raise InvalidRow(f"{place} has a turn whose role is {role!r}, not system, user or assistant.")
+    # `content` is the default too, so that a reply of 0 or false is not lost.
+    content = turn.get("content") or turn.get("value") or turn.get("parts") or turn.get("content")
+    return Message(role=role, content=cell_text(turn.get("tool_calls") or _join_parts(place, content)))
+
+
+def _join_parts(place: str, content: Any) -> Any:
+    """Joins content that comes as a list of text parts. Other content is returned as it is."""
+    in_parts = _is_list_of(content, dict) and all(part.keys() & {"type", "text"} for part in content)
+    if not in_parts:
+        return content
+    for part in content:
+        if not isinstance(part.get("text"), str):
+            raise InvalidRow(f"{place} has a part of type {part.get('type')!r}, and only text can be used.")
+    return "\n".join(part["text"] for part in content)
+
+
+def _flatten(place: str, record: Any, as_written: Collection[str]) -> dict[str, Any]:
+    """Returns a record's cells, with a conversation spread over columns. Raises `InvalidRow` if it cannot."""
     if isinstance(record, InvalidRow):
         raise record
     if not isinstance(record, dict):
         raise InvalidRow(f"{place} is not an object with named fields.")
-    if scores := record.get("target_scores"):
-        _best(place, scores)
-    if record.keys().isdisjoint(_CONVERSATIONS + _PROMPTS):
+    if record.get(_SCORES_COLUMN):
+        _best_scored_answer(place, record[_SCORES_COLUMN])  # only to check it
+    if record.keys().isdisjoint(_CONVERSATION_COLUMNS + _PROMPT_COLUMNS):
         return record
 
-    def first(names: Sequence[str]) -> str | None:
-        return next(
-            (name for name in names if name not in as_written and holds_turns(record.get(name))), None
-        )
+    def column_with_turns(names: Sequence[str]) -> str | None:
+        candidates = (name for name in names if name not in as_written)
+        return next((name for name in candidates if holds_turns(record.get(name))), None)
 
-    has_input = any(isinstance(record.get(name), str) for name in INPUTS)
-    if source := first(("messages",) if has_input else _CONVERSATIONS):
-        asked, replied, turns = "input", "output", read_turns(place, record[source])
-        record = {column: value for column, value in record.items() if column != source}
-    elif source := first(_PROMPTS):
-        asked, replied, turns = source, first(_COMPLETIONS) or "output", read_turns(place, record[source])
-        turns += read_turns(place, record[replied]) if holds_turns(record.get(replied)) else []
-    else:
-        return record
-    system = [turn["content"] for turn in turns if turn["role"] == "system"]
-    turns = [turn for turn in turns if turn["role"] != "system"]
-    reply = {replied: turns.pop()["content"]} if turns and turns[-1]["role"] == "assistant" else {}
-    if not turns or turns[-1]["role"] != "user":
-        raise InvalidRow(f"{place}: `{source}` must end with a user turn, then at most one assistant turn.")
-    cells = {SYSTEM_TURN: "\n\n".join(system)} if system else {}
-    history = {HISTORY_TURNS: turns[:-1]} if turns[:-1] else {}
-    return record | cells | history | {asked: turns[-1]["content"]} | reply
+    # Beside a text input, a `conversation` is only something that the row is about.
+    source = column_with_turns(["messages"] if _has_text_input(record) else _CONVERSATION_COLUMNS)
+    if source:
+        turns = read_turns(place, record[source])
+        other_cells = {column: cell for column, cell in record.items() if column != source}
+        return other_cells | _conversation_cells(f"{place}: `{source}`", turns, "input", "output")
+
+    source = column_with_turns(_PROMPT_COLUMNS)
+    if source:
+        reply_column = column_with_turns(_COMPLETION_COLUMNS) or "output"
+        turns = read_turns(place, record[source])
+        if holds_turns(record.get(reply_column)):
+            turns += read_turns(place, record[reply_column])
+        return record | _conversation_cells(f"{place}: `{source}`", turns, source, reply_column)
+    return record
 
 
-def _text_of(place: str, content: Any) -> Any:
-    """Content may come in parts."""
-    if not (_lists(content, dict) and all(part.keys() & {"type", "text"} for part in content)):
-        return content
-    if other := [part.get("type") for part in content if not isinstance(part.get("text"), str)]:
-        raise InvalidRow(f"{place} has a part of type {other[0]!r}, and only text can be used.")
-    return "\n".join(part["text"] for part in content)
+def _conversation_cells(
+    place: str, turns: Sequence[Message], question_column: str, reply_column: str
+) -> dict[str, Any]:
+    """Splits a conversation into its system text, its earlier turns, its last question and the reply."""
+    system_texts = [turn["content"] for turn in turns if turn["role"] == "system"]
+    dialogue = [turn for turn in turns if turn["role"] != "system"]
+    reply = dialogue.pop() if dialogue and dialogue[-1]["role"] == "assistant" else None
+    if not dialogue or dialogue[-1]["role"] != "user":
+        raise InvalidRow(f"{place} must end with a user turn, then at most one assistant turn.")
+    *history, question = dialogue
+
+    cells: dict[str, Any] = {}
+    if system_texts:
+        cells[SYSTEM_TURN] = "\n\n".join(system_texts)
+    if history:
+        cells[HISTORY_TURNS] = history
+    cells[question_column] = question["content"]
+    if reply is not None:
+        cells[reply_column] = reply["content"]
+    return cells
 
 
-def _unpack_scores(rows: Sequence[Row]) -> dict[str, list[str]]:
-    """BIG-bench scores each answer. They are labels if every row has the same, and else the row's options."""
-    scored = [
-        (row, unpacked(row.cells.pop("target_scores"))) for row in rows if row.cells.get("target_scores")
-    ]
-    sets = {frozenset(scores) for _, scores in scored}
-    for row, scores in scored:
-        row.cells["target"] = _best(row.place, scores)
-        if len(sets) > 1:
-            row.cells["choices"] = {option: option for option in scores}
-    return {"target": sorted(sets.pop())} if len(sets) == 1 else {}
+def _replace_scores_by_targets(rows: Sequence[Row]) -> dict[str, list[str]]:
+    """Gives each row that has BIG-bench's scores its best answer as `target`.
+
+    If all rows score the same answers, those are returned as the names of the labels. Otherwise each row's
+    answers become its `choices`.
+    """
+    scored_rows = []
+    for row in rows:
+        if row.cells.get(_SCORES_COLUMN):
+            scored_rows.append((row, unpacked(row.cells.pop(_SCORES_COLUMN))))
+    answer_sets = {frozenset(scores) for _, scores in scored_rows}
+    for row, scores in scored_rows:
+        row.cells["target"] = _best_scored_answer(row.place, scores)
+        if len(answer_sets) > 1:
+            row.cells["choices"] = {answer: answer for answer in scores}
+    return {"target": sorted(answer_sets.pop())} if len(answer_sets) == 1 else {}
 
 
-def _best(place: str, cell: Any) -> str:
+def _best_scored_answer(place: str, cell: Any) -> str:
     scores = unpacked(cell)
     if isinstance(scores, dict) and all(isinstance(score, int | float) for score in scores.values()):
-        best = [answer for answer, score in scores.items() if score == max(scores.values())]
+        highest = max(scores.values(), default=None)
+        best = [answer for answer, score in scores.items() if score == highest]
         if len(best) == 1:
             return str(best[0])
     raise InvalidRow(f"{place}: `target_scores` must give each answer a number, and one of them the highest.")
 
 
-def _lists(value: Any, kind: type) -> bool:
-    return isinstance(value, list) and bool(value) and all(isinstance(inner, kind) for inner in value)
+def _has_text_input(record: Mapping[str, Any]) -> bool:
+    return any(isinstance(record.get(column), str) for column in INPUTS)
+
+
+def _is_list_of(value: Any, kind: type) -> bool:
+    """An empty list does not count."""
+    return isinstance(value, list) and bool(value) and all(isinstance(item, kind) for item in value)

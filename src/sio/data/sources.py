@@ -9,7 +9,7 @@ from sio.data.formats import ReadOptions, read_table
 from sio.data.in_memory import is_in_memory, read_in_memory
 from sio.data.invalid_rows import first_few
 from sio.data.shapes import make_table
-from sio.data.tables import Table, numbered
+from sio.data.tables import Table, numbered, without_arrow_padding
 from sio.support.errors import UserError
 
 _SPLITS = {"train": "train|training", "test": "test|testing", "validation": "validation|valid|val|dev"}
@@ -112,6 +112,11 @@ def _read_hub(source: str, reading: ReadOptions) -> dict[str, list[Table]]:
             names = {c: f.names for c, f in rows.features.items() if isinstance(f, datasets.ClassLabel)}
             # GLUE withholds its test labels as -1, which leaves its validation split to test on.
             if not any(set(rows.unique(column)) == {-1} for column in names):
-                table = make_table(f"{source} ({split})", numbered(rows), reading.as_written, names)
+                table = make_table(
+                    f"{source} ({split})",
+                    numbered(map(without_arrow_padding, rows)),
+                    reading.as_written,
+                    names,
+                )
                 splits.setdefault(split, []).append(table)
     return splits

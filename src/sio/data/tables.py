@@ -1,23 +1,49 @@
-"""Rows of text. No cell is ever guessed to be a number or missing."""
+"""This module defines a table of rows, and how a cell is read as text or as a nested value.
 
-import ast
+No cell is ever guessed to be a number or to be missing: `007` and `NA` stay as they are.
+"""
+
 import json
-import re
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from sio.data.cells import parse_nested
 from sio.support.errors import UserError
 
-SYSTEM_TURN, HISTORY_TURNS = "system_turn", "history_turns"
-"""The columns that a conversation's system text and earlier turns go to."""
-INPUTS = {"input", "text", "question", "sentence", "problem", "prompt", "query", "message", "review"}
-INPUTS |= {"content", "question_stem"}
-TARGETS = {"target", "label", "answer", "answerkey", "output", "category", "class", "intent", "completion"}
-TARGETS |= {"response"}
+SYSTEM_TURN = "system_turn"
+"""The column that takes a conversation's system text."""
+HISTORY_TURNS = "history_turns"
+"""The column that takes the turns before a conversation's last question."""
+INPUTS = {
+    "content",
+    "input",
+    "message",
+    "problem",
+    "prompt",
+    "query",
+    "question",
+    "question_stem",
+    "review",
+    "sentence",
+    "text",
+}
+"""Common names for the column that holds the input."""
+TARGETS = {
+    "answer",
+    "answerkey",
+    "category",
+    "class",
+    "completion",
+    "intent",
+    "label",
+    "output",
+    "response",
+    "target",
+}
+"""Common names for the column that holds the target."""
 
 
 class Records(NamedTuple):
@@ -27,7 +53,8 @@ class Records(NamedTuple):
 
 
 class Row(NamedTuple):
-    place: str  # for messages: "train.csv, line 7"
+    place: str
+    """Where the row is, as a message names it: "train.csv, line 7"."""
     cells: dict[str, Any]
 
 
@@ -36,31 +63,35 @@ class Table:
     name: str
     rows: list[Row]
     label_names: Mapping[str, Sequence[str]]
-    """The names that a hub data set gives to a column's integers."""
+    """For each column of class numbers, the names that a hub data set gives them."""
     odd: Sequence[str] = ()
-    """Why each row that is not in `rows` could not be read."""
+    """A sentence for each row that could not be read, and so is not in `rows`."""
     notes: Sequence[str] = ()
-    """What was decided in reading it, for the user to check."""
+    """What was decided in reading the table, for the user to check."""
 
     @cached_property
     def columns(self) -> list[str]:
         return list(dict.fromkeys(column for row in self.rows for column in row.cells))
 
     def find(self, name: str) -> str | None:
-        """The column with this name, in any case."""
-        columns = self.columns
-        return name if name in columns else next((c for c in columns if fold(c) == fold(name)), None)
+        """Returns the column with this name in any letter case, or None. An exact match wins."""
+        if name in self.columns:
+            return name
+        return next((column for column in self.columns if fold(column) == fold(name)), None)
 
     def column(self, name: str) -> str:
-        if (found := self.find(name)) is None:
+        """Like `find`, but a missing column is an error."""
+        column = self.find(name)
+        if column is None:
             raise UserError(f"{self.name} has no column '{name}'. Its columns: {', '.join(self.columns)}.")
-        return found
+        return column
 
     def texts(self, column: str) -> list[str]:
         return [cell_text(row.cells.get(column)) for row in self.rows]
 
 
 def cell_text(value: Any) -> str:
+    """Returns a cell as a prompt shows it. An empty cell is "", and a list or an object is JSON."""
     if isinstance(value, str):
         return value.replace("\r\n", "\n").strip()
     if value is None or value != value:  # NaN is how pandas writes an empty cell
@@ -73,16 +104,32 @@ def cell_text(value: Any) -> str:
 
 
 def unpacked(value: Any) -> Any:
-    """The list or object that a spreadsheet's cell spells out, as JSON or as pandas writes it."""
+    """Returns the list or object that a text cell spells out as JSON, Python's repr or NumPy's repr.
+
+    Any other cell is returned as it is. For example, `"['a' 'b']"` gives `["a", "b"]`.
+    """
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
-        with suppress(ValueError, RecursionError):
-            return json.loads(value)
-        # Python would join the texts of NumPy's ['a' 'b'] into one.
-        if not re.search(r"""['"]\s+['"]""", value):
-            unreadable = suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
-            with unreadable, warnings.catch_warnings(action="ignore"):
-                return json.loads(json.dumps(ast.literal_eval(value.strip())))
+        with suppress(ValueError):
+            return parse_nested(value)
     return value
+
+
+def without_null_fields(value: Any) -> Any:
+    """Drops the null fields of every object within `value`. A null in a list keeps its place."""
+    if isinstance(value, dict):
+        return {key: without_null_fields(field) for key, field in value.items() if field is not None}
+    if isinstance(value, list):
+        return [without_null_fields(item) for item in value]
+    return value
+
+
+def without_arrow_padding(row: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns a row of a Parquet file or a `datasets.Dataset` as it was before Arrow stored it.
+
+    Arrow gives all the objects in a column the same fields, and fills those that one lacks with null. So each
+    tool would otherwise have every other tool's parameters.
+    """
+    return {column: without_null_fields(cell) for column, cell in row.items()}
 
 
 def numbered(records: Iterable[Any]) -> Records:
@@ -90,4 +137,5 @@ def numbered(records: Iterable[Any]) -> Records:
 
 
 def fold(name: str) -> str:
+    """Returns the form in which column names are compared."""
     return name.strip().casefold()
