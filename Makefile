@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test test-vllm check-gpu benchmark study study-generation study-few-labels lint
+.PHONY: install demo test test-vllm check-gpu benchmark study lint
 
 install: .venv/installed
 
@@ -38,12 +38,6 @@ benchmark: install
 
 study: install
 	$(BIN)/python -m study $(ARGS)
-
-study-generation: install
-	$(BIN)/python -m study.generation $(ARGS)
-
-study-few-labels: install
-	$(BIN)/python -m study.few_labels $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

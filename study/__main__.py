@@ -1,68 +1,86 @@
-"""python -m study [PART ...] --data-dir DIR. The same command again resumes."""
+"""`python -m study --data-dir DIR` runs the jobs that have no result yet, and writes the tables.
+
+The same command again goes on where it stopped. Several processes may run different jobs at once.
+"""
 
 import argparse
 import logging
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
 from pathlib import Path
 
-from transformers.utils.logging import disable_progress_bar
-
-from sio.storage import locked
-from sio.support.errors import UserError
+from sio import UserError
 from sio.support.files import write_text
 from sio.support.progress import log
-from study.jobs import Bench
-from study.parts import PARTS, Study
-from study.plan import Job, Plan
-from study.results import Results
-from study.tables import markdown
+from study.plan import StudyJob, StudyPlan
+from study.results import ResultStore
+from study.tables import as_markdown
 
-_HERE = Path(__file__).parent
+STUDY_DIR = Path(__file__).parent
 
 
-def run(plan: Plan, out: Path, data: Path | None, parts: Sequence[str] = PARTS, device: str = "auto") -> None:
-    """Does the jobs that `out` has no result for, and rewrites the tables after each."""
-    with locked(out / "runs"):
-        results = Results(out / "results.jsonl")
-        studies = [Study(plan, setting, results) for setting in plan.settings]
-        write_text(out / "tables.md", markdown(studies))
-        for number, job in enumerate(_missing(studies, parts), 1):
-            if data is None:
-                raise UserError("There are jobs left to do. Say where the data is: --data-dir DIR.")
-            log.info("Job %d: %s", number, job.title)
-            results.add(Bench(data, out / "runs", device).do(job))
-            write_text(out / "tables.md", markdown(studies))
+def run_study(
+    plan: StudyPlan, out: Path, data_dir: Path | None, patterns: Sequence[str] = (), device: str = "auto"
+) -> None:
+    """Runs the jobs that `out` has no result for. Without `data_dir`, it only lists them."""
+    store = ResultStore(out / "results.jsonl")
+    finished = store.read()
+    for name, job in _select_jobs(plan, patterns):
+        if job.key in finished:
+            continue
+        description = f"{name} (seed {job.seed}, draw {job.draw})"
+        if data_dir is None:
+            log.info("Not run: %s", description)
+            continue
+        from study.jobs import JobRunner  # it imports torch, which the tables do not need
+
+        log.info("Running: %s", description)
+        store.add(JobRunner(job, data_dir.resolve(), out.resolve() / "runs", device).run())
+        finished = store.read()
+        write_text(out / "tables.md", as_markdown(plan, finished))
+    write_text(out / "tables.md", as_markdown(plan, store.read()))
 
 
-def _missing(studies: Sequence[Study], parts: Sequence[str]) -> Iterator[Job]:
-    """Lazily, since each part's jobs follow from the results before it."""
-    for part in filter(parts.__contains__, PARTS):
-        for study in studies:
-            if part != "tuning" and not all(map(study.results.get, study.tuning())):
-                raise UserError(f"The part '{part}' needs the tuned settings. Run the part 'tuning' first.")
-            yield from (job for job in getattr(study, part)() if not study.results.get(job))
+def _select_jobs(plan: StudyPlan, patterns: Sequence[str]) -> list[tuple[str, StudyJob]]:
+    jobs = plan.named_jobs()
+    if not patterns:
+        return jobs
+    selected_names = set()
+    for pattern in patterns:
+        matches = {name for name, _ in jobs if fnmatchcase(name, f"*{pattern}*")}
+        if not matches:
+            raise UserError(f"No job's name has '{pattern}' in it. A job is named 'title: arm'.")
+        selected_names |= matches
+    return [(name, job) for name, job in jobs if name in selected_names]
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m study")
-    parser.add_argument("parts", nargs="*", metavar="PART", help=f"{', '.join(PARTS)}; all by default")
-    parser.add_argument("--data-dir", type=Path, help="holds the files that the plan names")
-    parser.add_argument("--plan", type=Path, default=_HERE / "plan.toml")
-    parser.add_argument("--out", type=Path, default=_HERE, help="a new folder runs the study from the start")
+    parser = argparse.ArgumentParser(prog="python -m study", description=__doc__)
+    parser.add_argument(
+        "patterns",
+        nargs="*",
+        metavar="PATTERN",
+        help="run only the jobs with this in their 'title: arm', where * stands for anything",
+    )
+    parser.add_argument(
+        "--data-dir", type=Path, help="holds the files that the plan names; without it, no job is run"
+    )
+    parser.add_argument("--plan", type=Path, default=STUDY_DIR / "plan.toml")
+    parser.add_argument(
+        "--out", type=Path, default=STUDY_DIR, help="a new folder runs the study from the start"
+    )
     parser.add_argument("--device", default="auto")
-    asked = parser.parse_args()
-    if set(asked.parts) - set(PARTS):
-        parser.error(f"the parts are {', '.join(PARTS)}")
-    disable_progress_bar()
+    args = parser.parse_args()
+
     log.addHandler(logging.StreamHandler())
     log.setLevel(logging.INFO)
     try:
-        run(Plan.read(asked.plan), asked.out, asked.data_dir, asked.parts or PARTS, asked.device)
+        run_study(StudyPlan.read(args.plan), args.out, args.data_dir, args.patterns, args.device)
     except UserError as error:
         parser.exit(2, f"Error: {error}\n")
     except KeyboardInterrupt:
-        sys.exit("Stopped. The same command goes on.")
+        sys.exit("Stopped. The same command goes on from here.")
 
 
 if __name__ == "__main__":

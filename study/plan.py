@@ -1,146 +1,204 @@
-"""What the study runs, as `plan.toml` says it."""
+"""The plan says what the study runs. It is read from `plan.toml`, and expands into jobs."""
 
-from collections.abc import Mapping
+import json
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from sio.data.task import Task
+from sio import UserError
 from sio.support.seeds import digest
-from sio.support.settings import Settings, merge, nested, read_toml
-from sio.training.recipe import Recipe, read_recipe
-from sio.training.resolve import default_layers
+from sio.support.settings import Settings, merge, read_toml
+
+TaskFields = dict[str, Any]
+"""Fields of `sio.Task`, with paths inside the data folder."""
+
+METRIC_TITLES = {
+    "accuracy": "Accuracy",
+    "macro_f1": "Macro-F1",
+    "contains_answer": "Contains the answer",
+    "worst_variant_accuracy": "Right in every variant",
+    "best_variant_accuracy": "Right in some variant",
+    "vote_accuracy": "Accuracy of a vote",
+    "field_accuracy": "Field accuracy",
+    "valid_json_share": "Valid JSON",
+    "flip_rate": "Flip rate",
+    "decisive_flip_rate": "Flips between right and wrong",
+    "field_flip_rate": "Field flip rate",
+    "jaccard_distance": "Jaccard distance",
+    "self_inconsistency": "Self-Inconsistency",
+    "remedy_flips": "Changes when run again in other orders",
+    "demonstration_gain": "Gain from demonstrations",
+    "demonstration_reliance": "Reliance on demonstrations",
+    "confidence": "Confidence",
+    "top_answer_share": "Top answer's share",
+}
+"""The metrics that a table can show. Those that sio measures are stored for every job that has them."""
+
+_KEY_LENGTH = 12
 
 
-class Exam(Settings):
-    task: str
-    shots: int = 4
-    wrong_demonstrations: bool = False
-    """Also ask with the demonstrations mislabelled, to see whether they are read at all."""
+class FewLabels(Settings):
+    """Turns a labelled file into a few labelled examples, a pool of unlabelled rows and test rows."""
+
+    unlabelled_rows: int
+    draws: int = Field(1, ge=1)
+    """How many times the examples and the pool are drawn. The test rows stay the same."""
+
+
+class Setup(Settings):
+    """What all arms of a comparison share: the base model, the data, and how they are evaluated."""
+
+    model: str
+    dtype: Literal["float32", "bfloat16"] = "float32"
+    task: TaskFields
+    """The task that is evaluated."""
+    train_on: tuple[TaskFields, ...] = ()
+    """The tasks to train on, if they are not `task`."""
+    few_labels: FewLabels | None = None
+    split: Literal["test", "validation"] = "test"
+    questions: int
+    """The most questions to evaluate on."""
+    variants: int | None = None
+    max_new_tokens: int | None = None
+    controls: bool = False
+    """Whether to run the controls of `sio.evaluate`, such as the one with mislabelled demonstrations."""
 
 
 class Arm(Settings):
-    name: str
-    recipe: str
-    baseline: bool = False
+    """One method. With no settings, it is the base model as it is."""
+
+    recipe: str | None = None
     set: dict[str, Any] = Field(default_factory=dict)
-    tries: tuple[dict[str, Any], ...]
-    """Settings to choose among, on validation questions."""
-    repeated: bool = False
-    """Whether it gets every seed even if it is not the best."""
-    tested: Literal["everywhere", "on the lead", "nowhere"] = "everywhere"
-
-
-class Training(Settings):
-    on: tuple[str, ...]
-    exams: tuple[Exam, ...]
-
-
-class Setting(Settings):
-    name: str
-    title: str
-    use_labels: bool = True
-    aim: Literal["self_inconsistency", "flip_rate"]
-    """What tuning lowers."""
-    trainings: tuple[Training, ...]
-    """The first one's first exam is the lead: arms are tuned there, and seeds are repeated there."""
-    final: bool = False
-    """Whether the best baseline and the best other arm repeat their tries on the second training, and choose
-    on the two together. What suits one task can be too much for the next."""
-    arms: tuple[Arm, ...]
-
-    @property
-    def lead(self) -> Exam:
-        return self.trainings[0].exams[0]
+    """Settings over the recipe's, by dotted key."""
+    remedy: str | None = None
+    """The arm's figures are those of this entry in `Evaluation.remedies`."""
+    predict: dict[str, Any] | None = None
+    """The arm's answers come from `sio.predict`, with these keywords."""
+    reranker: str | None = None
+    """Each question keeps only the item that this cross-encoder scores highest."""
+    classifier: Literal["k-means", "setfit"] | None = None
+    """A method that uses a sentence encoder in place of the language model."""
+    encoder: str | None = None
+    seeds: int = Field(1, ge=1, exclude=True)
+    """How many times it is trained. It is no part of a job, so raising it keeps the earlier results."""
 
     @model_validator(mode="after")
-    def _can_be_tuned(self) -> Self:
-        if len({len(arm.tries) for arm in self.arms}) != 1:
-            raise ValueError("every arm must have the same number of tries")
-        if self.final and len(self.trainings) < 2:
-            raise ValueError("a final needs a second training")
+    def _is_one_method(self) -> Self:
+        if self.recipe is None and (self.set or self.seeds > 1):
+            raise ValueError("an arm with settings or seeds must name its recipe")
+        if (self.classifier is None) != (self.encoder is None):
+            raise ValueError("a classifier and its encoder go together")
         return self
 
 
-class Protocol(Settings):
-    """What all jobs share. Results under another protocol are not used."""
+class StudyJob(Settings):
+    """One arm in one setup, under one training seed and one draw of labelled examples."""
 
-    model: str
-    teraflop: float = Field(gt=0)
-    """Each run's training budget."""
-    shots: int = 4
-    orders: int = 4
-    questions_per_draw: int = 8
-    validation_draws: int
-    test_draws: int
-
-
-class Job(Settings):
-    """One exam of one model: the base, or the result of a recipe."""
-
-    protocol: Protocol
-    recipe: dict[str, Any] | None = None
-    trained_on: dict[str, dict[str, Any]] = Field(default_factory=dict)
-    exam: Exam
-    task: dict[str, Any]
-    split: Literal["validation", "test"]
+    setup: Setup
+    arm: Arm
+    seed: int = 0
+    draw: int = 0
 
     @property
     def key(self) -> str:
-        return _digest(self.model_dump())
+        """Identifies the job's result. Titles and names are no part of it, so they can be changed."""
+        return _key_of(self.model_dump(exclude_defaults=True))
 
     @property
-    def title(self) -> str:
-        model = "the base model" if self.recipe is None else f"run {self.run_key}"
-        return f"{model}, on {self.exam.task}'s {self.split} questions at {self.exam.shots} shots"
+    def training_key(self) -> str:
+        """Jobs that evaluate the same trained model share this key, and so its run folder."""
+        setup = self.setup
+        fields: dict[str, Any] = {
+            "model": setup.model,
+            "dtype": setup.dtype,
+            "tasks": setup.train_on or [setup.task],
+            "recipe": self.arm.recipe,
+            "settings": self.arm.set,
+            "seed": self.seed,
+        }
+        if setup.few_labels is not None:
+            fields["rows"] = [setup.few_labels.unlabelled_rows, setup.questions, self.draw]
+        return _key_of(fields)
 
     @property
-    def run_key(self) -> str:
-        return _digest(
-            self.model_dump(include={"protocol", "recipe", "trained_on"}) | {"settings": self.settings()}
-        )
-
-    def settings(self) -> dict[str, Any]:
-        """The recipe with sio's defaults filled in, as they are today."""
-        if self.recipe is None:
-            return {}
-        defaults = default_layers([Task(kind="choice")], self.recipe["use_labels"])
-        recipe = Recipe.parse(merge(*defaults, self.recipe, {"model": "", "tasks": [{}]}))
-        return recipe.model_dump(mode="json", include={"adapter", "rollout", "objective", "optimizer"})
+    def evaluation_key(self) -> str:
+        """Jobs that read different remedies from the same evaluation share this key."""
+        return _key_of(self.model_dump(exclude_defaults=True, exclude={"arm": {"remedy"}}))
 
 
-class Plan(Settings):
-    protocol: Protocol
-    seeds: int = Field(3, ge=1)
-    tasks: dict[str, dict[str, Any]]
-    """Fields of `sio.Task`, with paths inside the data folder."""
-    settings: tuple[Setting, ...]
+class StudyComparison(Settings):
+    """Arms that are evaluated on the same questions. It makes one section of the tables."""
+
+    title: str
+    setup: Setup
+    metrics: tuple[str, ...]
+    """The columns of its tables."""
+    baselines: tuple[str, ...] = ()
+    """The arms that paired differences are taken from."""
+    arms: dict[str, Arm]
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        for baseline in self.baselines:
+            if baseline not in self.arms:
+                raise ValueError(f"the baseline '{baseline}' is not an arm of '{self.title}'")
+        for metric in self.metrics:
+            if metric not in METRIC_TITLES:
+                raise ValueError(f"'{metric}' is not among the metrics: {', '.join(METRIC_TITLES)}")
+        needs_few_labels = any(arm.classifier or arm.predict for arm in self.arms.values())
+        if needs_few_labels and self.setup.few_labels is None:
+            raise ValueError(
+                f"'{self.title}' has an arm with `classifier` or `predict`, which need setup.few_labels"
+            )
+        return self
+
+    def jobs(self, arm_name: str) -> list[StudyJob]:
+        arm = self.arms[arm_name]
+        draws = self.setup.few_labels.draws if self.setup.few_labels else 1
+        return [
+            StudyJob(setup=self.setup, arm=arm, seed=seed, draw=draw)
+            for draw in range(draws)
+            for seed in range(arm.seeds)
+        ]
+
+
+class StudyPlan(Settings):
+    comparisons: tuple[StudyComparison, ...]
+    notes: dict[str, str] = Field(default_factory=dict)
+    """By name, how a stored result was measured where its job would not repeat that exactly."""
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        return cls.parse(read_toml(path))
+        """Any table in the file may be `like` one under `[templates]`, with its own keys laid over it."""
+        fields = read_toml(path)
+        templates = fields.pop("templates", {})
+        return cls.parse(_with_templates(fields, templates))
 
-    def untrained(self, exam: Exam, split: Literal["validation", "test"]) -> Job:
-        return Job(protocol=self.protocol, exam=exam, task=self.tasks[exam.task], split=split)
+    def named_jobs(self) -> list[tuple[str, StudyJob]]:
+        """Every job, named "title: arm". Every arm has its first run before any has a second."""
+        return sorted(self._named_jobs(), key=lambda named: (named[1].draw, named[1].seed))
 
-    def trained(
-        self,
-        job: Job,
-        setting: Setting,
-        arm: Arm,
-        tried: Mapping[str, Any],
-        training: Training,
-        seed: int = 0,
-    ) -> Job:
-        """The same exam as `job`, after training."""
-        own = {"use_labels": setting.use_labels, "seed": seed}
-        recipe = merge(read_recipe(arm.recipe), nested(arm.set), nested(tried), own)
-        return job.replace(recipe=recipe, trained_on={name: self.tasks[name] for name in training.on})
+    def _named_jobs(self) -> Iterator[tuple[str, StudyJob]]:
+        for comparison in self.comparisons:
+            for arm_name in comparison.arms:
+                for job in comparison.jobs(arm_name):
+                    yield f"{comparison.title}: {arm_name}", job
 
 
-def _digest(fields: Mapping[str, Any]) -> str:
-    def ordered(value: Any) -> Any:
-        return sorted((k, ordered(v)) for k, v in value.items()) if isinstance(value, Mapping) else value
+def _with_templates(value: Any, templates: Mapping[str, Any]) -> Any:
+    if isinstance(value, list):
+        return [_with_templates(entry, templates) for entry in value]
+    if not isinstance(value, dict):
+        return value
+    table = {key: _with_templates(entry, templates) for key, entry in value.items() if key != "like"}
+    if "like" not in value:
+        return table
+    if value["like"] not in templates:
+        raise UserError(f"The plan has no template called '{value['like']}'.")
+    return merge(_with_templates(templates[value["like"]], templates), table)
 
-    return digest(ordered(fields))[:12]
+
+def _key_of(fields: Mapping[str, Any]) -> str:
+    return digest(json.dumps(fields, sort_keys=True))[:_KEY_LENGTH]

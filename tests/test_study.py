@@ -1,224 +1,359 @@
-import json
-from pathlib import Path
+import re
 
-import numpy as np
 import pytest
 import torch
-from scipy.special import log_softmax
+import transformers as hf
 
 import sio
 from sio import Task, UserError
-from sio.evaluation.intervals import estimate_difference
-from sio.evaluation.metrics import estimate_all
-from sio.evaluation.warnings import collapsed
-from sio.model.prompt_encoder import PromptEncoder
-from sio.model.source import ModelSource
-from sio.storage.records import Record, VariantRecord
-from sio.training.batch import Batch
-from sio.training.resolve import resolve
-from sio.training.rollout import Replay, RolloutCollector
-from sio.training.schedule import Schedule
-from study.__main__ import run as run_study
-from study.budget import tokens_passed
-from study.exams import batch_calibration, contextual_calibration
-from study.jobs import Bench
-from study.parts import Study
-from study.plan import Plan
-from study.results import Result, Results
-from study.scores import Scores
-from study.tables import markdown
+from sio.data.dataset import load_task
+from sio.prompts.question import Question
+from study.__main__ import STUDY_DIR, run_study
+from study.baselines import Reranker
+from study.data import make_task, split_for_few_labels, with_hard_distractors
+from study.jobs import TRAINING_SECTIONS, counting_tokens
+from study.plan import Arm, Setup, StudyJob, StudyPlan
+from study.results import JobResult, JobScores, ResultStore
+from study.scores import score_labels
+from study.tables import arm_results, as_markdown, mean_of, paired_difference
 
 import tiny
+from conftest import review_rows, write_rows
 
-SHIPPED = Path(__file__).parents[1] / "study"
-RATES = [{"optimizer.learning_rate": rate} for rate in (1e-6, 0.02)]
+BRIEF = {"rollout.iterations": 1, "rollout.questions": 2, "optimizer.learning_rate": 0.02}
+ANY_SETUP = Setup(model="any", task={}, questions=8)
 
 
-def small_plan(base, reviews, tries=RATES):
-    arms = [
-        {"name": "Plain", "recipe": "sft", "baseline": True, "tries": RATES},
-        {"name": "Whole", "recipe": "sio", "tries": tries},
-    ]
-    exams = [{"task": "reviews", "shots": 3, "wrong_demonstrations": True}]
-    setting = {"name": "a", "title": "A", "aim": "flip_rate", "arms": arms}
-    protocol = {"model": str(base), "teraflop": 1e-3, "shots": 3, "questions_per_draw": 2}
-    return Plan.parse(
-        {
-            "protocol": protocol | {"validation_draws": 6, "test_draws": 8},
-            "seeds": 2,
-            "tasks": {"reviews": {"data": reviews.name}},
-            "settings": [setting | {"trainings": [{"on": ["reviews"], "exams": exams}]}],
-        }
+def plan_of(setup, arms, **fields):
+    comparison = {"title": "A", "setup": setup, "arms": arms, "metrics": ["accuracy"], **fields}
+    return StudyPlan.parse({"comparisons": [comparison], "notes": {"old": "Another way."}})
+
+
+def results_by_arm(plan, out):
+    return arm_results(plan.comparisons[0], ResultStore(out / "results.jsonl").read())
+
+
+def stored_evaluation(out, result):
+    return out / "runs" / "evaluations" / result.job.evaluation_key
+
+
+def result_of(scores, **job):
+    return JobResult(job=StudyJob(**{"setup": ANY_SETUP, "arm": Arm()} | job), scores=scores)
+
+
+def labelled(targets, answers, draw=0):
+    questions = [Question(f"q{number}", target) for number, target in enumerate(targets)]
+    return result_of(score_labels(list(answers), questions), draw=draw)
+
+
+@pytest.fixture(scope="module")
+def reranker(tmp_path_factory):
+    torch.manual_seed(0)
+    folder = tmp_path_factory.mktemp("reranker")
+    tokenizer = tiny.tokenizer()
+    config = hf.BertConfig(
+        vocab_size=len(tokenizer),
+        hidden_size=16,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+        intermediate_size=16,
+        initializer_range=0.5,
+        num_labels=1,
     )
+    hf.BertForSequenceClassification(config).save_pretrained(folder)
+    tokenizer.chat_template = None
+    tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.fixture(scope="module")
+def shipped():
+    return StudyPlan.read(STUDY_DIR / "plan.toml"), ResultStore(STUDY_DIR / "results.jsonl").read()
 
 
 @pytest.fixture(scope="module")
 def finished(base, reviews, tmp_path_factory):
-    plan, out = small_plan(base, reviews), tmp_path_factory.mktemp("study")
-    run_study(plan, out, reviews.parent)
+    setup = {"model": str(base), "task": {"data": reviews.name, "shots": 3}, "questions": 12, "variants": 4}
+    arms = {
+        "Base": {},
+        "Calibrated": {"remedy": "calibration"},
+        "Short": {"recipe": "sft", "set": BRIEF},
+        "Long": {"recipe": "sft", "set": BRIEF | {"rollout.iterations": 2}},
+        "Skipped": {"recipe": "sio"},
+    }
+    plan = plan_of(setup, arms, baselines=["Base"])
+    out = tmp_path_factory.mktemp("study")
+    run_study(plan, out, reviews.parent, ["A: Base", "Calibrated", "Short", "L*g"])
     return plan, out
 
 
-def rows(out):
-    return [json.loads(line) for line in (out / "results.jsonl").read_text().splitlines()]
-
-
-def test_arms_get_equal_compute_and_results_hold_no_text(finished):
-    trained = [row for row in rows(finished[1]) if row["cost"]]
-    assert all(row["cost"]["teraflop"] == pytest.approx(1e-3, rel=0.05) for row in trained)
-    assert len({row["cost"]["steps"] for row in trained}) > 1
-    assert "it is" not in (finished[1] / "results.jsonl").read_text()
-
-
-@pytest.mark.parametrize(
-    ("first", "second", "chosen"),
-    [
-        ((0.9, 0.2, False), (0.85, 0.1, False), 1),  # as accurate, within the noise of 12 questions
-        ((0.9, 0.2, False), (0.7, 0.1, False), 0),
-        ((0.6, 0.2, False), (0.6, 0.0, True), 0),
-    ],
-)
-def test_validation_alone_chooses_the_try_that_is_tested(finished, first, second, chosen):
+@pytest.mark.slow
+def test_a_study_counts_its_tokens_and_shows_only_what_has_run(finished):
     plan, out = finished
-    study = Study(plan, plan.settings[0], Results(out / "results.jsonl"))
-    for arm in study.setting.arms:
-        for tried, (accuracy, flips, ruined) in zip(RATES, (first, second), strict=True):
-            scores = study.results.get(study.try_of(arm, tried)).own
-            scores.by_draw, scores.collapsed = {"accuracy": [accuracy], "flip_rate": [flips]}, ruined
-    tested = [job.recipe for job in (*study.tests(), *study.seeds()) if job.recipe]
-    assert {recipe["optimizer"]["learning_rate"] for recipe in tested} == set(RATES[chosen].values())
-    assert [recipe["seed"] for recipe in tested] == [0, 0, 0, 1, 0, 1]
+    arms = results_by_arm(plan, out)
+    assert arms["Long"][0].training_tokens > arms["Short"][0].training_tokens > 0
+    assert arms["Long"][0].settings["rollout"]["iterations"] == 2
+    page = (out / "tables.md").read_text()
+    assert "| Long |" in page and "Skipped" not in page
+    assert "it is" not in (out / "results.jsonl").read_text()
 
 
-def test_the_finalists_choose_on_two_tasks_together(base, reviews, tmp_path):
-    plan = small_plan(base, reviews)
-    plain, whole = plan.settings[0].arms
-    loser = whole.replace(name="Loser", recipe="gspo")
-    trainings = [*plan.settings[0].trainings, {"on": ["other"], "exams": [{"task": "other"}]}]
-    setting = plan.settings[0].replace(final=True, arms=[plain, whole, loser], trainings=trainings)
-    plan = plan.replace(tasks={"other": {"data": "other.csv"}})
-    study, wanted = Study(plan, setting, Results(tmp_path / "results.jsonl")), {}
-    for arm, stage, accuracies in [
-        (plain, 0, (0.6, 0.9)),
-        (plain, 1, (0.9, 0.8)),  # the second task alone would choose the first try
-        (whole, 0, (0.8, 0.9)),  # the lead alone would choose the second
-        (whole, 1, (0.9, 0.6)),
-        (loser, 0, (0.5, 0.6)),
-    ]:
-        wanted |= {study.try_of(arm, t, stage).key: a for t, a in zip(RATES, accuracies, strict=True)}
-    for job in study.tuning():
-        by_draw = {"accuracy": [wanted.pop(job.key) if job.recipe else 0.5], "self_inconsistency": [0.1]}
-        by_draw |= {"flip_rate": [1 - by_draw["accuracy"][0]], "demonstration_gain": [0.0]}
-        scores = Scores(by_draw=by_draw, top_answer_share=0.5, collapsed=False)
-        study.results.add(Result(job=job, settings={}, cost=None, scores={"model": scores}))
-    assert not wanted
-    assert [study.tuned(arm) for arm in (plain, whole, loser)] == [RATES[1], RATES[0], RATES[1]]
-    final = markdown([study]).partition("The final, on other's")[2]
-    assert "| Whole | **learning_rate 1e-06** |" in final and "Loser" not in final
+@pytest.mark.slow
+def test_figures_and_intervals_are_those_of_evaluate_and_compare(finished):
+    plan, out = finished
+    arms = results_by_arm(plan, out)
+    comparison = sio.compare(*(stored_evaluation(out, arms[name][0]) for name in ("Base", "Long")))
+    for metric in ("accuracy", "flip_rate", "self_inconsistency", "top_answer_share", "macro_f1"):
+        expected = comparison.metrics[metric].after.value
+        assert mean_of(metric, arms["Long"]) == pytest.approx(expected, abs=1e-5), metric
+    for metric in ("accuracy", "flip_rate", "self_inconsistency"):
+        difference = paired_difference(metric, arms["Long"], arms["Base"])
+        assert dict(difference) == pytest.approx(dict(comparison.metrics[metric].difference), abs=1e-4)
 
 
+@pytest.mark.slow
+def test_a_remedy_is_read_from_the_base_models_evaluation(finished, base, reviews):
+    plan, out = finished
+    arms = results_by_arm(plan, out)
+    assert stored_evaluation(out, arms["Calibrated"][0]) == stored_evaluation(out, arms["Base"][0])
+    remedy = sio.evaluate(base, data=reviews, shots=3, limit=12, controls=False).remedies["calibration"]
+    assert mean_of("accuracy", arms["Calibrated"]) == pytest.approx(remedy.accuracy.value, abs=1e-5)
+
+
+@pytest.mark.slow
 def test_a_study_resumes_from_its_results_alone(finished, reviews, tmp_path):
     plan, out = finished
-    (tmp_path / "results.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows(out)[:-1]))
-    with pytest.raises(UserError, match="--data-dir"):
-        run_study(plan, tmp_path, None)
-    run_study(plan, tmp_path, reviews.parent)
-    assert len(list((tmp_path / "runs").glob("*/run.json"))) == 1
-    assert [row["scores"] for row in rows(tmp_path)] == [row["scores"] for row in rows(out)]
+    lines = (out / "results.jsonl").read_text().splitlines(keepends=True)
+    (tmp_path / "results.jsonl").write_text("".join(lines[:-1]))
+    run_study(plan, tmp_path, None)
+    assert "| Long |" not in (tmp_path / "tables.md").read_text()
+    run_study(plan, tmp_path, reviews.parent, ["Short", "Long"])
+    assert len(list(tmp_path.glob("runs/training/*/run.json"))) == 1
+    assert (tmp_path / "results.jsonl").read_text() == "".join(lines)
 
 
-def test_nothing_is_tested_before_it_is_tuned_and_tuning_is_equal(base, reviews, tmp_path, monkeypatch):
-    monkeypatch.setattr(Bench, "do", pytest.fail)
-    with pytest.raises(UserError, match="'tuning' first"):
-        run_study(small_plan(base, reviews), tmp_path, reviews.parent, ["tests"])
-    with pytest.raises(UserError, match="same number of tries"):
-        small_plan(base, reviews, RATES[:1])
+@pytest.mark.slow
+def test_tuning_asks_the_validation_questions_and_keeps_their_clusters(base, tmp_path):
+    for name, numbers in {"train": range(200), "test": range(200, 206)}.items():
+        rows = (
+            {"q": f"{n} and 1?", "solution": f"{n} + 1 = {n + 1}. The answer is {n + 1}.", "group": n // 2}
+            for n in numbers
+        )
+        write_rows(tmp_path / f"{name}.jsonl", rows)
+    fields = {
+        "data": "stepwise/train.jsonl",
+        "test_data": "stepwise/test.jsonl",
+        "demos": "demonstrations/train.jsonl",
+        "input": "q",
+        "target": "solution",
+        "answer": "math",
+        "cluster": "group",
+    }
+    setup = {"model": str(base), "task": fields, "split": "validation", "questions": 96}
+    arms = {"Trained": {"recipe": "sft", "set": BRIEF | {"validation.max_new_tokens": 2}}}
+    plan = plan_of(setup | {"variants": 2, "max_new_tokens": 2}, arms)
+    out = tmp_path / "out"
+    run_study(plan, out, tmp_path)
+
+    data = load_task(make_task(fields, tmp_path, out / "runs"))
+    assert all(" + 1 = " in question.solution for question in data.train)
+    (result,) = results_by_arm(plan, out)["Trained"]
+    evaluation = stored_evaluation(out, result)
+    records = [record for record, _ in sio.compare(evaluation, evaluation).pairs]
+    assert {record.key for record in records} == {question.key for question in data.validation}
+    assert result.scores.clusters == [record.cluster for record in records]
+    assert len(set(result.scores.clusters)) < len(records)
 
 
-def test_intervals_are_of_paired_differences(finished):
-    plan, out = finished
-    results = Results(out / "results.jsonl")
-    study, (training,) = Study(plan, plan.settings[0], results), plan.settings[0].trainings
-    for arm, lead in zip(study.setting.arms, (0.0, 0.125), strict=True):
-        for seed, job in enumerate(study.seeded(arm, training, study.setting.lead)):
-            results.get(job).own.by_draw["accuracy"] = [draw / 10 + lead + seed / 10 for draw in range(8)]
-    paired = estimate_difference([0.125] * 8, reach=None)
-    assert (
-        f"| Whole | 2 | 0.525 (seeds 0.475 to 0.575) [{paired.low:+.3f}, {paired.high:+.3f}] |"
-        in markdown([study])
+@pytest.mark.slow
+def test_a_reranked_arm_shows_the_same_trained_model_only_the_top_item(base, reranker, tmp_path):
+    for name, numbers in {"train": range(40), "test": range(40, 46)}.items():
+        rows = ({"q": f"{n:02}?", "items": ["aa", "bb"], "answer": "aa"} for n in numbers)
+        write_rows(tmp_path / f"{name}.jsonl", rows)
+    task = {"data": "train.jsonl", "test_data": "test.jsonl", "input": "q", "reorder": "items"}
+    setup = {"model": str(base), "task": task | {"answer": "span"}, "questions": 4, "max_new_tokens": 2}
+    trained = {"recipe": "sft", "set": BRIEF | {"validation.max_new_tokens": 2}}
+    plan = plan_of(setup, {"All": trained, "Top": trained | {"reranker": reranker}})
+    out = tmp_path / "out"
+    run_study(plan, out, tmp_path)
+
+    (whole,), (top,) = results_by_arm(plan, out).values()
+    assert top.training_tokens == whole.training_tokens
+    assert paired_difference("accuracy", [top], [whole]).n == 4
+    evaluation = stored_evaluation(out, top)
+    for record, _ in sio.compare(evaluation, evaluation).pairs:
+        (variant,) = record.variants
+        assert ("aa" in variant.prompt) != ("bb" in variant.prompt)
+
+
+@pytest.mark.slow
+def test_every_method_for_few_labels_runs_and_is_given_no_target(base, tmp_path_factory, tmp_path):
+    write_rows(tmp_path / "rows.jsonl", review_rows(120))
+    encoder = str(tiny.save_encoder(tmp_path_factory.mktemp("encoder")))
+    setup = {"model": str(base), "task": {"data": "rows.jsonl"}, "questions": 10}
+    arms = {
+        "Base": {},
+        "Trained": {"recipe": "unlabelled", "set": BRIEF},
+        "Vote": {"predict": {"variants": 4, "calibrate": True, "class_mix": "even"}},
+        "Clusters": {"classifier": "k-means", "encoder": encoder},
+    }
+    plan = plan_of(setup | {"few_labels": {"unlabelled_rows": 40}}, arms)
+    run_study(plan, tmp_path / "out", tmp_path)
+    results = results_by_arm(plan, tmp_path / "out")
+    assert [paired_difference("macro_f1", results[name], results["Base"]).n for name in arms] == [10] * 4
+    pools = [file.read_text() for file in tmp_path.glob("out/runs/questions/*/*/data.jsonl")]
+    assert pools and all(pool.count('"label": ""') == 40 for pool in pools)
+
+
+def test_draws_share_their_test_rows_and_no_row_has_two_roles(reviews):
+    first, second = (split_for_few_labels(Task(data=reviews), 10, 40, draw) for draw in (0, 1))
+    assert first.test == second.test and set(first.examples) != set(second.examples)
+    assert sorted(question.target for question in first.examples) == ["bad"] * 4 + ["good"] * 4
+    assert len({*first.examples, *first.unlabelled, *first.test}) == 8 + 40 + 10
+
+
+@pytest.mark.slow
+def test_hard_distractors_are_the_rerankers_best_that_lack_the_answer(reranker):
+    passages = [f"p{n} has v{n // 2}" for n in range(6)]
+    rows = [
+        {
+            "question": f"q{n}",
+            "passages": [passages[n - 2], passages[n], passages[n - 4]],
+            "answers": [f"v{n // 2}"],
+            "gold": 1,
+        }
+        for n in range(6)
+    ]
+    model = Reranker(reranker)
+    for n, row in enumerate(with_hard_distractors(rows, reranker)):
+        without_answer = [passage for passage in passages if not passage.endswith(f"v{n // 2}")]
+        best = model.rank(row["question"], without_answer)[:2]
+        first, gold, last = row["passages"]
+        assert gold == passages[n] and {first, last} == {without_answer[index] for index in best}
+
+
+def test_a_token_with_a_gradient_counts_twice_and_a_resumed_run_adds_to_its_count(tmp_path):
+    embedding = torch.nn.Embedding(2, 2)
+    file = tmp_path / "tokens"
+    with counting_tokens(file):
+        embedding(torch.ones(1, 5, dtype=torch.long))
+    with counting_tokens(file), torch.no_grad():
+        embedding(torch.ones(1, 3, dtype=torch.long))
+    assert file.read_text() == "13"
+
+
+def test_a_table_has_its_templates_keys_under_its_own(tmp_path):
+    file = tmp_path / "plan.toml"
+    file.write_text(
+        """
+        [templates]
+        task = { shots = 3, input = "q" }
+        short = { recipe = "sft", set = { seed = 1, limit = 2 } }
+        [[comparisons]]
+        title = "T"
+        metrics = ["accuracy"]
+        setup = { model = "m", questions = 4, task = { like = "task", shots = 1 }, train_on = [{ like = "task" }] }
+        arms = { A = { like = "short", set = { limit = 3 }, seeds = 2 }, B = {} }
+        """  # noqa: E501
     )
-
-
-def test_a_result_is_not_used_once_a_default_that_it_trained_with_has_changed(finished, monkeypatch):
-    plan, out = finished
-    study = Study(plan, plan.settings[0], Results(out / "results.jsonl"))
-    (job, untrained) = study.try_of(study.setting.arms[1], RATES[0]), study.validation(0)
-    folder = job.run_key
-    assert study.results.get(job)
-    monkeypatch.setattr("study.plan.default_layers", lambda *_: [{"optimizer": {"weight_decay": 0.5}}])
-    later = Results(out / "results.jsonl")
-    assert later.get(job) is None and later.get(untrained) and job.run_key != folder
-
-
-def test_the_shipped_tables_are_those_of_the_shipped_results():
-    plan, results = Plan.read(SHIPPED / "plan.toml"), Results(SHIPPED / "results.jsonl")
-    assert markdown([Study(plan, s, results) for s in plan.settings]) == (SHIPPED / "tables.md").read_text()
-
-
-@pytest.mark.parametrize(("setting", "labels"), [(0, True), (1, False)])
-def test_labelled_and_unlabelled_are_the_winners(reviews, setting, labels):
-    plan = Plan.read(SHIPPED / "plan.toml")
-    study = Study(plan, plan.settings[setting], Results(SHIPPED / "results.jsonl"))
-    winner = study.best(baseline=False)
-    flags = {"model": "any", "use_labels": labels, "rollout.iterations": 1}
-    won, _ = resolve("sio", None, Task(data=reviews), flags, study.try_of(winner, study.tuned(winner)).recipe)
-    assert resolve("labelled" if labels else "unlabelled", None, Task(data=reviews), flags)[0] == won
+    jobs = StudyPlan.read(file).named_jobs()
+    assert [(name, job.seed) for name, job in jobs] == [("T: A", 0), ("T: B", 0), ("T: A", 1)]
+    job = jobs[0][1]
+    assert job.setup.task == {"shots": 1, "input": "q"}
+    assert job.setup.train_on == ({"shots": 3, "input": "q"},)
+    assert job.arm.set == {"seed": 1, "limit": 3}
+    assert job.key == StudyJob(setup=job.setup, arm=Arm(recipe="sft", set=job.arm.set)).key
 
 
 @pytest.mark.parametrize(
-    ("recipe", "labels"),
-    [("sft", True), ("gspo", True), ("sio", True), ("sio", False), ("unlabelled", False)],
+    ("arm", "fields", "message"),
+    [
+        ({"set": {"limit": 1}}, {}, "must name its recipe"),
+        ({"classifier": "setfit"}, {}, "go together"),
+        ({"predict": {"variants": 4}}, {}, "few_labels"),
+        ({}, {"baselines": ["Other"]}, "not an arm"),
+        ({}, {"metrics": ["acuracy"]}, "not among the metrics"),
+    ],
 )
-def test_the_counted_tokens_are_those_that_the_model_runs(base, reviews, recipe, labels):
-    flags = {"model": str(base), "use_labels": labels, "memory.batch_tokens": 10**6}
-    resolved, (data,) = resolve(recipe, None, Task(data=reviews, shots=3), flags)
-    (items,) = Schedule(resolved, [PromptEncoder(ModelSource(base), data)]).batches(0)
-    policy, passed = tiny.policy("llama"), []
-    policy.model.get_input_embeddings().register_forward_hook(
-        lambda _, ids, __: passed.append(ids[0].numel() * (1 + torch.is_grad_enabled()))
-    )
-    (groups,) = RolloutCollector(resolved, policy, None, Replay(0, {}), 0).roll_out([items])
-    Batch(policy, groups, resolved.objective, resolved.memory).backward(1.0)
-    assert tokens_passed(items, resolved.objective)[0] == sum(passed)
+def test_a_mistake_in_the_plan_is_named(arm, fields, message):
+    with pytest.raises(UserError, match=message):
+        plan_of(ANY_SETUP, {"Arm": arm}, **fields)
 
 
-@pytest.mark.parametrize("trained", [False, True])
-def test_scores_are_those_of_an_evaluation(base, run, reviews, trained):
-    records = sio.evaluate(run if trained else base, task=Task(data=reviews, shots=3), controls=False).records
-    scores = Scores.of([records])
-    expected = estimate_all(records)
-    for name in ("accuracy", "flip_rate", "self_inconsistency", "vote_accuracy"):
-        assert scores.mean(name) == pytest.approx(expected[name].value, abs=1e-5), name
-    assert scores.top_answer_share == pytest.approx(expected["top_answer_share"].value, abs=1e-4)
-    assert scores.collapsed == collapsed(records)
+def test_a_pattern_that_names_no_job_is_refused(tmp_path):
+    with pytest.raises(UserError, match="No job's name has 'Bsae'"):
+        run_study(plan_of(ANY_SETUP, {"Base": {}}), tmp_path, None, ["Bsae"])
 
 
-def test_votes_flips_and_the_gain_from_demonstrations():
-    def record(shares):
-        variants = [
-            VariantRecord(prompt="", answers=["ab"[p > 0.5]], probabilities={"a": 1 - p, "b": p})
-            for p in shares
-        ]
-        return Record(question="", target="b", variants=variants)
-
-    second = [[0.9, 0.6, 0.4, 0.3], [0.6, 0.6, 0.6, 0.01], [0.2, 0.2, 0.3, 0.1]]
-    scores = Scores.of([list(map(record, second))], [[record([1 - p for p in own[:2]]) for own in second]])
-    wanted = {"accuracy": 5 / 12, "flip_rate": 2 / 3, "vote_accuracy": 2 / 3, "demonstration_gain": 1 / 3}
-    assert {name: scores.mean(name) for name in wanted} == pytest.approx(wanted, abs=1e-6)
+def test_macro_f1_weighs_each_label_alike():
+    # F1 is 6/7 for a, and 0 for b.
+    assert mean_of("macro_f1", [labelled("aaab", "aaaa")]) == pytest.approx(3 / 7, abs=1e-5)
 
 
-def test_each_calibration_takes_out_each_orders_own_label_bias():
-    signal, biases = np.array([[[[0.0, 1]], [[1, 0]]]]), np.array([[[[5.0, 0], [0, 3]]]])
-    seen, wanted = log_softmax(signal + biases, -1), log_softmax(signal, -1).repeat(2, 2)
-    assert contextual_calibration(seen, log_softmax(biases, -1).repeat(3, 1)) == pytest.approx(wanted)
-    assert batch_calibration(seen) == pytest.approx(wanted)
+def test_a_difference_is_paired_by_question_and_by_draw():
+    targets = "ab" * 200
+    better = "ab" * 180 + "ba" * 20
+    worse = "ab" * 160 + "ba" * 40
+    runs = [labelled(targets, better), labelled(targets, worse, draw=1)]
+    assert paired_difference("macro_f1", runs, [labelled(targets, better)]).value == 0
+    difference = paired_difference("macro_f1", runs, [labelled(targets, worse)])
+    # They differ on a tenth of 400 rows, so the standard error is 1.5 points.
+    assert [difference.value, difference.low, difference.high] == pytest.approx([0.1, 0.07, 0.133], abs=0.005)
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        JobScores(values={"accuracy": [1.0] * 7}),
+        JobScores(values={"accuracy": [1.0] * 8}, unit="draw"),
+        JobScores(values={"accuracy": [1.0] * 8}, clusters=list("aabbccdd")),
+        JobScores(values={"flip_rate": [1.0] * 8}),
+    ],
+)
+def test_results_on_other_questions_are_not_paired(other):
+    result = result_of(JobScores(values={"accuracy": [0.0] * 8}))
+    assert paired_difference("accuracy", [result], [result_of(other)]) is None
+
+
+def test_a_table_averages_seeds_and_says_how_a_result_was_measured():
+    plan = plan_of(ANY_SETUP, {"Base": {}, "Trained": {"recipe": "sft", "seeds": 2}}, baselines=["Base"])
+    results = {}
+    for (_, job), right in zip(plan.named_jobs(), (2, 4, 6), strict=True):
+        scores = JobScores(values={"accuracy": [1.0] * right + [0.0] * (8 - right)})
+        results[job.key] = JobResult(job=job, scores=scores, notes=["old"] if job.seed else [])
+    page = as_markdown(plan, results)
+    assert "| Trained | 2 | 0.625 | 0.500 | 0.750 |" in page
+    assert re.search(r"\| Trained \| \+0\.375 \[\S+, \S+\] \|", page)
+    assert "- *Trained.* Another way." in page
+
+
+@pytest.mark.slow
+def test_the_shipped_tables_are_those_of_the_shipped_results(shipped):
+    assert as_markdown(*shipped) == (STUDY_DIR / "tables.md").read_text()
+
+
+def test_every_shipped_result_is_in_the_plan_with_its_notes(shipped):
+    plan, results = shipped
+    assert set(results) <= {job.key for _, job in plan.named_jobs()}
+    assert {note for result in results.values() for note in result.notes} <= set(plan.notes)
+
+
+@pytest.mark.slow
+def test_the_recipes_for_classification_still_have_the_settings_that_were_measured(shipped, base, reviews):
+    """If a default changes, pin its former value in the plan or run the jobs again."""
+    _, results = shipped
+    one_for_each_recipe = {
+        (result.job.arm.recipe, result.job.arm.set.get("use_labels")): result
+        for result in results.values()
+        if result.settings and result.job.setup.max_new_tokens is None
+    }
+    assert len(one_for_each_recipe) > 5
+    for result in one_for_each_recipe.values():
+        arm = result.job.arm
+        settings = arm.set | {"rollout.iterations": 1}
+        today = sio.train(base, recipe=arm.recipe, data=reviews, shots=3, settings=settings, dry_run=True)
+        for section in TRAINING_SECTIONS:
+            # A setting that was added or removed since is no change.
+            keys = (today.settings[section].keys() & result.settings[section].keys()) - {"iterations"}
+            measured = {key: result.settings[section][key] for key in keys}
+            assert {key: today.settings[section][key] for key in keys} == measured, arm

@@ -1,1 +1,0 @@
-"""The study of classification from a few examples and a pool of unlabelled rows."""

@@ -1,1 +1,0 @@
-"""The study of tasks where the model writes its answer."""
