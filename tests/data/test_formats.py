@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import tracemalloc
 import zipfile
 
 import datasets
@@ -14,6 +15,7 @@ from sio import UserError
 from sio.data import formats, shapes
 from sio.data.formats import ReadOptions, read_table
 from sio.data.sources import read_source
+from sio.data.streaming import RowStream
 from sio.support import files
 
 from conftest import write_rows
@@ -23,8 +25,12 @@ RECORDS = [{"text": text, "label": label} for text, label in ROWS]
 CLEAN = 'text,label\nNA,007\n"café, “so” good",None\n"two\nlines",null\n'
 
 
-def pairs(path, **reading):
-    table = read_table(path, ReadOptions(**reading))
+def pairs(path, **fields):
+    """Returns each row's text and label, having checked that a stream gives the same rows."""
+    options = ReadOptions(**fields)
+    table = read_table(path, options)
+    stream = RowStream(str(path), options)
+    assert stream.table(row for row in stream if isinstance(row.record, dict)).rows == table.rows
     return list(zip(table.texts(table.column("text")), table.texts(table.column("label")), strict=True))
 
 
@@ -154,20 +160,86 @@ def test_bad_files(tmp_path, name, content, message):
 
 def test_a_file_over_the_limit_is_refused_unread(tmp_path):
     with (tmp_path / "a.csv").open("wb") as file:
-        file.truncate(formats.MAX_BYTES + 1)
+        file.truncate(files.MAX_BYTES + 1)
     with pytest.raises(UserError, match="over the limit"):
         read_table(tmp_path / "a.csv")
 
 
 def test_what_unpacks_past_the_limit_is_refused(tmp_path, monkeypatch):
-    for module in (formats, files):
-        monkeypatch.setattr(module, "MAX_BYTES", 1000)
+    monkeypatch.setattr(files, "MAX_BYTES", 1000)
+    (tmp_path / "joined.csv.gz").write_bytes(gzip.compress(b"a\n" * 300) * 2)
     (tmp_path / "a.csv.gz").write_bytes(gzip.compress(b"a" * 1001))
     with zipfile.ZipFile(tmp_path / "a.xlsx", "w", zipfile.ZIP_DEFLATED) as book:
         book.writestr("xl/sharedStrings.xml", "a" * 1001)
-    for name in ("a.csv.gz", "a.xlsx"):
+    for name in ("a.csv.gz", "joined.csv.gz", "a.xlsx"):
         with pytest.raises(UserError, match="unpacks to over the limit"):
             read_table(tmp_path / name)
+
+
+def read_as_stream(path):
+    return list(RowStream(str(path), ReadOptions(alternating_lines=True)))
+
+
+def read_whole(path):
+    return read_table(path, ReadOptions(alternating_lines=True))
+
+
+@pytest.fixture
+def small_limits(monkeypatch):
+    monkeypatch.setattr(files, "MAX_BYTES", 2**23)
+    monkeypatch.setattr(files, "MAX_LINE", 2**12)
+    monkeypatch.setattr(formats, "MAX_LINE", 2**12)
+
+
+@pytest.mark.parametrize("read", [read_whole, read_as_stream])
+@pytest.mark.parametrize("size", [2**22, 2**24], ids=["under the file limit", "over it"])
+@pytest.mark.parametrize(
+    ("name", "start", "filler"),
+    [
+        ("a.csv", "", "a"),
+        ("a.csv", "text,label\nfine,x\n", "a,"),
+        ("a.tsv", "text\tlabel\n", "a"),
+        ("a.txt", "", "a"),
+        ("a.jsonl", '{"text": "', "a"),
+        ("a.jsonl", '{"text": "', '\\"'),
+        ("a.jsonl", '{"text": "fine"}\n{"text": "', "a"),
+        ("a.json", '[{"text": "', "a"),
+    ],
+)
+def test_a_huge_line_is_refused_without_being_held(small_limits, tmp_path, name, start, filler, size, read):
+    content = (start + filler * (size // len(filler))).encode()
+    (tmp_path / name).write_bytes(content)
+    (tmp_path / f"{name}.gz").write_bytes(gzip.compress(content, compresslevel=1))
+    for path in (tmp_path / name, tmp_path / f"{name}.gz"):
+        tracemalloc.start()
+        try:
+            with pytest.raises(UserError, match="over the limit"):
+                read(path)
+            _, peak = tracemalloc.get_traced_memory()
+        finally:
+            tracemalloc.stop()
+        assert peak < size / 4
+
+
+@pytest.mark.parametrize("small_rows", [0, 500])
+def test_a_huge_row_in_a_small_parquet_file_is_refused(small_limits, tmp_path, small_rows):
+    parquet.write_table(pyarrow.table({"text": ["a"] * small_rows + ["a" * 2**16]}), tmp_path / "a.parquet")
+    for read in (read_whole, read_as_stream):
+        with pytest.raises(UserError, match="has a row over the limit"):
+            read(tmp_path / "a.parquet")
+
+
+def test_many_rows_on_one_long_line_are_read(small_limits, tmp_path):
+    (tmp_path / "a.json").write_text(json.dumps(RECORDS * 500))
+    assert pairs(tmp_path / "a.json") == ROWS * 500
+
+
+def test_only_a_file_with_a_row_a_line_is_streamed_past_the_size_limit(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "MAX_BYTES", 100)
+    assert len(read_as_stream(write_rows(tmp_path / "a.jsonl", RECORDS * 10))) == 30
+    (tmp_path / "a.json").write_text(json.dumps(RECORDS * 10))
+    with pytest.raises(UserError, match="over the limit"):
+        read_as_stream(tmp_path / "a.json")
 
 
 def test_a_cell_over_the_limit_is_refused(tmp_path):

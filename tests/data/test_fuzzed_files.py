@@ -67,7 +67,7 @@ def value(rng, depth=3):
     if kind < 0.5:
         return rng.choice(ATOMS)
     inner = [value(rng, depth - 1) for _ in range(rng.randrange(4))]
-    return inner if kind < 0.75 else {rng.choice(NAMES): own for own in inner}
+    return inner if kind < 0.75 else {rng.choice(NAMES): item for item in inner}
 
 
 def load(path, **fields):
@@ -81,7 +81,8 @@ def load(path, **fields):
 
 
 def test_damaged_files(tmp_path):
-    rng, read = random.Random(0), 0
+    rng = random.Random(0)
+    read = 0
     for _ in range(ROUNDS):
         sample = rng.choice(SAMPLES)
         content = bytearray(sample.read_bytes()[: rng.choice([40, 400, None])])
@@ -94,7 +95,8 @@ def test_damaged_files(tmp_path):
 
 
 def test_damaged_workbooks(tmp_path):
-    rng, read = random.Random(0), 0
+    rng = random.Random(0)
+    read = 0
     with zipfile.ZipFile(SAMPLES[0].with_name("formatted-far-cell.xlsx")) as book:
         parts = {name: book.read(name).replace(b"1048576", b"99") for name in book.namelist()}
     for _ in range(ROUNDS // 10):
@@ -110,7 +112,8 @@ def test_damaged_workbooks(tmp_path):
 
 
 def test_rows_of_any_shape(tmp_path):
-    rng, read = random.Random(0), 0
+    rng = random.Random(0)
+    read = 0
     for _ in range(ROUNDS):
         rows = [{"text": f"q {n}", "choices": ["x", "y"], "a": "x", "b": "y", "label": "A"} for n in range(6)]
         for name in rng.sample(NAMES, rng.randrange(1, 3)):

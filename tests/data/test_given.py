@@ -29,12 +29,10 @@ def forget():
 def test_each_kind_of_table_gives_a_files_questions(make, tmp_path):
     parts = {"data": ROWS[:150], "test_data": ROWS[150:196], "demos": ROWS[196:]}
     files = {key: write_rows(tmp_path / f"{key}.jsonl", rows) for key, rows in parts.items()}
-    found, expected = (
-        load_task(Task(**{k: make(rows) for k, rows in parts.items()})),
-        load_task(Task(**files)),
-    )
-    assert (found.fingerprint(), found.demonstration) == (expected.fingerprint(), expected.demonstration)
-    assert (found.task.name, found.test[1].place) == ("rows", "test_data, row 2")
+    actual = load_task(Task(**{key: make(rows) for key, rows in parts.items()}))
+    expected = load_task(Task(**files))
+    assert (actual.fingerprint(), actual.demonstration) == (expected.fingerprint(), expected.demonstration)
+    assert (actual.task.name, actual.test[1].place) == ("rows", "test_data, row 2")
 
 
 def test_a_frames_own_kinds_of_cell_are_read_as_a_person_would():
@@ -52,7 +50,7 @@ def test_a_frames_own_kinds_of_cell_are_read_as_a_person_would():
     test = load_task(
         Task(test_data=frame, labels="no,yes", target="label", reorder="facts", input="text")
     ).test
-    assert [(q.target, q.items) for q in test] == [(own, ("x", "y")) for own in ("no", "yes", None)]
+    assert [(q.target, q.items) for q in test] == [(target, ("x", "y")) for target in ("no", "yes", None)]
     assert [test[0].row[key] for key in ("id", "when", "7")] == [9, "2026-01-02 00:00:00", "u"]
     assert (test[1].row["when"], test[1].row["7"]) == (None, None) and frame.equals(before)
 
@@ -137,8 +135,8 @@ def test_a_run_keeps_its_rows(base, tmp_path, interrupt):
     in_memory.keep_in(run, tasks[0].sources, used_columns(tasks))
     moved = run.rename(tmp_path / "moved")
     forget()
-    found = sio.evaluate(moved, dry_run=True)
-    assert (found.examples, found.questions) == (expected.examples, expected.questions)
+    actual = sio.evaluate(moved, dry_run=True)
+    assert (actual.examples, actual.questions) == (expected.examples, expected.questions)
     forget()
     assert len(sio.predict(moved, data=ROWS[:2])) == 2
     forget()

@@ -54,7 +54,8 @@ def turns(*texts):
 def test_every_row_and_label_is_read(source, count, labels, warning):
     data, questions = read(source)
     assert (len(questions), data.task.labels) == (count, labels)
-    assert [warning in said for said in data.warnings] == [True] * bool(warning)
+    assert len(data.warnings) == (1 if warning else 0)
+    assert all(warning in message for message in data.warnings)
 
 
 @pytest.mark.parametrize(
@@ -130,8 +131,8 @@ def test_any_listed_answer_is_right(tmp_path):
     data, (first, *_) = read("answer-lists.jsonl")
     assert first.solution == "the kettle" and "JSON" not in data.task.instruction
     assert all(
-        data.answer_kind.grade(said, first.target, accepted=first.accepted).correct
-        for said in ("kettle", "The kettle")
+        data.answer_kind.grade(reply, first.target, accepted=first.accepted).correct
+        for reply in ("kettle", "The kettle")
     )
     squad = [{"question": "Who?", "answers": {"text": ["Ann", "Miss Lee"], "answer_start": [0, 9]}}]
     assert read(write_rows(tmp_path / "a.jsonl", squad))[1][0].accepted == ("miss lee",)

@@ -15,11 +15,13 @@ from conftest import QUICK, QUICK_GENERATION, log, weights
 EXAMPLE = Path(__file__).parents[2] / "examples" / "own_functions.py"
 
 
+@pytest.mark.slow
 def test_the_example_runs(base, capsys):
     runpy.run_path(EXAMPLE)["main"](base)
     assert "Validation Self-Inconsistency" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_function_is_the_same_by_name_as_passed(base, reviews, tmp_path):
     passed = runpy.run_path(EXAMPLE)
     (tmp_path / "mine.py").write_text(EXAMPLE.read_text())
@@ -29,11 +31,11 @@ def test_a_function_is_the_same_by_name_as_passed(base, reviews, tmp_path):
     )
     options = {"data": reviews, "shots": 3, "settings": QUICK}
     sio.train(base, recipe=tmp_path / "recipe.toml", **options, out=tmp_path / "named")
-    own = QUICK | {"rollout.rewards": [passed["brevity"]], "objective.token_loss": passed["entropy"]}
+    overrides = QUICK | {"rollout.rewards": [passed["brevity"]], "objective.token_loss": passed["entropy"]}
     sio.train(
         base,
         noise=["order", passed["drop_punctuation"]],
-        **options | {"settings": own},
+        **options | {"settings": overrides},
         out=tmp_path / "passed",
     )
     torch.testing.assert_close(weights(tmp_path / "named"), weights(tmp_path / "passed"), atol=0, rtol=0)
@@ -57,6 +59,7 @@ def test_a_rule_reads_responses_and_targets_and_a_perturbation_spares_the_first_
     assert all(v.answers == [str(len(text)) for text in v.responses] for v in record.variants)
 
 
+@pytest.mark.slow
 def test_rewards_are_called_as_trl_calls_them(base, sums, tmp_path):
     calls = []
 
@@ -66,8 +69,8 @@ def test_rewards_are_called_as_trl_calls_them(base, sums, tmp_path):
         return [None if turns[0]["role"] != "assistant" else 5 for turns in completions]
 
     rewards = [spy, think_format_reward, get_soft_overlong_punishment(1000, 10)]
-    own = {"rollout.rewards": rewards, "rollout.accuracy_reward": 0, "rollout.format_reward": 0}
-    sio.train(base, data=sums, shots=2, settings=QUICK_GENERATION | own, out=tmp_path)
+    overrides = {"rollout.rewards": rewards, "rollout.accuracy_reward": 0, "rollout.format_reward": 0}
+    sio.train(base, data=sums, shots=2, settings=QUICK_GENERATION | overrides, out=tmp_path)
     assert calls == [0] * 4 + [1] * 4
     assert all(step["reward"] == pytest.approx(5) for step in log(tmp_path, "step"))
 

@@ -19,9 +19,14 @@ print(layer(), layer())
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it is a setting of glibc")
-@pytest.mark.parametrize(("own", "kept"), [({}, True), ({"MALLOC_TRIM_THRESHOLD_": "0"}, False)])
-def test_freed_activations_are_used_again_unless_the_user_says_otherwise(own, kept):
-    usual = {name: value for name, value in os.environ.items() if not name.startswith(("MALLOC_", "GLIBC_"))}
-    first, second = map(int, subprocess.check_output([sys.executable, "-c", LAYERS], env=usual | own).split())
+@pytest.mark.parametrize(("variables", "kept"), [({}, True), ({"MALLOC_TRIM_THRESHOLD_": "0"}, False)])
+def test_freed_activations_are_used_again_unless_the_user_says_otherwise(variables, kept):
+    untuned = {
+        name: value for name, value in os.environ.items() if not name.startswith(("MALLOC_", "GLIBC_"))
+    }
+    first, second = map(
+        int, subprocess.check_output([sys.executable, "-c", LAYERS], env=untuned | variables).split()
+    )
     assert (second < first / 10) == kept

@@ -11,6 +11,8 @@ from sio.evaluation.results import Evaluation
 
 from conftest import QUICK, QUICK_GENERATION, free_port, log, torchrun, weights
 
+pytestmark = pytest.mark.slow
+
 
 def accelerate_launch(*arguments):
     # Without --multi_gpu it starts one process, or asks for MPI. The flag itself needs no GPU.
@@ -47,7 +49,7 @@ def test_two_processes_give_the_weights_of_one(base, sums, tmp_path):
     torch.testing.assert_close(weights(tmp_path / "two"), weights(tmp_path / "one"), atol=2e-5, rtol=0)
 
 
-def test_two_processes_share_a_moving_references_lean(base, reviews, tmp_path):
+def test_two_processes_share_the_label_bias_of_a_moving_reference(base, reviews, tmp_path):
     sio.train(base, recipe="unlabelled", data=reviews, shots=3, settings=QUICK, out=tmp_path / "one")
     flags = [f"--model={base}", f"--data={reviews}", "--shots=3", f"--out={tmp_path / 'two'}"]
     torchrun("train", "unlabelled", *flags, *(f"--set={key}={value}" for key, value in QUICK.items()))

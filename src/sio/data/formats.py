@@ -1,23 +1,31 @@
-"""The files that people keep their examples in."""
+"""This module reads a data file of any supported format.
+
+`FileReader` has the one reader for each format, and yields a row at a time. `read_table` collects those rows
+into a table, and `sio.data.streaming` passes them on one by one.
+"""
 
 import re
-import warnings
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing, contextmanager
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
-from zipfile import ZipFile
 
-from sio.data.delimited import Line, is_usual, split_cells, under_header
+from sio.data.delimited import read_delimited
+from sio.data.headers import GridLine, find_header
 from sio.data.shapes import make_table, rows_within
-from sio.data.tables import Records, Table, cell_text, fold, numbered, without_arrow_padding
+from sio.data.tables import Records, StreamedRow, Table, numbered, without_arrow_padding
+from sio.data.workbooks import open_sheet, read_sheet
 from sio.support.errors import InvalidRow, UserError
-from sio.support.files import MAX_BYTES, parse_json, read_text
+from sio.support.files import MAX_LINE, LineTooLong, check_size, parse_json, read_lines, read_text
 
-FENCE = re.compile(r"^```\w*$", re.MULTILINE)  # rows copied from a chat keep it
-_SHEET_ROWS = 2**20  # Excel's own limit
+_TEXT_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson")
+_BINARY_SUFFIXES = (".parquet", ".xlsx")
+_CODE_FENCE = re.compile(r"^```\w*$", re.MULTILINE)  # rows that were copied from a chat keep theirs
+_PARQUET_BATCH_ROWS = 1024
+_PARQUET_BUFFER_BYTES = 2**20
+
+NumberedLine = tuple[int, str]
 
 
 @dataclass(frozen=True)
@@ -27,142 +35,173 @@ class ReadOptions:
     encoding: str | None = None
     sheet: str | None = None
     named: frozenset[str] = frozenset()
-    """The columns that it asks for."""
+    """The columns that the task asks for, which help to find the header."""
     as_written: frozenset[str] = frozenset()
     """Those of them that must keep their shape, as a template's do."""
     alternating_lines: bool = False
-    """Whether a .txt file holds questions and answers in turn."""
+    """Whether a .txt file is read, as questions and answers in turn."""
     keeps_odd_rows: bool = False
-    """In `Table.odd`, for the caller to report. Otherwise one is an error."""
+    """Whether a table lists its unreadable rows for the caller to report. Otherwise one is an error."""
 
     @property
-    def readers(self) -> Mapping[str, Callable[[Path, "ReadOptions"], Records]]:
-        text = dict.fromkeys((".csv", ".tsv"), _read_delimited)
-        text |= dict.fromkeys((".json", ".jsonl", ".ndjson"), _read_json)
-        text |= {".txt": _read_alternating_lines} if self.alternating_lines else {}
-        packed = {f"{suffix}.gz": read for suffix, read in text.items()}
-        return text | {".parquet": _read_parquet, ".xlsx": _read_xlsx} | packed
+    def suffixes(self) -> list[str]:
+        """The endings of the files that can be read."""
+        text_suffixes = (*_TEXT_SUFFIXES, ".txt") if self.alternating_lines else _TEXT_SUFFIXES
+        return [*text_suffixes, *_BINARY_SUFFIXES, *(f"{suffix}.gz" for suffix in text_suffixes)]
 
-    def reader_of(self, path: Path) -> Callable[[Path, "ReadOptions"], Records] | None:
-        return next((read for end, read in self.readers.items() if path.name.lower().endswith(end)), None)
+    def can_read(self, path: Path) -> bool:
+        return path.name.lower().endswith(tuple(self.suffixes))
 
 
-def read_table(path: Path, reading: ReadOptions | None = None) -> Table:
-    reading = reading or ReadOptions()
-    if not path.is_file():
-        raise UserError(f"There is no file {path}.")
-    read = reader_for(path, reading)
-    if path.stat().st_size > MAX_BYTES:
-        raise UserError(f"{path} is over the limit of {MAX_BYTES >> 20} MiB. Use a sample of its rows.")
-    table = make_table(path.name, read(path, reading), reading.as_written)
-    if table.odd and not reading.keeps_odd_rows:
+def read_table(path: Path, options: ReadOptions | None = None) -> Table:
+    """Reads a whole file into memory."""
+    options = options or ReadOptions()
+    reader = FileReader(path, options)
+    check_size(path)
+    records = Records(((row.where, row.record) for row in reader), reader.notes)
+    table = make_table(path.name, records, options.as_written)
+    if table.odd and not options.keeps_odd_rows:
         raise UserError(table.odd[0])
     return table
 
 
-def reader_for(path: Path, reading: ReadOptions) -> Callable[[Path, ReadOptions], Records]:
-    if (read := reading.reader_of(path)) is None:
-        raise UserError(f"Cannot tell what kind of file {path} is. sio reads {', '.join(reading.readers)}.")
-    return read
+class FileReader:
+    """Iterates over the rows of a file. `notes` and `arrow_types` are filled in along the way.
 
+    With `keep_empty_rows`, the empty rows of a CSV file or a worksheet are yielded too.
+    """
 
-def _read_json(path: Path, reading: ReadOptions) -> Records:
-    """One value, or a row a line. People and libraries write either under either suffix."""
-    text = FENCE.sub("", read_text(path, reading.encoding))
-    lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
-    try:
-        value = parse_json(text if text.strip() else "[]", path.name)
-    except UserError:
-        is_a_list = text.lstrip().startswith("[")
-        if is_a_list or not any(isinstance(parse_line(path, *line), dict) for line in lines[:2]):
+    def __init__(self, path: Path, options: ReadOptions, keep_empty_rows: bool = False) -> None:
+        if not path.is_file():
+            raise UserError(f"There is no file {path}.")
+        if not options.can_read(path):
+            suffixes = ", ".join(options.suffixes)
+            raise UserError(f"Cannot tell what kind of file {path} is. sio reads {suffixes}.")
+        self.path = path
+        self.options = options
+        self.keep_empty_rows = keep_empty_rows
+        self.notes: list[str] = []
+        """What was decided in reading the file, for the user to check."""
+        self.arrow_types: dict[str, Any] = {}
+        """The type of each column of a Parquet file."""
+
+    def __iter__(self) -> Iterator[StreamedRow]:
+        match self.path.name.lower().removesuffix(".gz").rpartition(".")[2]:
+            case "csv" | "tsv":
+                return self._read_grid("line", read_delimited(self.path, self.options.encoding))
+            case "xlsx":
+                return self._read_workbook()
+            case "parquet":
+                return self._read_parquet()
+            case "txt":
+                return self._read_alternating_lines()
+            case _:
+                return self._read_json()
+
+    def _read_grid(self, unit: str, lines: Iterator[GridLine]) -> Iterator[StreamedRow]:
+        header, lines = find_header(self.path.name, unit, lines, self.options.named)
+        self.notes.extend(header.notes)
+        return header.all_rows(lines) if self.keep_empty_rows else header.data_rows(lines)
+
+    def _read_workbook(self) -> Iterator[StreamedRow]:
+        with open_sheet(self.path, self.options.sheet) as (sheet, notes):
+            self.notes.extend(notes)
+            yield from self._read_grid("row", read_sheet(sheet, keep_gaps=self.keep_empty_rows))
+
+    def _read_parquet(self) -> Iterator[StreamedRow]:
+        from pyarrow import ArrowException, parquet
+
+        try:
+            with parquet.ParquetFile(self.path, buffer_size=_PARQUET_BUFFER_BYTES, pre_buffer=False) as file:
+                self.arrow_types.update((field.name, field.type) for field in file.schema_arrow)
+                for where, row in numbered(self._parquet_rows(file)).rows:
+                    yield StreamedRow(where, row, without_arrow_padding(row))
+        except UserError:
             raise
-    else:
-        if (rows := rows_within(path.name, value, several_lines=len(lines) > 1)) is not None:
-            return numbered(rows)
-    return Records([(f"line {number}", parse_line(path, number, line)) for number, line in lines])
+        except (ArrowException, OSError, ValueError, OverflowError) as error:
+            raise UserError(f"{self.path} is not a Parquet file ({error}).") from None
+
+    def _parquet_rows(self, file: Any) -> Iterator[dict[str, Any]]:
+        """A small file may unpack to a huge row, which is refused before Python makes a copy of it."""
+        too_large = UserError(f"{self.path} has a row over the limit of {MAX_LINE:,} bytes.")
+        for index in range(file.num_row_groups):
+            group = file.metadata.row_group(index)
+            if group.total_byte_size > MAX_LINE * max(1, group.num_rows):
+                raise too_large
+        for batch in file.iter_batches(_PARQUET_BATCH_ROWS, use_threads=False):
+            row_sizes = (batch.slice(index, 1).nbytes for index in range(len(batch)))
+            if batch.nbytes > MAX_LINE and max(row_sizes) > MAX_LINE:
+                raise too_large
+            yield from batch.to_pylist()
+
+    def _read_alternating_lines(self) -> Iterator[StreamedRow]:
+        """DeepMind's mathematics data set has a question on one line, and its answer on the next."""
+        lines = self._filled_lines()
+        for number, question in lines:
+            _, answer = next(lines, (None, None))
+            if answer is None:
+                raise UserError(
+                    f"{self.path} has an odd number of lines, so they cannot all be questions with answers."
+                )
+            yield StreamedRow.from_record(f"line {number}", {"question": question, "answer": answer})
+
+    def _read_json(self) -> Iterator[StreamedRow]:
+        """Reads a row a line, or one value that holds all the rows. Either is found under either suffix."""
+        lines = self._json_lines()
+        try:
+            first_lines = list(islice(lines, 2))
+        except LineTooLong as error:
+            if not _may_hold_many_rows(error.start):
+                raise
+            first_lines = []
+        if len(first_lines) == 2 and self._is_object(first_lines[0]):
+            return self._parse_lines(chain(first_lines, lines))
+
+        rows = self._rows_of_single_value(first_lines)
+        if rows is None:
+            return self._parse_lines(self._json_lines())
+        return (StreamedRow.from_record(where, record) for where, record in numbered(rows).rows)
+
+    def _rows_of_single_value(self, first_lines: Sequence[NumberedLine]) -> list[Any] | None:
+        """Returns None if the file turns out to have a row a line after all."""
+        check_size(self.path)
+        text = read_text(self.path, self.options.encoding)
+        if "```" in text:  # far quicker than the pattern on a large file
+            text = _CODE_FENCE.sub("", text)
+        content = text.strip()
+        if not content:
+            return []
+        try:
+            value = parse_json(text, self.path.name)
+        except UserError:
+            if content.startswith("[") or not any(map(self._is_object, first_lines)):
+                raise
+            return None
+        return rows_within(self.path.name, value, several_lines="\n" in content)
+
+    def _filled_lines(self) -> Iterator[NumberedLine]:
+        lines = enumerate(read_lines(self.path, self.options.encoding), 1)
+        return ((number, line) for number, line in lines if line.strip())
+
+    def _json_lines(self) -> Iterator[NumberedLine]:
+        return ((number, line) for number, line in self._filled_lines() if not _CODE_FENCE.match(line))
+
+    def _parse_lines(self, lines: Iterable[NumberedLine]) -> Iterator[StreamedRow]:
+        for number, line in lines:
+            yield StreamedRow.from_record(f"line {number}", self._parse_line(number, line), line)
+
+    def _parse_line(self, number: int, line: str) -> Any:
+        """Returns the line's value, or the `InvalidRow` that says why it has none."""
+        try:
+            return parse_json(line.strip("\ufeff ,"), self.path.name, number)
+        except UserError as error:
+            return InvalidRow(error)
+
+    def _is_object(self, line: NumberedLine) -> bool:
+        return isinstance(self._parse_line(*line), dict)
 
 
-def parse_line(path: Path, number: int, line: str) -> Any:
-    try:
-        return parse_json(line.strip("\ufeff ,"), path.name, number)
-    except UserError as problem:
-        return InvalidRow(problem)
-
-
-def _read_delimited(path: Path, reading: ReadOptions) -> Records:
-    lines = split_cells(read_text(path, reading.encoding), path.name)
-    return under_header(path.name, "line", lines, reading.named)
-
-
-def _read_xlsx(path: Path, reading: ReadOptions) -> Records:
-    with open_sheet(path, reading.sheet) as (sheet, chosen):
-        lines = _filled_rows(sheet)
-    rows, notes = under_header(path.name, "row", lines, reading.named)
-    return Records(rows, [*chosen, *notes])
-
-
-@contextmanager
-def open_sheet(path: Path, name: str | None) -> Iterator[tuple[Any, list[str]]]:
-    """And a note, if it was picked from several."""
-    from openpyxl import load_workbook
-
-    try:
-        with ZipFile(path) as archive:
-            if sum(entry.file_size for entry in archive.infolist()) > MAX_BYTES:
-                raise UserError(f"{path} unpacks to over the limit of {MAX_BYTES >> 20} MiB. Use a sample.")
-        quietly = warnings.catch_warnings(action="ignore")  # of styles and extensions, which are not read
-        with quietly, closing(load_workbook(path, read_only=True, data_only=True)) as book:
-            sheet = _chosen_sheet(path, book.worksheets, name)
-            unasked = len(book.worksheets) > 1 and name is None
-            yield sheet, [f"Only the sheet '{sheet.title}' of {path.name} is read."] * unasked
-    except UserError:
-        raise
-    except Exception as error:  # zip, zlib, XML and openpyxl each raise their own kinds
-        raise UserError(f"{path} is not an Excel workbook ({error}).") from None
-
-
-def _chosen_sheet(path: Path, sheets: list[Any], name: str | None) -> Any:
-    if name is not None:
-        if named := [sheet for sheet in sheets if fold(sheet.title) == fold(name)]:
-            return named[0]
-        raise UserError(f"{path} has no sheet '{name}'. Its sheets: {', '.join(s.title for s in sheets)}.")
-    heads = {sheet: _filled_rows(sheet, 4) for sheet in sheets}
-    filled = [sheet for sheet in sheets if len(heads[sheet]) > 1]
-    headed = [sheet for sheet in filled if any(any(map(is_usual, cells)) for _, cells in heads[sheet])]
-    tabular = [sheet for sheet in filled if any(sum(map(bool, cells)) > 1 for _, cells in heads[sheet])]
-    filled = headed if len(headed) == 1 and set(tabular) <= set(headed) else filled  # the rest are remarks
-    if len(filled) > 1:
-        names = ", ".join(sheet.title for sheet in filled)
-        raise UserError(f"{path} has several sheets with rows ({names}). Pick one with --sheet.")
-    return (filled or sheets)[0]
-
-
-def _filled_rows(sheet: Any, most: int | None = None) -> list[Line]:
-    return [(number, list(map(cell_text, row))) for number, row in islice(sheet_rows(sheet), most)]
-
-
-def sheet_rows(sheet: Any) -> Iterator[tuple[int, tuple[Any, ...]]]:
-    sheet.reset_dimensions()  # one formatted cell far away would widen every row
-    rows = enumerate(islice(sheet.iter_rows(values_only=True), _SHEET_ROWS), 1)
-    return ((number, row) for number, row in rows if row.count(None) < len(row))
-
-
-def _read_parquet(path: Path, reading: ReadOptions) -> Records:
-    from pyarrow import ArrowException, parquet
-
-    try:
-        return numbered(map(without_arrow_padding, parquet.read_table(path).to_pylist()))
-    except (ArrowException, OSError, ValueError, OverflowError) as error:
-        raise UserError(f"{path} is not a Parquet file ({error}).") from None
-
-
-def _read_alternating_lines(path: Path, reading: ReadOptions) -> Records:
-    """As DeepMind's mathematics data set is published: a question on one line, its answer on the next."""
-    text = read_text(path, reading.encoding)
-    lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
-    if len(lines) % 2:
-        raise UserError(
-            f"{path} has an odd number of lines, so they cannot be questions and answers in turn."
-        )
-    pairs = zip(lines[::2], lines[1::2], strict=True)
-    return Records([(f"line {n}", {"question": asked, "answer": said}) for (n, asked), (_, said) in pairs])
+def _may_hold_many_rows(start_of_line: str) -> bool:
+    """`json.dump` puts a whole file on one line. But a string that runs this long is one huge cell."""
+    second_half = len(start_of_line) // 2
+    return start_of_line.count('"', second_half) > start_of_line.count('\\"', second_half - 1)

@@ -1,23 +1,37 @@
-"""One odd row never ends a job. Many mean that the data is misread."""
+"""This module decides what becomes of rows that cannot be used.
+
+A few of them never end a job: they are left out and named. Many mean that the data is being misread.
+"""
 
 from collections.abc import Sequence
 
 from sio.support.errors import UserError
 
+_TOLERATED_PERCENT = 5
+_TOLERATED_IN_SMALL_FILE = 2
+_MAX_PERCENT_OF_SMALL_FILE = 20
 
-def are_few(odd: int, total: int) -> bool:
-    return odd <= max(2, total // 20) and 5 * odd <= total
+
+def are_few(count: int, total: int) -> bool:
+    """Whether `count` rows of `total` are few enough to leave out."""
+    if 100 * count <= _TOLERATED_PERCENT * total:
+        return True
+    return count <= _TOLERATED_IN_SMALL_FILE and 100 * count <= _MAX_PERCENT_OF_SMALL_FILE * total
 
 
-def leave_out(problems: Sequence[str], total: int) -> list[str]:
-    """The warning for the rows left out of `total`, or an error if they are many. Each problem is a
-    sentence that names its row."""
-    if not are_few(len(problems), total):
-        raise UserError(f"{problems[0]} Rows that cannot be used: {len(problems)} of {total}.")
-    return [f"Odd rows were left out: {len(problems)} of {total}. {first_few(problems, ' ')}"] * bool(
-        problems
-    )
+def leave_out(errors: Sequence[str], total: int) -> list[str]:
+    """Returns the warning, if any, for the rows left out of `total`. Raises `UserError` if they are many.
+
+    Each error is a sentence that names its row.
+    """
+    if not errors:
+        return []
+    if not are_few(len(errors), total):
+        raise UserError(f"{errors[0]} Rows that cannot be used: {len(errors)} of {total}.")
+    return [f"Odd rows were left out: {len(errors)} of {total}. {first_few(errors, ' ')}"]
 
 
 def first_few(texts: Sequence[str], separator: str = "; ", most: int = 5) -> str:
-    return separator.join(texts[:most]) + (f" (and {len(texts) - most} more)" if len(texts) > most else "")
+    """Joins the first `most` texts for a message, and counts the rest."""
+    shown = separator.join(texts[:most])
+    return f"{shown} (and {len(texts) - most} more)" if len(texts) > most else shown

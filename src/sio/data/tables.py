@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from sio.data.cells import parse_nested
 from sio.support.errors import UserError
@@ -47,9 +47,29 @@ TARGETS = {
 
 
 class Records(NamedTuple):
-    rows: list[tuple[str, Any]]
-    """Where each is in its file, and its value, or the `InvalidRow` that says why it has none."""
+    """What a table is built from."""
+
+    rows: Iterable[tuple[str, Any]]
+    """For each row, where it is in its file, and its value or the `InvalidRow` that says why it has none."""
     notes: Sequence[str] = ()
+
+
+class StreamedRow(NamedTuple):
+    """A row as a reader yields it, before any reshaping."""
+
+    where: str
+    """Its place in its file: "line 7"."""
+    cells: dict[str, Any]
+    """Everything in the row, with its types, to write back beside an answer."""
+    record: Any
+    """What a question is read from, or the `InvalidRow` that says why none can be."""
+
+    @classmethod
+    def from_record(cls, where: str, record: Any, line: str | None = None) -> Self:
+        """A record without named fields is written back as one cell, which holds its `line` if it has one."""
+        if isinstance(record, Mapping):
+            return cls(where, dict(record), record)
+        return cls(where, {unnamed_column(0): line or record}, record)
 
 
 class Row(NamedTuple):
@@ -133,7 +153,12 @@ def without_arrow_padding(row: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def numbered(records: Iterable[Any]) -> Records:
-    return Records([(f"row {number}", record) for number, record in enumerate(records, 1)])
+    return Records((f"row {number}", record) for number, record in enumerate(records, 1))
+
+
+def unnamed_column(index: int) -> str:
+    """Returns the name that pandas gives a column which has none."""
+    return f"Unnamed: {index}"
 
 
 def fold(name: str) -> str:

@@ -1,1 +1,1 @@
-"""What any part may need: errors, seeds, settings, files, progress and processes."""
+"""This package holds what any other may need: errors, seeds, settings, files, progress and processes."""

@@ -1,22 +1,53 @@
-"""Results in a notebook, and as a DataFrame."""
+"""This module shows results in a notebook: as HTML, as a DataFrame, and as a short repr."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from html import escape
+from functools import cache
+from itertools import chain
 from typing import Any
 
 from sio.support.errors import UserError
 
 Rows = Sequence[Mapping[str, Any]]
 
+_MAX_CELL_CHARACTERS = 200
+_SMALLEST_WITH_FIXED_DECIMALS = 0.01
+
+# The classes keep a notebook from typesetting what stands between two dollar signs.
+_HTML = """\
+<div class="tex2jax_ignore mathjax_ignore">
+<p><b>{{ title }}</b></p>
+{% for part in parts if part %}
+  {% if part is string %}
+<p>{{ part }}</p>
+  {% else %}
+    {% set columns = part | columns %}
+<table>
+<thead><tr>{% for column in columns %}<th>{{ column | cell }}</th>{% endfor %}</tr></thead>
+<tbody>
+    {% for row in part %}
+<tr>{% for column in columns %}<td>{{ row.get(column) | cell }}</td>{% endfor %}</tr>
+    {% endfor %}
+</tbody>
+</table>
+  {% endif %}
+{% endfor %}
+{% for text in texts %}
+<pre style="white-space: pre-wrap">{{ text }}</pre><hr/>
+{% endfor %}
+{% for warning in warnings %}
+<p><b>Warning:</b> {{ warning }}</p>
+{% endfor %}
+</div>
+"""
+
 
 def as_html(title: str, *parts: str | Rows, texts: Iterable[str] = (), warnings: Iterable[str] = ()) -> str:
-    """Each part is a paragraph or a table, and `texts` keep their spacing. All of it is shown as text."""
-    blocks = [f"<p><b>{_text(title)}</b></p>"]
-    blocks += [f"<p>{_text(own)}</p>" if isinstance(own, str) else _table(own) for own in parts if own]
-    blocks += [f'<pre style="white-space: pre-wrap">{_text(own)}</pre><hr>' for own in texts]
-    blocks += [f"<p><b>Warning:</b> {_text(own)}</p>" for own in warnings]
-    # The classes keep a notebook from typesetting what stands between two dollar signs.
-    return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(blocks)}</div>'
+    """Returns HTML in which each part is a paragraph or a table, and `texts` keep their spacing.
+
+    Everything is escaped, so a user's text is never taken for markup.
+    """
+    html = _template().render(title=title, parts=parts, texts=texts, warnings=warnings)
+    return html.encode(errors="replace").decode()  # half a character cannot be sent to a browser
 
 
 def as_frame(rows: Rows, index: str | None = None, columns: Sequence[str] | None = None) -> Any:
@@ -29,28 +60,30 @@ def as_frame(rows: Rows, index: str | None = None, columns: Sequence[str] | None
 
 
 def short(name: str, **fields: object) -> str:
-    """A repr that leaves out what is unknown."""
-    return f"{name}({', '.join(f'{key}={_cell(own)}' for key, own in fields.items() if own is not None)})"
+    """Returns a repr such as `Evaluation(questions=50, accuracy=0.840)`. A field that is None is omitted."""
+    shown = [f"{key}={_format_value(value)}" for key, value in fields.items() if value is not None]
+    return f"{name}({', '.join(shown)})"
 
 
-def _table(rows: Rows) -> str:
-    def line(tag: str, cells: Iterable[object]) -> str:
-        return "<tr>" + "".join(f"<{tag}>{_text(_cut(_cell(own)))}</{tag}>" for own in cells) + "</tr>"
+@cache
+def _template() -> Any:
+    from jinja2 import Environment  # imported here, since only a notebook needs it
 
-    columns = list(dict.fromkeys(column for row in rows for column in row))
-    body = "".join(line("td", map(row.get, columns)) for row in rows)
-    return f"<table><thead>{line('th', columns)}</thead><tbody>{body}</tbody></table>"
+    environment = Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    environment.filters.update(cell=_format_cell, columns=_columns_of)
+    return environment.from_string(_HTML)
 
 
-def _cell(value: object) -> str:
+def _columns_of(rows: Rows) -> list[str]:
+    return list(dict.fromkeys(chain.from_iterable(rows)))
+
+
+def _format_cell(value: object) -> str:
+    text = _format_value(value)
+    return text if len(text) <= _MAX_CELL_CHARACTERS else f"{text[:_MAX_CELL_CHARACTERS]}..."
+
+
+def _format_value(value: object) -> str:
     if isinstance(value, float):
-        return f"{value:.3f}" if value == 0 or abs(value) >= 0.01 else f"{value:.2g}"
+        return f"{value:.2g}" if 0 < abs(value) < _SMALLEST_WITH_FIXED_DECIMALS else f"{value:.3f}"
     return "" if value is None else str(value)
-
-
-def _cut(text: str) -> str:
-    return text if len(text) <= 200 else text[:200] + "..."
-
-
-def _text(text: str) -> str:
-    return escape(text).encode(errors="replace").decode()  # half a character cannot be sent to a browser

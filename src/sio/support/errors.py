@@ -1,4 +1,4 @@
-"""What a user's mistake raises."""
+"""This module defines the errors that a user can fix, which are shown as a message and not as a traceback."""
 
 
 class UserError(ValueError):

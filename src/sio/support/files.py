@@ -1,4 +1,4 @@
-"""Reading users' files, and writing ours so that a crash never leaves half of one."""
+"""This module reads users' text files within limits, and writes ours so that none is left half written."""
 
 import gc
 import gzip
@@ -8,65 +8,117 @@ import os
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from itertools import chain
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, BinaryIO, TextIO
 
 from sio.support.errors import UserError
 
 MAX_BYTES = 512 * 2**20
-"""Of a user's file, unpacked."""
+"""The limit on a user's file that is held in memory, and on any compressed file once it is unpacked."""
+MAX_LINE = 64_000_000
+"""The most characters in one line of a file that is read line by line."""
+
+_GZIP_BEST_RATIO = 1032
+_GZIP_SIZE_BYTES = 4
+
+
+class LineTooLong(UserError):
+    """A line is over `MAX_LINE`. `start` is as much of it as was read."""
+
+    start = ""
 
 
 def user_path(path: str | Path) -> Path:
-    """With `~` expanded. One that names no user stays as it is."""
+    """Expands `~`. Unlike `Path.expanduser`, it leaves a name such as `~$book.xlsx` as it is."""
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
+def check_size(path: Path) -> None:
+    """Refuses a file that is too large to hold in memory, without reading it."""
+    if path.stat().st_size > MAX_BYTES:
+        raise UserError(f"{path} is over the limit of {MAX_BYTES >> 20} MiB. Use a sample of its rows.")
+
+
+def check_unpacked_size(path: Path, size: int) -> None:
+    if size > MAX_BYTES:
+        raise UserError(f"{path} unpacks to over the limit of {MAX_BYTES >> 20} MiB. Use a sample.")
+
+
 def read_text(path: Path, encoding: str | None = None) -> str:
-    """Pass an `encoding` only where the user can choose another. A .gz file is unpacked."""
-    with _opened(path, encoding) as (first, rest):
-        return first + rest.read()
+    """Returns a file's text. A .gz file is unpacked.
+
+    Pass an `encoding` only where the user can choose another, since the error then suggests `--encoding`.
+    """
+    with _open_text(path, encoding) as file:
+        return _without_byte_order_mark(file.read())
 
 
 def read_lines(path: Path, encoding: str | None = None) -> Iterator[str]:
-    """The same, a line at a time and without its end."""
-    with _opened(path, encoding) as (first, rest):
-        yield from (line.removesuffix("\n") for line in chain([first], rest))
+    """Like `read_text`, but yields a line at a time, without its line break. Raises `LineTooLong`."""
+    with _open_text(path, encoding) as file:
+        for number, text in enumerate(iter(partial(file.readline, MAX_LINE + 1), ""), 1):
+            line = text.removesuffix("\n")
+            if len(line) > MAX_LINE:
+                error = LineTooLong(f"{path}, line {number} is over the limit of {MAX_LINE:,} characters.")
+                error.start = line
+                raise error
+            yield _without_byte_order_mark(line) if number == 1 else line
 
 
 @contextmanager
-def _opened(path: Path, encoding: str | None) -> Iterator[tuple[str, TextIO]]:
+def _open_text(path: Path, encoding: str | None) -> Iterator[TextIO]:
     try:
-        packed = path.suffix.lower() == ".gz"
-        if packed:
-            with gzip.open(path) as stream:
-                if stream.seek(MAX_BYTES + 1) > MAX_BYTES:
-                    raise UserError(
-                        f"{path} unpacks to over the limit of {MAX_BYTES >> 20} MiB. Use a sample."
-                    )
-        with (gzip.open if packed else open)(path, "rt", encoding=encoding or "utf-8") as file:
-            first = file.readline()
-            if "\0" in first[:2]:  # UTF-16 passes for UTF-8
-                raise UnicodeError
-            yield first.removeprefix("\ufeff"), file
+        is_gzip = path.suffix.lower() == ".gz"
+        if is_gzip:
+            status = path.stat()
+            _check_gzip_size(path, status.st_size, status.st_mtime_ns)
+        open_file = gzip.open if is_gzip else open
+        with open_file(path, "rt", encoding=encoding or "utf-8") as file:
+            yield file
     except UnicodeError:
-        flag = ", or name its encoding, as in --encoding cp1252 or --encoding utf-16" if encoding else ""
         name = (encoding or "utf-8").upper()
-        raise UserError(
-            f"{path} is not {name} text. Save it as UTF-8 (in Excel: 'CSV UTF-8'){flag}."
-        ) from None
+        advice = "Save it as UTF-8 (in Excel: 'CSV UTF-8')"
+        if encoding:
+            advice += ", or name its encoding, as in --encoding cp1252 or --encoding utf-16"
+        raise UserError(f"{path} is not {name} text. {advice}.") from None
     except (OSError, EOFError, zlib.error) as error:
         raise UserError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from None
 
 
+def _without_byte_order_mark(start: str) -> str:
+    if "\0" in start[:2]:  # UTF-16 without the mark decodes as UTF-8, with a NUL beside each letter
+        raise UnicodeError
+    return start.removeprefix("\ufeff")
+
+
+@lru_cache
+def _check_gzip_size(path: Path, size: int, modified: int) -> None:
+    """A reader opens its file several times, and `modified` lets the cache tell when to measure again."""
+    largest_possible = size * _GZIP_BEST_RATIO
+    if largest_possible <= MAX_BYTES:
+        return
+    with gzip.open(path) as unpacked, path.open("rb") as packed:
+        unpacked.peek(1)  # raises if this is no gzip file
+        packed.seek(-_GZIP_SIZE_BYTES, os.SEEK_END)
+        stated_size = int.from_bytes(packed.read(), "little")
+        if MAX_BYTES < stated_size <= largest_possible:
+            raise UserError(
+                f"{path} unpacks to over the limit of {MAX_BYTES >> 20} MiB, or its end is missing. "
+                "Use a sample, or copy it again."
+            )
+        # The stated size wraps at 4 GiB, and covers only the last part of joined files.
+        check_unpacked_size(path, unpacked.seek(MAX_BYTES + 1))
+
+
 def read_jsonl(path: Path) -> list[tuple[int, Any]]:
-    """Each line's number and value. Blank lines are skipped."""
+    """Returns each line's number and value. Blank lines are skipped."""
     lines = enumerate(read_text(path).split("\n"), 1)
     return [(number, parse_json(line, path, number)) for number, line in lines if line.strip()]
 
 
 def parse_json(text: str, file: Path | str, line: int = 1) -> Any:
+    """Parses `text`, which starts on `line` of `file`. An error names its place in that file."""
     try:
         return json.loads(text)
     except json.JSONDecodeError as error:
@@ -83,51 +135,13 @@ def file_digest(path: Path) -> str:
 @contextmanager
 def bulk_reading() -> Iterator[None]:
     """Pauses the garbage collector, which would walk the rows read so far again and again, and free none."""
-    was_on = gc.isenabled()
+    was_enabled = gc.isenabled()
     gc.disable()
     try:
         yield
     finally:
-        if was_on:
+        if was_enabled:
             gc.enable()
-
-
-def write_bytes(path: Path, content: bytes) -> None:
-    with replacing(path) as file:
-        file.write(content)
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """What is written takes the file's place once it is whole."""
-    partial = path.with_name(f".{path.name}.partial")
-    with writing(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with partial.open("wb") as file:
-                yield file
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
-
-
-def write_text(path: Path, text: str) -> None:
-    write_bytes(path, text.encode())
-
-
-def write_jsonl(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
-    write_text(path, _lines(rows))
-
-
-def append_jsonl(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
-    with writing(path), path.open("a") as file:
-        file.write(_lines(rows))
-
-
-def _lines(rows: Iterable[Mapping[str, Any]]) -> str:
-    return "".join(json.dumps(row, default=str) + "\n" for row in rows)
 
 
 @contextmanager
@@ -137,3 +151,41 @@ def writing(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise UserError(f"Cannot write {path}: {error.strerror}. Files saved earlier are intact.") from None
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """Yields a temporary file, which takes the place of `path` only once it is completely written."""
+    temporary = path.with_name(f".{path.name}.partial")
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with temporary.open("wb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            temporary.replace(path)
+        finally:
+            temporary.unlink(missing_ok=True)
+
+
+def write_bytes(path: Path, content: bytes) -> None:
+    with replacing(path) as file:
+        file.write(content)
+
+
+def write_text(path: Path, text: str) -> None:
+    write_bytes(path, text.encode())
+
+
+def write_jsonl(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
+    write_text(path, _to_json_lines(rows))
+
+
+def append_jsonl(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
+    with writing(path), path.open("a") as file:
+        file.write(_to_json_lines(rows))
+
+
+def _to_json_lines(rows: Iterable[Mapping[str, Any]]) -> str:
+    return "".join(json.dumps(row, default=str) + "\n" for row in rows)

@@ -1,6 +1,6 @@
-"""Users' own functions: passed from Python, or named as `file.py:function`.
+"""This module finds and calls users' functions, which are passed from Python or named as `file.py:function`.
 
-Settings hold only the name, so they stay plain text that can be stored and compared.
+Settings hold only a function's name, so they stay plain text that can be stored and compared.
 """
 
 import inspect
@@ -16,29 +16,27 @@ from pydantic import BeforeValidator
 from sio.support.errors import UserError
 from sio.support.seeds import digest
 
-_passed: dict[str, Callable[..., Any]] = {}
+_passed_functions: dict[str, Callable[..., Any]] = {}
 files_run: set[str] = set()
+"""The users' files that were executed, so that an error can be traced to one of them."""
 
 
 def is_function(value: object) -> bool:
+    """Whether `value` is a function, or text that names one."""
     return callable(value) or (isinstance(value, str) and ":" in value)
 
 
 def name_of(value: object) -> str:
-    if not is_function(value):
-        raise ValueError(f"give a function, or name one as file.py:function, not {value!r}")
+    """Returns the name under which `load` finds a function, with an absolute path in it."""
     if callable(value):
-        code = getattr(value, "__code__", None)
-        name = stem = f"{code.co_filename if code else ''}:{getattr(value, '__name__', type(value).__name__)}"
-        copies = 1
-        while _passed.setdefault(name, value) != value:  # two lambdas, or two closures of one function
-            copies += 1
-            name = f"{stem}#{copies}"
-        return name
-    return str(value) if value in _passed else _absolute(str(value), Path.cwd())
+        return _register(value)
+    if not isinstance(value, str) or not is_function(value):
+        raise ValueError(f"give a function, or name one as file.py:function, not {value!r}")
+    return value if was_passed(value) else _absolute_name(value, Path.cwd())
 
 
 Function = Annotated[str, BeforeValidator(name_of)]
+"""The type of a setting that takes a function or its name, and holds the name."""
 
 
 def beside(value: Any, folder: Path) -> Any:
@@ -49,16 +47,17 @@ def beside(value: Any, folder: Path) -> Any:
         return value
     if "," in value:
         return beside([part.strip() for part in value.split(",")], folder)
-    return _absolute(value, folder)
+    return _absolute_name(value, folder)
 
 
 def was_passed(name: str) -> bool:
-    return name in _passed
+    """Whether this process was given the function itself, so that calling it needs no further trust."""
+    return name in _passed_functions
 
 
 def load(name: str) -> Callable[..., Any]:
-    if name in _passed:
-        return _passed[name]
+    if was_passed(name):
+        return _passed_functions[name]
     file, _, attribute = name.rpartition(":")
     if not Path(file).is_file():
         raise UserError(f"Cannot load the function {name}: there is no such file.")
@@ -68,35 +67,50 @@ def load(name: str) -> Callable[..., Any]:
     return function
 
 
+def call(name: str, *args: object, **kwargs: object) -> Any:
+    """Calls the named function. If it does not take these arguments, the error names it."""
+    function = load(name)
+    try:
+        return function(*args, **kwargs)
+    except TypeError as error:
+        raised_inside_function = error.__traceback__ and error.__traceback__.tb_next
+        if raised_inside_function:
+            raise
+        raise UserError(f"{name} does not take the arguments that sio gives it: {error}.") from None
+
+
 def fingerprint(names: Iterable[str]) -> list[str]:
-    """Changes when a function's own source does, so an edited one does not resume an old folder."""
-    sources = []
+    """Returns a digest of each function's source, so that an edited one does not resume an old folder."""
+    digests = []
     for function in map(load, names):
-        with suppress(OSError, TypeError):  # typed at a prompt, or not written in Python
-            sources.append(digest(inspect.getsource(function)))
-    return sources
+        with suppress(OSError, TypeError):  # it was typed at a prompt, or is not written in Python
+            digests.append(digest(inspect.getsource(function)))
+    return digests
 
 
-def _absolute(name: str, folder: Path) -> str:
+def _register(function: Callable[..., Any]) -> str:
+    code = getattr(function, "__code__", None)
+    file = code.co_filename if code else ""
+    base_name = f"{file}:{getattr(function, '__name__', type(function).__name__)}"
+    # Two lambdas, or two closures of one function, have the same name, so the later one gets a number.
+    name = base_name
+    number = 1
+    while _passed_functions.setdefault(name, function) != function:
+        number += 1
+        name = f"{base_name}#{number}"
+    return name
+
+
+def _absolute_name(name: str, folder: Path) -> str:
     file, _, attribute = name.rpartition(":")
     return f"{(folder / Path(file).expanduser()).resolve()}:{attribute}"
 
 
 @cache
 def _run_file(file: str, modified: int) -> dict[str, Any]:
+    """Returns the file's globals. `modified` is part of the cache's key, so an edited file is run again."""
     files_run.add(file)
     try:
         return runpy.run_path(file)
     except (SyntaxError, UnicodeError) as error:
         raise UserError(f"{file} is not valid Python: {error}.") from None
-
-
-def call(name: str, *args: object, **kwargs: object) -> Any:
-    """A function that does not take these arguments is named, since no line of its own has run."""
-    function = load(name)
-    try:
-        return function(*args, **kwargs)
-    except TypeError as error:
-        if error.__traceback__ and error.__traceback__.tb_next:
-            raise
-        raise UserError(f"{name} does not take the arguments that sio gives it: {error}.") from None

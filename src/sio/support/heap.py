@@ -1,16 +1,29 @@
-"""Keeps glibc from handing a layer's activations back to the system, only to fault them in for the next."""
+"""This module tunes glibc's allocator for running a model on a CPU.
+
+By default glibc hands a layer's freed activations back to the system, and then faults the same pages in again
+for the next layer.
+"""
 
 import ctypes
 import os
 import platform
 
-_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # mallopt's numbers for them
-_THE_USERS_OWN = ("MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_", "GLIBC_TUNABLES")
+# The parameter numbers of `mallopt`, from malloc.h.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
+
+_MMAP_THRESHOLD_BYTES = 32 * 2**20  # the most that glibc would raise it to by itself
+_TRIM_THRESHOLD_BYTES = 256 * 2**20
+_ALLOCATOR_VARIABLES = ("MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_", "GLIBC_TUNABLES")
 
 
 def keep_freed_memory() -> None:
-    """It holds for the whole process, so it is for the command, and not for a library's caller."""
-    if platform.libc_ver()[0] == "glibc" and os.environ.keys().isdisjoint(_THE_USERS_OWN):
+    """Makes glibc keep freed memory for reuse, unless the user has tuned the allocator.
+
+    This affects the whole process, so the command line calls it and the Python functions do not.
+    """
+    library, _ = platform.libc_ver()
+    if library == "glibc" and os.environ.keys().isdisjoint(_ALLOCATOR_VARIABLES):
         mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_MMAP_THRESHOLD, 2**25)  # the most that glibc would raise it to by itself
-        mallopt(_TRIM_THRESHOLD, 2**28)
+        mallopt(_M_MMAP_THRESHOLD, _MMAP_THRESHOLD_BYTES)
+        mallopt(_M_TRIM_THRESHOLD, _TRIM_THRESHOLD_BYTES)

@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM, held back while the weights or the state are half changed."""
+"""This module holds back Ctrl-C and SIGTERM while the weights or the training state are half changed."""
 
 import signal
 import threading
@@ -10,22 +10,28 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 class Interrupts:
     def __init__(self) -> None:
-        self._pending = self._holding = False
+        self._pending = False
+        self._holding = False
 
     @contextmanager
     def caught(self) -> Iterator[None]:
-        """Inside, the first of either signal raises KeyboardInterrupt. Later ones wait, so a save ends."""
-        on_main_thread = threading.current_thread() is threading.main_thread()
-        before = {number: signal.signal(number, self._handle) for number in _SIGNALS if on_main_thread}
+        """Inside, the first of either signal raises KeyboardInterrupt. Later ones wait, so a save can end."""
+        previous_handlers = {}
+        if threading.current_thread() is threading.main_thread():  # no other thread may set a handler
+            for number in _SIGNALS:
+                previous_handlers[number] = signal.signal(number, self._handle)
         try:
             yield
         finally:
-            for number, handler in before.items():
+            for number, handler in previous_handlers.items():
                 signal.signal(number, handler)
 
     @contextmanager
     def held(self) -> Iterator[None]:
-        """No collective belongs inside: another process may already have stopped."""
+        """Delays a signal until the block ends.
+
+        The block must not wait for other processes, since one of them may already have stopped.
+        """
         self._holding = True
         yield
         self._holding = False

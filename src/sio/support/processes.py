@@ -1,4 +1,7 @@
-"""Several processes, as `torchrun` or `accelerate launch` start them. Alone, each function is trivial."""
+"""This module shares work among the processes that `torchrun` or `accelerate launch` start.
+
+Every function also works in a single process, so callers need no special case for one.
+"""
 
 import atexit
 import os
@@ -15,9 +18,12 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+# One process may sample for far longer than another, well past torch's default of minutes.
+_COLLECTIVE_TIMEOUT = timedelta(hours=6)
+
 
 def join(device: "torch.device") -> "torch.device":
-    """Joins the launcher's group, if there is one, and returns this process's device."""
+    """Joins the launcher's process group, if there is one, and returns this process's device."""
     import torch
     import torch.distributed as dist
 
@@ -27,8 +33,7 @@ def join(device: "torch.device") -> "torch.device":
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
         torch.cuda.set_device(device)
     if not dist.is_initialized():
-        # One process may sample for far longer than another, well past the default of minutes.
-        dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timedelta(hours=6))
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=_COLLECTIVE_TIMEOUT)
         if device.type != "cuda":  # leaving NCCL may wait for the others, and so hide this process's failure
             atexit.register(_leave)
     return device
@@ -36,60 +41,79 @@ def join(device: "torch.device") -> "torch.device":
 
 def _leave() -> None:
     """Gloo's threads may abort the process if they are still there when the interpreter shuts down."""
-    if dist := _joined():
+    dist = _distributed()
+    if dist:
         dist.destroy_process_group()
 
 
-def _joined() -> Any:
-    """`torch.distributed`, once a group is joined. A command that needs no model never imports it."""
+def _distributed() -> Any:
+    """Returns `torch.distributed` once a group is joined, and else None. It never imports torch."""
     dist = sys.modules.get("torch.distributed")
     return dist if dist is not None and dist.is_initialized() else None
 
 
 def count() -> int:
-    return _joined().get_world_size() if _joined() else 1
+    """Returns the number of processes, which torch calls the world size."""
+    dist = _distributed()
+    return dist.get_world_size() if dist else 1
+
+
+def _rank() -> int:
+    dist = _distributed()
+    return dist.get_rank() if dist else 0
 
 
 def is_main() -> bool:
-    return not _joined() or _joined().get_rank() == 0
+    return _rank() == 0
 
 
 def shard(items: Sequence[T]) -> Sequence[T]:
-    """This process's run of the items. `gather` puts the runs back in order."""
+    """Returns this process's contiguous slice of the items. `gather` puts the slices back in order."""
     if count() == 1:
         return items
-    rank, size = _joined().get_rank(), count()
-    return items[len(items) * rank // size : len(items) * (rank + 1) // size]
+    start = len(items) * _rank() // count()
+    stop = len(items) * (_rank() + 1) // count()
+    return items[start:stop]
 
 
 def gather(items: Iterable[T]) -> list[T]:
+    """Returns the items of all processes, in the order of their ranks, to every process."""
     if count() == 1:
         return list(items)
-    gathered: list[list[T]] = [[] for _ in range(count())]
-    _joined().all_gather_object(gathered, list(items))
-    return list(chain.from_iterable(gathered))
+    items_by_rank: list[list[T]] = [[] for _ in range(count())]
+    _distributed().all_gather_object(items_by_rank, list(items))
+    return list(chain.from_iterable(items_by_rank))
 
 
 def on_main(action: Callable[[], object]) -> None:
-    """Runs on one process while the others wait. A user's error is raised on all, so none hangs."""
+    """Runs `action` on the main process while the others wait.
+
+    A `UserError` is raised on all of them, so that none hangs.
+    """
     errors = []
     if is_main():
         try:
             action()
         except UserError as error:
             errors.append(error)
-    for failure in gather(errors):
-        raise failure
+    errors = gather(errors)
+    if errors:
+        raise errors[0]
 
 
 def sum_gradients(parameters: Sequence["torch.Tensor"]) -> None:
-    """One collective, whether or not this process had any group."""
+    """Sums each gradient over the processes, in one all-reduce.
+
+    A missing gradient counts as zero, so a process that had nothing to train on still takes part.
+    """
     import torch
 
-    grads = [torch.zeros_like(p) if p.grad is None else p.grad for p in parameters]
+    grads = [
+        torch.zeros_like(parameter) if parameter.grad is None else parameter.grad for parameter in parameters
+    ]
     if count() > 1:
         flat = torch.cat([grad.flatten() for grad in grads])
-        _joined().all_reduce(flat)
-        grads = list(flat.split([p.numel() for p in parameters]))
+        _distributed().all_reduce(flat)
+        grads = list(flat.split([parameter.numel() for parameter in parameters]))
     for parameter, grad in zip(parameters, grads, strict=True):
         parameter.grad = grad.view_as(parameter)

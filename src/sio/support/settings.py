@@ -1,4 +1,4 @@
-"""The base of every group of settings, and the TOML files that hold them."""
+"""This module defines the base class of all settings, and reads settings from TOML and from flags."""
 
 import difflib
 import tomllib
@@ -9,82 +9,94 @@ from typing import Any, Self
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from sio.support.errors import UserError
-from sio.support.files import read_text, user_path
+from sio.support.files import check_size, read_text, user_path
+
+_MAX_DIFFERENCES_SHOWN = 4
 
 
 class Settings(BaseModel):
-    """Immutable and bounded. Unknown keys are refused."""
+    """A group of settings, which cannot be changed once it is made. Unknown keys and NaN are refused."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
 
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:
+        """Validates `values`, and raises a `UserError` that names each wrong setting."""
         try:
             return cls.model_validate(values)
         except ValidationError as error:
-            raise UserError(" ".join(cls._explain(problem) for problem in error.errors())) from None
+            raise UserError(" ".join(map(cls._explain, error.errors()))) from None
 
     @classmethod
     def of(cls, **values: object) -> Self:
-        """From keywords, where None leaves a setting at its default."""
+        """Like `parse`, from keywords. None leaves a setting at its default."""
         return cls.parse(given(**values))
 
     def replace(self, **changes: Any) -> Self:
+        """Returns a validated copy with these changes. A nested group keeps the keys that are not changed."""
         return self.parse(merge(self.model_dump(), changes))
 
     @classmethod
-    def _explain(cls, problem: Mapping[str, Any]) -> str:
-        key = ".".join(map(str, problem["loc"]))
-        if problem["type"] == "extra_forbidden":
-            near = [known for known in cls._keys() if known.endswith(f".{key}")]
-            near = near or difflib.get_close_matches(key, cls._keys(), n=1)
-            return f"Unknown setting '{key}'." + (f" Did you mean '{near[0]}'?" if near else "")
-        message = problem["msg"].removeprefix("Value error, ").removesuffix(".")
+    def _explain(cls, error: Mapping[str, Any]) -> str:
+        key = ".".join(map(str, error["loc"]))
+        if error["type"] == "extra_forbidden":
+            keys = cls._dotted_keys()
+            in_another_group = [known for known in keys if known.endswith(f".{key}")]
+            suggestions = in_another_group or difflib.get_close_matches(key, keys, n=1)
+            hint = f" Did you mean '{suggestions[0]}'?" if suggestions else ""
+            return f"Unknown setting '{key}'.{hint}"
+        message = error["msg"].removeprefix("Value error, ").removesuffix(".")
         return f"Setting '{key}': {message}." if key else f"{message}."
 
     @classmethod
-    def _keys(cls) -> list[str]:
+    def _dotted_keys(cls) -> list[str]:
         keys = list(cls.model_fields)
         for name, field in cls.model_fields.items():
             if isinstance(field.default, Settings):
-                keys += [f"{name}.{key}" for key in field.default._keys()]
+                keys += [f"{name}.{key}" for key in field.default._dotted_keys()]
         return keys
 
 
 def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:
-    """Later layers win, table by table."""
+    """Merges nested mappings key by key. Where two layers set the same key, the later one wins."""
     merged: dict[str, Any] = {}
     for layer in layers:
         for key, value in layer.items():
-            nested = isinstance(value, Mapping) and isinstance(merged.get(key), Mapping)
-            merged[key] = merge(merged[key], value) if nested else value
+            both_are_tables = isinstance(value, Mapping) and isinstance(merged.get(key), Mapping)
+            merged[key] = merge(merged[key], value) if both_are_tables else value
     return merged
 
 
 def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> str:
-    """The first few settings that differ, in words. Empty if none does."""
-    was, now = dict(_leaves(old)), dict(_leaves(new))
-    keys = [key for key in was | now if was.get(key) != now.get(key)]
-    return "; ".join(f"{key} was {was.get(key)!r} and is now {now.get(key)!r}" for key in keys[:4])
+    """Describes the first few settings that differ. Returns "" if none does."""
+    before = dict(_flatten(old))
+    after = dict(_flatten(new))
+    changes = [
+        f"{key} was {before.get(key)!r} and is now {after.get(key)!r}"
+        for key in before | after
+        if before.get(key) != after.get(key)
+    ]
+    return "; ".join(changes[:_MAX_DIFFERENCES_SHOWN])
 
 
-def _leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+def _flatten(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    """Yields each setting under its dotted key. A list of tables is keyed by position."""
     if isinstance(value, list) and value and isinstance(value[0], Mapping):
         value = dict(enumerate(value))
     if isinstance(value, Mapping):
         for name, inner in value.items():
-            yield from _leaves(inner, f"{key}.{name}".lstrip("."))
+            yield from _flatten(inner, f"{key}.{name}".lstrip("."))
     else:
         yield key, value
 
 
 def given(**values: Any) -> dict[str, Any]:
-    """The arguments that the caller did not leave out."""
+    """Returns the keyword arguments that are not None."""
     return {key: value for key, value in values.items() if value is not None}
 
 
 def find_toml(name: str | Path, shipped: Path, what: str) -> Path:
-    """A user's file, or the shipped one of that name."""
+    """Returns the user's file, or else the one of that name in `shipped`. An error calls it a `what`."""
     for path in (user_path(name), shipped / f"{name}.toml"):
         if path.is_file():
             return path
@@ -93,6 +105,8 @@ def find_toml(name: str | Path, shipped: Path, what: str) -> Path:
 
 
 def read_toml(path: Path) -> dict[str, Any]:
+    if path.is_file():
+        check_size(path)
     try:
         return tomllib.loads(read_text(path))
     except tomllib.TOMLDecodeError as error:
@@ -100,7 +114,7 @@ def read_toml(path: Path) -> dict[str, Any]:
 
 
 def read_assignments(assignments: Sequence[str]) -> dict[str, Any]:
-    """`optimizer.epochs=2` as a key and a value. Values are TOML, and a bare word is text."""
+    """Reads assignments such as `optimizer.epochs=2`. A value is TOML, and a bare word is text."""
     values = {}
     for assignment in assignments:
         key, equals, text = assignment.partition("=")
@@ -114,6 +128,7 @@ def read_assignments(assignments: Sequence[str]) -> dict[str, Any]:
 
 
 def nested(dotted: Mapping[str, Any]) -> dict[str, Any]:
+    """Turns `{"optimizer.epochs": 2}` into `{"optimizer": {"epochs": 2}}`."""
     layers = []
     for key, value in dotted.items():
         for part in reversed(key.split(".")):

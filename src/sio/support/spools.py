@@ -1,4 +1,4 @@
-"""A list on disk, for what may be too many to hold."""
+"""This module keeps sequences that may be too long for memory on disk, and cuts them into batches."""
 
 import pickle
 import weakref
@@ -14,15 +14,19 @@ T = TypeVar("T")
 
 
 class Spool(Generic[T]):
-    """Written once, and read any number of times. The system removes its file, even after a kill."""
+    """A list in a temporary file, which is written once and read any number of times.
+
+    The system removes the file, even if the process is killed.
+    """
 
     def __init__(self, items: Iterable[T], folder: Path | None = None) -> None:
-        self._length, place = 0, folder or Path(gettempdir())
-        with writing(place):
-            self._file = TemporaryFile(dir=place)  # noqa: SIM115
+        self._length = 0
+        folder = folder or Path(gettempdir())
+        with writing(folder):
+            self._file = TemporaryFile(dir=folder)  # noqa: SIM115
         weakref.finalize(self, self._file.close)
         for item in items:
-            with writing(place):
+            with writing(folder):
                 pickle.dump(item, self._file)
             self._length += 1
 
@@ -30,14 +34,16 @@ class Spool(Generic[T]):
         return self._length
 
     def __iter__(self) -> Iterator[T]:
-        offset = 0
+        offset = 0  # each iterator has its own, since several may share the file
         for _ in range(self._length):
             self._file.seek(offset)
-            item, offset = pickle.load(self._file), self._file.tell()
+            item = pickle.load(self._file)
+            offset = self._file.tell()
             yield item
 
 
 def batches(items: Iterable[T], size: int) -> Iterator[list[T]]:
-    source = iter(items)
-    while batch := list(islice(source, size)):
+    """Yields lists of `size` items. The last may be shorter."""
+    remaining = iter(items)
+    while batch := list(islice(remaining, size)):
         yield batch

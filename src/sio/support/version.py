@@ -1,3 +1,3 @@
-"""Kept here, and not in the package's metadata, so that sio runs from a clone that is not installed."""
+"""The version is kept here, and not only in the package's metadata, so that an uninstalled clone runs."""
 
 VERSION = "0.1.0"
