@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from sio.answers import checker
-from sio.answers.kinds import ANSWER_KINDS, THOUGHTS, AnswerKind, JsonKind, LabelKind, MathKind
+from sio.answers.kinds import ANSWER_KINDS, THOUGHTS, AnswerKind, Grade, JsonKind, LabelKind, MathKind
 
 MATH = MathKind()
 
@@ -201,13 +201,9 @@ def test_only_what_follows_a_thought_is_graded(opener, ender):
     assert AnswerKind().grade(f"{opener}Paris", "paris").answer is None
 
 
-def test_channels_and_a_templates_own_ender():
+def test_only_the_final_channel_is_graded():
     thought = "<|channel|>analysis<|message|>Rome?<|end|><|start|>assistant"
-    rule = AnswerKind()
-    assert rule.grade(f"{thought}<|channel|>final<|message|>Paris<|return|>", "paris").correct
-    rule.thought_ends = ("<channel>final<message>",)
-    assert rule.grade("Rome?<channel>final<message>Paris", "paris", thinking=True).correct
-    assert not AnswerKind().grade("Rome?<channel>final<message>Paris", "paris", thinking=True).correct
+    assert AnswerKind().grade(f"{thought}<|channel|>final<|message|>Paris<|return|>", "paris").correct
 
 
 def test_an_accepted_answer_counts_as_the_target():
@@ -219,7 +215,7 @@ def test_an_accepted_answer_counts_as_the_target():
 def test_spans():
     span = ANSWER_KINDS["span"]()
     graded = span.grade("The  Eiffel Tower!", span.gold("eiffel tower")[0])
-    assert graded == ("eiffel tower", True, True, False, 1, None)
+    assert graded == Grade("eiffel tower", correct=True, formatted=True, overlap=1)
     assert span.grade("a red red tower", "gate", accepted=["red tower of london"]).overlap == 4 / 7
     assert [span.grade(text, "gate").overlap for text in ("", "<think>gate")] == [0, 0]
     assert span.grade("gate", None).overlap is None and AnswerKind().grade("gate", "gate").overlap is None
