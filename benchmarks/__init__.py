@@ -1,1 +1,4 @@
-"""sio beside its peers, on the same model, dtype and work. docs/performance.md has the figures."""
+"""The benchmarks run sio beside its peers, with the same model, dtype and work.
+
+docs/performance.md has the figures.
+"""

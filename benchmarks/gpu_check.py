@@ -1,6 +1,7 @@
-"""python -m benchmarks.gpu_check: whether sio is right on this GPU, and how fast. It downloads nothing.
+"""`python -m benchmarks.gpu_check` checks that sio is right on this GPU, and measures its speed.
 
-Each part is a process of its own, so a crash or a hang in one loses no other. `--device cpu` is a rehearsal.
+It downloads nothing. Each part runs in its own process, so a crash or a hang in one loses no other.
+`--device cpu` rehearses it at a tiny size.
 """
 
 import argparse
@@ -16,64 +17,90 @@ from pathlib import Path
 from typing import Any
 
 _ROOT = Path(__file__).parent.parent
-_PARITY = ["tests/model/packed", "tests/training/test_backward.py", "tests/backends/test_sampling.py"]
-_SIDE_BY_SIDE, _IN_ALL = 170, 465
-"""Seconds. The benchmark has what the others leave."""
+_PARITY_TESTS = ["tests/model/packed", "tests/training/test_backward.py", "tests/backends/test_sampling.py"]
+_CHECK_SECONDS = 170
+"""The limit for the parity tests and for the training check, which run side by side."""
+_TOTAL_SECONDS = 465
+"""The speed measurement gets what the checks leave of this."""
+_OUTPUT_LINES_KEPT = 60
 
 
-def _run(arguments: list[str], seconds: float) -> dict[str, Any]:
+def _run_part(arguments: list[str], timeout: float) -> dict[str, Any]:
     """A part prints its figures as lines of JSON, so those before a failure are kept."""
-    environment = os.environ | {
-        "HF_HUB_OFFLINE": "1",
-        "HF_HUB_DISABLE_PROGRESS_BARS": "1",
-        "PYTHONUNBUFFERED": "1",
-    }
-    paths = [str(_ROOT / "src"), *filter(None, [os.environ.get("PYTHONPATH")])]
     started = time.monotonic()
     with subprocess.Popen(
         [sys.executable, "-m", *arguments],
         cwd=_ROOT,
-        env=environment | {"PYTHONPATH": os.pathsep.join(paths)},
+        env=_offline_environment(),
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
     ) as process:
         try:
-            output, state = process.communicate(timeout=seconds)[0], None
+            output, _ = process.communicate(timeout=timeout)
+            state = "failed" if process.returncode else "passed"
         except subprocess.TimeoutExpired:
             process.kill()
-            output, state = process.communicate()[0], "out of time"
-    lines = output.splitlines()
-    figures = {k: v for line in lines if line.startswith('{"') for k, v in json.loads(line).items()}
+            output, _ = process.communicate()
+            state = "out of time"
+
+    figures: dict[str, Any] = {}
+    other_lines = []
+    for line in output.splitlines():
+        if line.startswith('{"'):
+            figures |= json.loads(line)
+        elif line:
+            other_lines.append(line)
     return {
-        "state": state or ("failed" if process.returncode else "passed"),
+        "state": state,
         "seconds": round(time.monotonic() - started),
         "figures": figures,
-        "output": [line for line in lines if line and not line.startswith('{"')][-60:],
+        "output": other_lines[-_OUTPUT_LINES_KEPT:],
     }
 
 
-def _parity(device: str) -> dict[str, Any]:
-    if missing := [name for name in ("pytest", "hypothesis") if find_spec(name) is None]:
+def _offline_environment() -> dict[str, str]:
+    """sio need not be installed, since its source is put on the path."""
+    paths = [str(_ROOT / "src")]
+    if os.environ.get("PYTHONPATH"):
+        paths.append(os.environ["PYTHONPATH"])
+    return os.environ | {
+        "HF_HUB_OFFLINE": "1",
+        "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+        "PYTHONUNBUFFERED": "1",
+        "PYTHONPATH": os.pathsep.join(paths),
+    }
+
+
+def _run_parity_tests(device: str) -> dict[str, Any]:
+    missing = [name for name in ("pytest", "hypothesis") if find_spec(name) is None]
+    if missing:
         return {"state": "skipped", "output": [f"It needs {' and '.join(missing)}."]}
-    chosen = "cuda or compiled" if device == "cuda" else "cpu and qwen3"
-    return _run(["pytest", "--tb=line", "-p", "no:cacheprovider", "-k", chosen, *_PARITY], _SIDE_BY_SIDE)
+    selection = "cuda or compiled" if device == "cuda" else "cpu and qwen3"
+    arguments = ["pytest", "--tb=line", "-p", "no:cacheprovider", "-k", selection, *_PARITY_TESTS]
+    return _run_part(arguments, _CHECK_SECONDS)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu_check")
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu_check", description=__doc__)
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--out", type=Path, default=Path("gpu-check.json"))
-    asked, started = parser.parse_args(), time.monotonic()
+    args = parser.parse_args()
+
+    deadline = time.monotonic() + _TOTAL_SECONDS
     with ThreadPoolExecutor() as pool:
-        parity = pool.submit(_parity, asked.device)
-        training = pool.submit(_run, ["benchmarks.gpu_training", asked.device], _SIDE_BY_SIDE)
-    parts = {"parity": parity.result(), "training": training.result()}
-    parts["speed"] = _run(["benchmarks.gpu_speed", asked.device], started + _IN_ALL - time.monotonic())
+        parity = pool.submit(_run_parity_tests, args.device)
+        training = pool.submit(_run_part, ["benchmarks.gpu_training", args.device], _CHECK_SECONDS)
+    speed = _run_part(["benchmarks.gpu_speed", args.device], deadline - time.monotonic())
+    parts = {"parity": parity.result(), "training": training.result(), "speed": speed}
+
     versions = {name: version(name) for name in ("torch", "transformers", "peft")}
-    asked.out.write_text(json.dumps({"device": asked.device, "versions": versions, **parts}, indent=1) + "\n")
-    print(*(f"{name}: {part['state']}" for name, part in parts.items()), f"See {asked.out}.", sep="\n")
-    sys.exit(any(part["state"] not in ("passed", "skipped") for part in parts.values()))
+    args.out.write_text(json.dumps({"device": args.device, "versions": versions, **parts}, indent=1) + "\n")
+    for name, part in parts.items():
+        print(f"{name}: {part['state']}")
+    print(f"See {args.out}.")
+    if any(part["state"] not in ("passed", "skipped") for part in parts.values()):
+        sys.exit(1)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""python -m benchmarks.gpu_speed DEVICE: a group of the paper's run, on a random model of its shape."""
+"""`python -m benchmarks.gpu_speed DEVICE` times one group of the paper's run, on a random model."""
 
 import sys
 from collections.abc import Callable, Mapping
@@ -8,77 +8,100 @@ from typing import Any
 
 import torch
 
-from benchmarks import sampling, scoring
-from benchmarks.gpu_training import FallBacks, report
-from benchmarks.sizes import SIZES, Size, random_model, token_ids
-from benchmarks.timing import flops_a_token, matrix_product, now
+from benchmarks import scoring
+from benchmarks.gpu_training import FallbackLog, print_figures
+from benchmarks.sampling import sample_responses
+from benchmarks.sizes import SIZES, BenchmarkSize, random_model, random_sequences
+from benchmarks.timing import flops_per_token, large_matmuls, synchronized_time
 from sio.model.policy import Policy
 from sio.training.batch import Batch
 from sio.training.groups import SampledGroup
 from sio.training.recipe import read_recipe, shipped
 from sio.training.terms import Objective
 
-_USUAL = 512
-"""Tokens in a response. The paper gives only their limit, which is the size's own length."""
+_TYPICAL_RESPONSE_TOKENS = 512
+"""An assumption. The paper gives only the limit on a response's length, which is the size's own."""
+_WARM_UP_TOKENS = 4
+_REFERENCE_SHARE_OF_UPDATE = 1 / 3
+_SECONDS_PER_HOUR = 3600
 
 
-def _timed(size: Size, work: Callable[[], Any], warm_up: bool = True) -> float:
-    if warm_up:  # which compiles
+def _seconds(size: BenchmarkSize, work: Callable[[], Any], warm_up: bool = True) -> float:
+    if warm_up:  # the first call compiles
         work()
-    started = now(size)
+    started = synchronized_time(size)
     work()
-    return now(size) - started
+    return synchronized_time(size) - started
 
 
-def _update(policy: Policy, size: Size, recipe: Mapping[str, Any]) -> tuple[float, float]:
-    """The seconds and the FLOPs of one epoch. Recomputed activations are not counted."""
-    variants, (layers, head) = recipe["rollout"]["variants"], flops_a_token(policy.model)
-    prompts, responses = (
-        token_ids(variants, size.prompt_tokens),
-        token_ids(size.responses, size.response_tokens, 1),
-    )
-    under = [number % variants for number in range(size.responses)]
-    group = SampledGroup(prompts, responses, under, under, [1.0] * size.responses)
+def _matmul_throughput(size: BenchmarkSize) -> float:
+    matmuls = large_matmuls(size)
+    return matmuls.flops / _seconds(size, matmuls.run)
+
+
+def _seconds_per_decoding_step(policy: Policy, size: BenchmarkSize, variants: int) -> float:
+    sample = partial(sample_responses, policy, random_sequences(variants, size.prompt_tokens))
+    sample(replace(size, response_tokens=_WARM_UP_TOKENS))
+    return _seconds(size, partial(sample, size), warm_up=False) / size.response_tokens
+
+
+def _time_update(policy: Policy, size: BenchmarkSize, recipe: Mapping[str, Any]) -> tuple[float, float]:
+    """Returns the seconds and the FLOPs of one epoch. Recomputed activations are not counted."""
+    variants = recipe["rollout"]["variants"]
+    prompts = random_sequences(variants, size.prompt_tokens)
+    responses = random_sequences(size.responses, size.response_tokens, seed=1)
+    sampled_under = [index % variants for index in range(size.responses)]
+    rewards = sampled_under  # any that differ will do
+    temperatures = [1.0] * size.responses
+    group = SampledGroup(prompts, responses, rewards, sampled_under, temperatures)
     batch = Batch(policy, [group], Objective.parse(recipe["objective"]), size.memory)
     batch.keep_reference = True
-    tokens = size.responses * size.response_tokens
-    flops = 2 * variants * (size.prompt_tokens * layers + tokens * (layers + head))
-    return _timed(size, partial(batch.backward, 1)), flops
+
+    per_token = flops_per_token(policy.model)
+    response_tokens = size.responses * size.response_tokens
+    forward_flops = variants * (size.prompt_tokens * per_token.layers + response_tokens * per_token.total)
+    return _seconds(size, partial(batch.backward, 1)), 2 * forward_flops
 
 
-def _hours(recipe: Mapping[str, Any], size: Size, update: float, drawing: float) -> float:
-    """Without validation. The reference's one pass counts as a third of an update."""
+def _hours_for_run(
+    recipe: Mapping[str, Any], size: BenchmarkSize, update_seconds: float, sampling_seconds: float
+) -> float:
+    """Scales one group's times up to the whole run, without validation."""
     rollout = recipe["rollout"]
     groups = rollout["iterations"] * rollout["questions"] * len(recipe["tasks"])
-    members = (rollout["variants"] * rollout["samples"] + rollout["replay"]) / size.responses
-    return groups * (update * members * (recipe["optimizer"]["epochs"] + 1 / 3) + drawing) / 3600
+    responses_per_group = rollout["variants"] * rollout["samples"] + rollout["replay"]
+    epoch_seconds = update_seconds * responses_per_group / size.responses
+    training_seconds = epoch_seconds * (recipe["optimizer"]["epochs"] + _REFERENCE_SHARE_OF_UPDATE)
+    return groups * (training_seconds + sampling_seconds) / _SECONDS_PER_HOUR
 
 
-def measure(size: Size) -> None:
-    fall_backs, product, paper = FallBacks(), matrix_product(size), read_recipe(shipped("paper-qwen3-4b"))
-    rate = product.flops / _timed(size, product.run)
-    del product
-    report(name=torch.cuda.get_device_name() if size.device == "cuda" else "CPU", product_tflops=rate / 1e12)
+def measure_speed(size: BenchmarkSize) -> None:
+    fallbacks = FallbackLog()
+    recipe = read_recipe(shipped("paper-qwen3-4b"))
+    throughput = _matmul_throughput(size)
+    device_name = torch.cuda.get_device_name() if size.device == "cuda" else "CPU"
+    print_figures(name=device_name, matmul_tflops=throughput / 1e12)
+
     policy = Policy(random_model(size), size.adapter)
     policy.backbone.checkpoint_layers()
-    usual = replace(size, response_tokens=min(_USUAL, size.response_tokens // 2))
-    draw = partial(sampling.draw, policy, token_ids(paper["rollout"]["variants"], size.prompt_tokens))
-    draw(replace(size, response_tokens=4))
-    step = _timed(size, partial(draw, usual), warm_up=False) / usual.response_tokens
-    report(sampling_seconds_a_step=step)
-    for own in (usual, size):
-        update, flops = _update(policy, own, paper)
-        ours, theirs = (_timed(own, side(own, policy).run) for side in (scoring.ours, scoring.row_each))
+    typical = replace(size, response_tokens=min(_TYPICAL_RESPONSE_TOKENS, size.response_tokens // 2))
+    step_seconds = _seconds_per_decoding_step(policy, typical, recipe["rollout"]["variants"])
+    print_figures(sampling_seconds_per_step=step_seconds)
+
+    for case in (typical, size):
+        update_seconds, flops = _time_update(policy, case, recipe)
+        packed_seconds = _seconds(case, scoring.with_sio(case, policy).run)
+        unpacked_seconds = _seconds(case, scoring.with_one_row_per_response(case, policy).run)
+        sampling_seconds = step_seconds * case.response_tokens
         figures = {
-            "update_seconds": update,
-            "update_share_of_throughput": flops / update / rate,
-            "scoring_gain_over_a_row_each": theirs / ours,
-            "hours_for_the_paper": _hours(paper, own, update, step * own.response_tokens),
+            "update_seconds": update_seconds,
+            "update_share_of_throughput": flops / update_seconds / throughput,
+            "scoring_gain_over_one_row_per_response": unpacked_seconds / packed_seconds,
+            "hours_for_the_paper": _hours_for_run(recipe, case, update_seconds, sampling_seconds),
         }
-        report(**{f"responses_of_{own.response_tokens}_tokens": figures})
-    report(fall_backs=sorted(fall_backs.found))
-    assert not fall_backs.found
+        print_figures(**{f"responses_of_{case.response_tokens}_tokens": figures})
+    fallbacks.check_none()
 
 
 if __name__ == "__main__":
-    measure(SIZES["gpu" if sys.argv[1] == "cuda" else "tiny"])
+    measure_speed(SIZES["gpu" if sys.argv[1] == "cuda" else "tiny"])

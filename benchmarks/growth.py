@@ -1,4 +1,7 @@
-"""Ten times the questions, rows or iterations, on a model so small that only sio's own work shows."""
+"""The `growth` benchmark shows what ten times the questions, rows or iterations cost.
+
+Its model is so small that the time and memory are those of sio itself.
+"""
 
 import json
 from collections.abc import Callable
@@ -8,32 +11,42 @@ from tempfile import TemporaryDirectory, mkdtemp
 from typing import Any
 
 import sio
-from benchmarks.sizes import SIZES, Size, save_random_model
-from benchmarks.timing import Contenders, Job
+from benchmarks.sizes import SIZES, BenchmarkSize, save_random_model
+from benchmarks.timing import Contenders, Workload
+
+_ROWS = 20_000
+_GROWTH = 10
 
 
-def _job(command: Callable[..., Any], rows: int, size: Size, **options: Any) -> Job:
+def _whole_command(command: Callable[..., Any], rows: int, size: BenchmarkSize, **options: Any) -> Workload:
     folder = TemporaryDirectory()
-    model, data = (
-        save_random_model(SIZES["tiny"], Path(folder.name, "model")),
-        Path(folder.name, "data.jsonl"),
-    )
-    data.write_text("\n".join(json.dumps({"text": f"item {n}", "label": "ab"[n % 2]}) for n in range(rows)))
+    model = save_random_model(SIZES["tiny"], Path(folder.name, "model"))
+    data = Path(folder.name, "data.jsonl")
+    lines = (json.dumps({"text": f"item {number}", "label": "ab"[number % 2]}) for number in range(rows))
+    data.write_text("\n".join(lines))
 
     def run() -> None:
         command(model, data=data, device="cpu", dtype="float32", out=mkdtemp(dir=folder.name), **options)
 
-    return Job(run)
+    return Workload(run)
 
 
-def contenders(size: Size) -> Contenders:
-    found: Contenders = {}
-    for count in (size.questions, 10 * size.questions):
-        found[f"{count:,} questions"] = partial(_job, sio.evaluate, 20_000, limit=count, shots=4)
-    for count in (100 * size.questions, 1000 * size.questions):
-        found[f"{count:,} rows"] = partial(_job, sio.evaluate, count, limit=10, shots=4)
-    for count in (size.questions // 5, 2 * size.questions):
+def contenders(size: BenchmarkSize) -> Contenders:
+    evaluate = partial(_whole_command, sio.evaluate)
+    train = partial(_whole_command, sio.train)
+    questions = size.questions
+    rows = 100 * size.questions
+    iterations = size.questions // 5
+
+    by_name: Contenders = {}
+    for count in (questions, _GROWTH * questions):
+        by_name[f"{count:,} questions"] = partial(evaluate, _ROWS, limit=count, shots=4)
+    for count in (rows, _GROWTH * rows):
+        by_name[f"{count:,} rows"] = partial(evaluate, count, limit=10, shots=4)
+    for count in (iterations, _GROWTH * iterations):
         settings = {"rollout.iterations": count}
-        found[f"{count:,} iterations"] = partial(_job, sio.train, 20_000, settings=settings, shots=4)
-    found["64 shots in 24 orders"] = partial(_job, sio.evaluate, 20_000, limit=10, shots=64, variants=24)
-    return found
+        by_name[f"{count:,} iterations"] = partial(
+            train, _ROWS, recipe="labelled", settings=settings, shots=4
+        )
+    by_name["64 shots in 24 orders"] = partial(evaluate, _ROWS, limit=10, shots=64, variants=24)
+    return by_name

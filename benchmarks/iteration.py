@@ -1,5 +1,6 @@
-"""One training iteration on one question in two orders: sampling, then two epochs."""
+"""The `iteration` benchmark samples responses to one question in two orders, and trains for two epochs."""
 
+from collections.abc import Sequence
 from tempfile import TemporaryDirectory
 from typing import Any
 
@@ -7,67 +8,77 @@ import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast, PrinterCallback
 
-from benchmarks.sampling import draw
-from benchmarks.sizes import Size, token_ids
-from benchmarks.timing import Contenders, Job, flops_a_token
+from benchmarks.sampling import sample_responses
+from benchmarks.sizes import BenchmarkSize, random_sequences
+from benchmarks.timing import Contenders, FlopsPerToken, Workload, flops_per_token
 from sio.model.adapters import lora_config
 from sio.training.batch import Batch
 from sio.training.groups import SampledGroup
 from sio.training.terms import Objective
 
-ORDERS, EPOCHS, RATE = 2, 2, 1e-5
+_ORDERS = 2
+_EPOCHS = 2
+_LEARNING_RATE = 1e-5
 
 
-def ours(size: Size) -> Job:
-    policy, prompts = size.policy(), token_ids(ORDERS, size.prompt_tokens)
+def with_sio(size: BenchmarkSize) -> Workload:
+    policy = size.load_policy()
+    prompts = random_sequences(_ORDERS, size.prompt_tokens)
     weights = list(policy.trainable().values())
-    optimizer = torch.optim.AdamW(weights, RATE)
+    optimizer = torch.optim.AdamW(weights, _LEARNING_RATE)
 
     def run() -> list[int]:
-        responses = [ids for own in draw(policy, prompts, size) for ids in own]
-        under = [index // size.responses for index in range(len(responses))]
-        group = SampledGroup(prompts, responses, _rewards(responses), under, [1.0] * len(responses))
+        responses = sample_responses(policy, prompts, size)
+        sampled_under = [index // size.responses for index in range(len(responses))]
+        temperatures = [1.0] * len(responses)
+        group = SampledGroup(prompts, responses, _alternating_rewards(responses), sampled_under, temperatures)
         batch = Batch(policy, [group], Objective(weights="reward_aligned"), size.memory)
         batch.keep_reference = True
-        for _ in range(EPOCHS):
+        for _ in range(_EPOCHS):
             batch.backward(scale=1)
-            torch.nn.utils.clip_grad_norm_(weights, 1.0)
+            torch.nn.utils.clip_grad_norm_(weights, max_norm=1.0)
             optimizer.step()
             optimizer.zero_grad()
-        return list(map(len, responses))
+        return [len(response) for response in responses]
 
-    layers, head = flops_a_token(policy.model)
-    reading = ORDERS * size.prompt_tokens * layers
-    answering = ORDERS * size.responses * size.response_tokens * (layers + head)
-    # Sampling; then, under each order, the reference and each epoch's two passes.
-    return Job(run, reading + answering + (1 + 2 * EPOCHS) * (reading + ORDERS * answering))
+    return Workload(run, _iteration_flops(size, flops_per_token(policy.model)))
 
 
-def grpo_trainer(size: Size) -> Job:
+def _iteration_flops(size: BenchmarkSize, per_token: FlopsPerToken) -> int:
+    prompt_flops = _ORDERS * size.prompt_tokens * per_token.layers
+    response_flops = _ORDERS * size.responses * size.response_tokens * per_token.total
+    sampling = prompt_flops + response_flops
+    # Every response is scored under each order: once by the reference, and forward and backward each epoch.
+    scoring = prompt_flops + _ORDERS * response_flops
+    return sampling + (1 + 2 * _EPOCHS) * scoring
+
+
+def with_trl(size: BenchmarkSize) -> Workload:
     from datasets import Dataset
     from trl import GRPOConfig, GRPOTrainer
 
-    model, lengths = size.load(), list[int]()
-    prompts = [" ".join(map(str, ids)) for ids in token_ids(ORDERS, size.prompt_tokens)]
+    model = size.load_model()
+    prompts = [" ".join(map(str, prompt)) for prompt in random_sequences(_ORDERS, size.prompt_tokens)]
+    response_lengths: list[int] = []
 
     def reward(completion_ids: list[list[int]], **columns: Any) -> list[float]:
-        lengths[:] = map(len, completion_ids)
-        return _rewards(completion_ids)
+        response_lengths[:] = [len(completion) for completion in completion_ids]
+        return _alternating_rewards(completion_ids)
 
     folder = TemporaryDirectory()
     config = GRPOConfig(
         folder.name,
-        max_steps=EPOCHS,
-        num_iterations=EPOCHS,
+        max_steps=_EPOCHS,
+        num_iterations=_EPOCHS,
         num_generations=size.responses,
         per_device_train_batch_size=size.peer_rows,
-        gradient_accumulation_steps=ORDERS * size.responses // size.peer_rows,
+        gradient_accumulation_steps=_ORDERS * size.responses // size.peer_rows,
         max_completion_length=size.response_tokens,
         generation_kwargs={"min_new_tokens": size.response_tokens},
         importance_sampling_level="sequence",
         loss_type="grpo",
         beta=0.1,
-        learning_rate=RATE,
+        learning_rate=_LEARNING_RATE,
         bf16=size.dtype == torch.bfloat16,
         use_cpu=size.device == "cpu",
         gradient_checkpointing=size.memory.checkpointing,
@@ -79,7 +90,7 @@ def grpo_trainer(size: Size) -> Job:
         reward_funcs=reward,
         args=config,
         train_dataset=Dataset.from_dict({"prompt": prompts}),
-        processing_class=_numbers_as_tokens(model.config.vocab_size),
+        processing_class=_tokenizer_of_ids(model.config.vocab_size),
         peft_config=lora_config(model, size.adapter),
     )
     trainer.remove_callback(PrinterCallback)
@@ -87,21 +98,21 @@ def grpo_trainer(size: Size) -> Job:
     def run() -> list[int]:
         with folder:
             trainer.train()
-        return lengths
+        return response_lengths
 
-    return Job(run)
+    return Workload(run)
 
 
-def _rewards(responses: list[Any]) -> list[float]:
+def _alternating_rewards(responses: Sequence[Any]) -> list[float]:
     return [float(index % 2) for index in range(len(responses))]
 
 
-def _numbers_as_tokens(vocabulary: int) -> PreTrainedTokenizerFast:
-    """TRL takes text. This hands it the very ids that sio gets."""
-    core = Tokenizer(models.WordLevel({"</s>": 0} | {str(i): i for i in range(1, vocabulary)}, "</s>"))
-    core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    return PreTrainedTokenizerFast(tokenizer_object=core, eos_token="</s>", pad_token="</s>")
+def _tokenizer_of_ids(vocab_size: int) -> PreTrainedTokenizerFast:
+    """TRL takes text. This reads "12 7" as the ids 12 and 7, so that TRL gets the same tokens as sio."""
+    vocabulary = {"</s>": 0} | {str(token): token for token in range(1, vocab_size)}
+    tokenizer = Tokenizer(models.WordLevel(vocabulary, "</s>"))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="</s>", pad_token="</s>")
 
 
-def contenders(size: Size) -> Contenders:
-    return {"sio": ours, "TRL": grpo_trainer}
+CONTENDERS: Contenders = {"sio": with_sio, "TRL": with_trl}

@@ -1,10 +1,10 @@
-"""sio beside engines with a prefix cache. Each has its model loaded, and runs once.
+"""The `engines-` benchmarks run sio beside engines with a prefix cache, each once and with its model loaded.
 
-sio runs its whole function. An engine gets the same prompts as tokens, and for a label draws one token.
+sio runs its whole function. An engine gets the same prompts as tokens, and generates one token for a label.
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -14,112 +14,142 @@ from typing import Any, NamedTuple
 from zlib import crc32
 
 import sio
-from benchmarks import sampling
-from benchmarks.audit import problems, sst2_task
-from benchmarks.engines import ENGINES, Engine, Work
-from benchmarks.sizes import Size, token_ids
-from benchmarks.timing import Contenders, Job, flops_a_token
+from benchmarks.audit import sst2_task, tokenized_questions
+from benchmarks.engines import ENGINES, EngineRequests, OpenEngine
+from benchmarks.sampling import sample_responses
+from benchmarks.sizes import BenchmarkSize, random_sequences
+from benchmarks.timing import Contenders, Workload, flops_per_token
 from sio.model.packed.prefix_tree import packed_size
 from sio.model.policy import Policy
+from sio.model.prompt_encoder import TokenizedQuestion
 from sio.model.source import ModelSource
 
-NEW_TOKENS = 16
+_ANSWER_TOKENS = 16
+_PASSAGE_ORDERS = 4
+_NOT_A_LABEL = -1
 
 
-class Race(NamedTuple):
-    work: Work
-    ours: Callable[..., list[int]]
-    """Takes the model and its tokenizer."""
-    read: Callable[[Sequence[int]], int]
-    """From an engine's response to what `ours` gives for it."""
+class ServingScenario(NamedTuple):
+    """The same work in two forms: requests for an engine, and a call of sio."""
+
+    requests: EngineRequests
+    run_sio: Callable[[Any, Any], list[int]]
+    """Takes the model and its tokenizer, and returns a number for each response."""
+    read_response: Callable[[Sequence[int]], int]
+    """Returns the number that `run_sio` would give for an engine's response."""
 
 
-def _labels(size: Size, folder: str, predicting: bool) -> Race:
-    if predicting:
-        size = replace(size, questions=size.questions * size.orders, orders=1)
+MakeScenario = Callable[[BenchmarkSize, str], ServingScenario]
+"""Takes the size and a temporary folder."""
+
+
+def _audit_labels(size: BenchmarkSize, folder: str) -> ServingScenario:
     task = sst2_task(size, folder)
-    asked = problems(size, task)
-    firsts = {ids[0]: number for number, ids in enumerate(asked[0].labels)}
 
-    def ours(model: Any, tokenizer: Any) -> list[int]:
-        if predicting:
-            rows = [{"sentence": problem.question.text} for problem in asked]
-            own = sio.Task(data=rows, demos=task.demos, labels=task.labels)
-            answers = sio.predict(model, tokenizer=tokenizer, task=own, variants=1).answers
-        else:
-            done = sio.evaluate(
-                model,
-                tokenizer=tokenizer,
-                task=task,
-                variants=size.orders,
-                limit=size.questions,
-                controls=False,
-            )
-            answers = [variant.top_answer for record in done.records for variant in record.variants]
-        return list(map(task.labels.index, answers))
+    def run_sio(model: Any, tokenizer: Any) -> list[int]:
+        evaluation = sio.evaluate(
+            model, tokenizer=tokenizer, task=task, variants=size.orders, limit=size.questions, controls=False
+        )
+        variants = [variant for record in evaluation.records for variant in record.variants]
+        return [task.labels.index(variant.top_answer) for variant in variants]
 
-    work = Work([ids for problem in asked for ids in problem.ids], 1)
-    return Race(work, ours, lambda response: firsts.get(response[0], -1))
+    return _label_scenario(tokenized_questions(size, task), run_sio)
 
 
-def _passages(size: Size, folder: str) -> Race:
+def _predict_labels(size: BenchmarkSize, folder: str) -> ServingScenario:
+    """It has as many rows as the audit has prompts."""
+    task = sst2_task(size, folder)
+    questions = tokenized_questions(replace(size, questions=size.questions * size.orders, orders=1), task)
+
+    def run_sio(model: Any, tokenizer: Any) -> list[int]:
+        rows = [{"sentence": tokenized.question.text} for tokenized in questions]
+        unlabelled = sio.Task(data=rows, demos=task.demos, labels=task.labels)
+        prediction = sio.predict(model, tokenizer=tokenizer, task=unlabelled, variants=1)
+        return [task.labels.index(answer) for answer in prediction.answers]
+
+    return _label_scenario(questions, run_sio)
+
+
+def _label_scenario(
+    questions: Sequence[TokenizedQuestion], run_sio: Callable[[Any, Any], list[int]]
+) -> ServingScenario:
+    label_by_first_token = {label[0]: index for index, label in enumerate(questions[0].labels)}
+
+    def read_response(response: Sequence[int]) -> int:
+        return label_by_first_token.get(response[0], _NOT_A_LABEL)
+
+    return ServingScenario(EngineRequests(_prompts(questions), new_tokens=1), run_sio, read_response)
+
+
+def _audit_passages(size: BenchmarkSize, folder: str) -> ServingScenario:
     file = Path(folder, "passages.jsonl")
     with size.passages.open() as rows:
         file.write_text("".join(islice(rows, size.lists)))
     task = sio.Task(test_data=file, input="question", reorder="passages", target="answers", answer="span")
-    stops = ModelSource(size.model).stop_ids()
+    stop_ids = ModelSource(size.model).stop_ids()
 
-    def read(response: Sequence[int]) -> int:
-        return crc32(repr([token for token in response if token not in stops]).encode())
+    def checksum(response: Sequence[int]) -> int:
+        return crc32(repr([token for token in response if token not in stop_ids]).encode())
 
-    def ours(model: Any, tokenizer: Any) -> list[int]:
-        done = sio.evaluate(model, tokenizer=tokenizer, task=task, max_new_tokens=NEW_TOKENS, controls=False)
-        return [read(variant.response_ids[0]) for record in done.records for variant in record.variants]
+    def run_sio(model: Any, tokenizer: Any) -> list[int]:
+        evaluation = sio.evaluate(
+            model, tokenizer=tokenizer, task=task, max_new_tokens=_ANSWER_TOKENS, controls=False
+        )
+        variants = [variant for record in evaluation.records for variant in record.variants]
+        return [checksum(variant.response_ids[0]) for variant in variants]
 
-    asked = problems(replace(size, orders=4, questions=size.lists), task)
-    return Race(Work([ids for problem in asked for ids in problem.ids], NEW_TOKENS), ours, read)
-
-
-def _group(size: Size, folder: str) -> Race:
-    prompts = token_ids(1, size.prompt_tokens)
-
-    def ours(model: Any, tokenizer: Any) -> list[int]:
-        return list(map(len, sampling.draw(Policy(model), prompts, size)[0]))
-
-    return Race(Work(prompts, size.response_tokens, size.responses), ours, len)
+    questions = tokenized_questions(replace(size, orders=_PASSAGE_ORDERS, questions=size.lists), task)
+    return ServingScenario(EngineRequests(_prompts(questions), _ANSWER_TOKENS), run_sio, checksum)
 
 
-def _ours(race: Callable[[Size, str], Race], size: Size) -> Job:
-    stack = ExitStack()
-    (work, run, _), model = race(size, stack.enter_context(TemporaryDirectory())), size.load()
-    layers, head = flops_a_token(model)
-    flops = packed_size(work.prompts) * layers + len(work.prompts) * work.samples * work.new_tokens * (
-        layers + head
-    )
-    return Job(partial(run, model, ModelSource(size.model).tokenizer), flops, once=stack)
+def _sample_group(size: BenchmarkSize, folder: str) -> ServingScenario:
+    prompts = random_sequences(1, size.prompt_tokens)
+
+    def run_sio(model: Any, tokenizer: Any) -> list[int]:
+        return [len(response) for response in sample_responses(Policy(model), prompts, size)]
+
+    return ServingScenario(EngineRequests(prompts, size.response_tokens, size.responses), run_sio, len)
 
 
-def _theirs(
-    race: Callable[[Size, str], Race],
-    engine: Callable[[Size, Work], AbstractContextManager[Engine]],
-    size: Size,
-) -> Job:
-    stack = ExitStack()
-    work, _, read = race(size, stack.enter_context(TemporaryDirectory()))
-    respond = stack.enter_context(engine(size, work))
-    return Job(lambda: list(map(read, respond())), once=stack)
+def _prompts(questions: Sequence[TokenizedQuestion]) -> list[tuple[int, ...]]:
+    return [prompt for question in questions for prompt in question.ids]
 
 
-def races(size: Size) -> dict[str, Contenders]:
-    known = {
-        "engines-audit": size.sst2 and partial(_labels, predicting=False),
-        "engines-predict": size.sst2 and partial(_labels, predicting=True),
-        "engines-passages": size.passages and _passages,
-        "engines-sampling": _group,
-    }
+def _with_sio(make_scenario: MakeScenario, size: BenchmarkSize) -> Workload:
+    resources = ExitStack()
+    scenario = make_scenario(size, resources.enter_context(TemporaryDirectory()))
+    model = size.load_model()
+    tokenizer = ModelSource(size.model).tokenizer
+
+    requests = scenario.requests
+    per_token = flops_per_token(model)
+    new_tokens = len(requests.prompts) * requests.samples * requests.new_tokens
+    flops = packed_size(requests.prompts) * per_token.layers + new_tokens * per_token.total
+    return Workload(partial(scenario.run_sio, model, tokenizer), flops, single_use=resources)
+
+
+def _with_engine(make_scenario: MakeScenario, open_engine: OpenEngine, size: BenchmarkSize) -> Workload:
+    resources = ExitStack()
+    scenario = make_scenario(size, resources.enter_context(TemporaryDirectory()))
+    generate = resources.enter_context(open_engine(size, scenario.requests))
+
+    def run() -> list[int]:
+        return [scenario.read_response(response) for response in generate()]
+
+    return Workload(run, single_use=resources)
+
+
+def _contenders(make_scenario: MakeScenario) -> Contenders:
+    contenders: Contenders = {"sio": partial(_with_sio, make_scenario)}
+    for name, open_engine in ENGINES.items():
+        contenders[name] = partial(_with_engine, make_scenario, open_engine)
+    return contenders
+
+
+def benchmarks(size: BenchmarkSize) -> dict[str, Contenders]:
     return {
-        name: {"sio": partial(_ours, race)} | {k: partial(_theirs, race, v) for k, v in ENGINES.items()}
-        if race
-        else {}
-        for name, race in known.items()
+        "engines-audit": _contenders(_audit_labels) if size.sst2 else {},
+        "engines-predict": _contenders(_predict_labels) if size.sst2 else {},
+        "engines-passages": _contenders(_audit_passages) if size.passages else {},
+        "engines-sampling": _contenders(_sample_group),
     }
