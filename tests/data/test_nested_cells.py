@@ -12,6 +12,8 @@ from sio.data.formats import read_table
 from sio.data.sources import read_source
 from sio.data.tables import unpacked
 
+from conftest import write_rows
+
 
 def tool(name, parameter, kind):
     parameters = {"type": "object", "properties": {parameter: {"type": kind}}}
@@ -86,9 +88,17 @@ def test_text_that_only_looks_like_a_list_stays_text(text):
 def test_arrow_padding_is_dropped(tmp_path):
     dataset = datasets.Dataset.from_list(TOOL_ROWS)
     dataset.to_parquet(tmp_path / "rows.parquet")
-    for data in (dataset, tmp_path / "rows.parquet"):
+    dataset.to_json(tmp_path / "rows.jsonl")
+    dataset.to_csv(tmp_path / "rows.csv")
+    for data in (dataset, dataset.to_pandas(), *tmp_path.iterdir()):
         (table,) = read_source(Task(data=data).data).main
         assert [row.cells for row in table.rows] == TOOL_ROWS
+
+
+def test_a_null_default_of_a_tool_is_kept(tmp_path):
+    tools = [{"name": "find", "parameters": {"properties": {"city": {"default": None}}}}]
+    path = write_rows(tmp_path / "rows.jsonl", [{"question": "Where?", "tools": tools}])
+    assert read_table(path).rows[0].cells["tools"] == tools
 
 
 def test_a_null_that_json_spells_out_is_kept(tmp_path):

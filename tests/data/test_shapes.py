@@ -95,6 +95,7 @@ def test_an_encoding():
         Task.of(encoding="zip")
 
 
+@pytest.mark.slow
 def test_a_far_cell_costs_no_memory():
     import openpyxl  # noqa: F401
 

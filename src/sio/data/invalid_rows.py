@@ -28,7 +28,7 @@ def leave_out(errors: Sequence[str], total: int) -> list[str]:
         return []
     if not are_few(len(errors), total):
         raise UserError(f"{errors[0]} Rows that cannot be used: {len(errors)} of {total}.")
-    return [f"Odd rows were left out: {len(errors)} of {total}. {first_few(errors, ' ')}"]
+    return [f"Rows that cannot be used were left out: {len(errors)} of {total}. {first_few(errors, ' ')}"]
 
 
 def first_few(texts: Sequence[str], separator: str = "; ", most: int = 5) -> str:

@@ -8,7 +8,17 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from sio.data.tables import HISTORY_TURNS, INPUTS, SYSTEM_TURN, Records, Row, Table, cell_text, unpacked
+from sio.data.tables import (
+    HISTORY_TURNS,
+    INPUTS,
+    SYSTEM_TURN,
+    Records,
+    Row,
+    Table,
+    cell_text,
+    unpacked,
+    without_null_fields,
+)
 from sio.prompts.question import Message
 from sio.support.errors import InvalidRow, UserError
 
@@ -20,6 +30,7 @@ _PROMPT_COLUMNS = ("prompt", "input")
 _COMPLETION_COLUMNS = ("completion", "output", "response")
 _SCORES_COLUMN = "target_scores"
 _WRAPPER_KEYS = ("data", "examples", "rows", "records")
+_TOOL_SCHEMA_KEYS = ("parameters", "input_schema", "inputSchema")
 _ROLES = ("system", "user", "assistant")
 _ROLE_SYNONYMS = {
     "human": "user",
@@ -86,6 +97,7 @@ def make_table(
         except InvalidRow as error:
             errors.append(str(error))
             continue
+        cells = _without_inherited_padding(cells)
         lengths = [len(cell_text(cell)) for cell in cells.values() if not isinstance(cell, bytes)]
         if max(lengths, default=0) > MAX_CELL:
             raise UserError(f"{place} has a cell over the limit of {MAX_CELL:,} characters.")
@@ -202,6 +214,35 @@ def _conversation_cells(
     if reply is not None:
         cells[reply_column] = reply["content"]
     return cells
+
+
+def _without_inherited_padding(cells: dict[str, Any]) -> dict[str, Any]:
+    """Drops Arrow's padding from a row of tools that was saved again, as by `Dataset.to_json`.
+
+    Outside Parquet a null may be meant. But no tool has a null in place of a parameter, so one gives it away.
+    """
+    if not any(map(_has_null_tool_parameter, cells.values())):
+        return cells
+    cleaned = dict(cells)
+    for column, cell in cells.items():
+        value = unpacked(cell)
+        if isinstance(value, dict | list) and without_null_fields(value) != value:
+            cleaned[column] = without_null_fields(value)
+    return cleaned
+
+
+def _has_null_tool_parameter(cell: Any) -> bool:
+    if isinstance(cell, str) and "properties" in cell:  # other text is not worth parsing
+        cell = unpacked(cell)
+    if not _is_list_of(cell, dict):
+        return False
+    for tool in cell:
+        function = tool["function"] if isinstance(tool.get("function"), dict) else tool
+        for key in _TOOL_SCHEMA_KEYS:
+            match function.get(key):
+                case {"properties": dict(parameters)} if None in parameters.values():
+                    return True
+    return False
 
 
 def _replace_scores_by_targets(rows: Sequence[Row]) -> dict[str, list[str]]:
