@@ -1,0 +1,230 @@
+"""Reads a text as a sequence of terms: names, numbers, negations and plain words."""
+
+import re
+import unicodedata
+from collections.abc import Iterator, Sequence
+from enum import Enum, auto
+from functools import cached_property, lru_cache
+from typing import NamedTuple
+
+import snowballstemmer
+
+from sio.meaning import vocabulary
+from sio.meaning.comparer import strip_markup
+from sio.meaning.numbers import DIGITS, Number, read_number
+from sio.meaning.sentences import find_question, split_sentences
+
+_TOKEN = re.compile(rf"[^\W\d_][^\W_]*(?:\+\+|#)?|{DIGITS}|[%$€£&,;:()\u2014]| - ")
+_DOTTED_ACRONYM = re.compile(r"\b(?:[A-Za-z]\. ?){1,5}[A-Za-z]\.")
+_CONTRACTION = re.compile(r"\b(?:can't|cannot|won't)|n't\b", re.IGNORECASE)
+_CLITIC = re.compile(r"(?<=\w)'(?:s|m|re|ve|ll|d)\b")
+_CITATION = re.compile(r"\[\^?\d+(?:, ?\d+)*\^?\]|[\u00b9\u00b2\u00b3\u2070-\u2079]+")
+_LIST_MARKER = re.compile(r"^[ \t]*\d{1,2}[.)] ", re.MULTILINE)
+_ALIAS = re.compile(rf"\b(?:{'|'.join(vocabulary.ALIASES)})\b")
+_YEARS = range(1000, 2101)
+_NEVER_NAMES = (
+    (vocabulary.FRAMING_WORDS - {"states"}) | vocabulary.NEGATIONS | {"ad", "ce", "bc", "bce", "am", "pm"}
+)
+END_OF_SENTENCE = "."
+
+
+class TermKind(Enum):
+    WORD = auto()
+    NAME = auto()
+    NUMBER = auto()
+    NEGATION = auto()
+    YES_OR_NO = auto()
+    FUNCTION_WORD = auto()
+    PUNCTUATION = auto()
+
+
+FACTS = (TermKind.NAME, TermKind.NUMBER)
+CONTENT = (*FACTS, TermKind.WORD, TermKind.YES_OR_NO)
+
+
+class Term(NamedTuple):
+    kind: TermKind
+    words: tuple[str, ...]
+    """A word's stem, the stems of a name's words, or a number's value."""
+    unit: str = ""
+    """For a number, what it measures, if that is known. A month is a name with the unit `calendar month`."""
+
+
+class ParsedText:
+    """A text's terms. `names` holds words that are known to be names even where a sentence starts."""
+
+    def __init__(self, text: str, names: frozenset[str] = frozenset()) -> None:
+        self.text = text
+        self.terms: list[Term] = []
+        for tokens in _tokenize(text):
+            self.terms += _read_terms(tokens, names)
+            self.terms.append(Term(TermKind.PUNCTUATION, (END_OF_SENTENCE,)))
+
+    def of_kind(self, *kinds: TermKind) -> list[Term]:
+        return [term for term in self.terms if term.kind in kinds]
+
+    @cached_property
+    def content(self) -> list[str]:
+        """The words that carry meaning, each once, in the order in which they first appear."""
+        words: list[str] = []
+        for term in self.of_kind(*CONTENT):
+            words += term.words
+        return list(dict.fromkeys(words))
+
+    @cached_property
+    def words(self) -> frozenset[str]:
+        return frozenset(self.content)
+
+    def mentions(self, fact: Term) -> bool:
+        """Whether the text has this name or number, perhaps in a shorter or longer form."""
+        if self.words.issuperset(fact.words):
+            return True
+        if fact.kind is TermKind.NUMBER:
+            return False
+        return any(_same_name(fact.words, name.words) for name in self.of_kind(TermKind.NAME))
+
+
+class ParsedPair:
+    """Two texts, and the words of their question, which either may repeat without saying anything."""
+
+    def __init__(self, prompt: str, first: str, second: str) -> None:
+        self.question = find_question(prompt)
+        names: set[str] = set()
+        for tokens in _tokenize(first) + _tokenize(second) + _tokenize(self.question):
+            names.update(token for token in tokens[1:] if token[0].isupper())
+        self.first = ParsedText(first, frozenset(names))
+        self.second = ParsedText(second, frozenset(names))
+        self.given = ParsedText(self.question).words
+        if " or " in self.question or self.first.words <= self.given or self.second.words <= self.given:
+            self.given = frozenset()  # The answer is among the question's words.
+
+    def is_given(self, term: Term) -> bool:
+        return self.given.issuperset(term.words)
+
+    def new_words(self, text: ParsedText) -> list[str]:
+        return [word for word in text.content if word not in self.given]
+
+    def new_facts(self, text: ParsedText) -> list[Term]:
+        return [fact for fact in dict.fromkeys(text.of_kind(*FACTS)) if not self.is_given(fact)]
+
+
+def _same_name(first: tuple[str, ...], second: tuple[str, ...]) -> bool:
+    """Allows for a missing part, an acronym, and a given name that is cut short."""
+    shorter, longer = sorted((first, second), key=len)
+    if set(shorter) <= set(longer):
+        return True
+    if len(shorter) == 1:
+        initials = "".join(word[0] for word in longer)
+        return len(longer) > 1 and shorter[0] in (initials, stem(initials))
+    same_given_name = shorter[0].startswith(longer[0]) or longer[0].startswith(shorter[0])
+    return shorter[-1] == longer[-1] and same_given_name
+
+
+def _tokenize(text: str) -> list[list[str]]:
+    """The tokens of each sentence."""
+    text = _CITATION.sub(" ", _LIST_MARKER.sub("", strip_markup(text)))
+    text = _DOTTED_ACRONYM.sub(lambda match: re.sub(r"[. ]", "", match[0]), text)
+    text = _ALIAS.sub(lambda match: vocabulary.ALIASES[match[0]], text)
+    text = _CLITIC.sub(" s", _CONTRACTION.sub(" not", text))
+    return [_TOKEN.findall(sentence) for sentence in split_sentences(text)]
+
+
+def _read_terms(tokens: Sequence[str], names: frozenset[str]) -> Iterator[Term]:
+    index = 0
+    while index < len(tokens):
+        number = read_number(tokens, index)
+        name_end = _end_of_name(tokens, index, names)
+        if _is_yes_or_no(tokens, index):
+            yield Term(TermKind.YES_OR_NO, (vocabulary.YES_OR_NO[tokens[index].lower()],))
+            index += 1
+        elif number:
+            yield Term(TermKind.NUMBER, (f"{number.value.normalize():f}",), _unit(tokens, index, number))
+            index = number.end
+        elif _is_month(tokens[index]):
+            yield Term(TermKind.NAME, (stem(vocabulary.MONTHS[tokens[index].lower()]),), "calendar month")
+            index += 1
+        elif name_end > index:
+            words = [
+                token for token in tokens[index:name_end] if token.lower() not in vocabulary.NAME_PARTICLES
+            ]
+            yield Term(TermKind.NAME, tuple(map(stem, words or tokens[index:name_end])))
+            index = name_end
+        else:
+            yield _plain_term(tokens[index].lower(), following=tokens[index + 1 : index + 2])
+            index += 1
+
+
+def _is_yes_or_no(tokens: Sequence[str], index: int) -> bool:
+    """Whether the word is a reply of its own, as in "No, it is not" but not in "No one knows"."""
+    word = tokens[index].lower()
+    opens = index == 0 or tokens[index - 1] in (":", "is")
+    closes = index + 1 == len(tokens) or not tokens[index + 1][0].isalnum()
+    return word in vocabulary.YES_OR_NO and opens and (closes or word == "yes")
+
+
+def _plain_term(word: str, following: Sequence[str]) -> Term:
+    if word in vocabulary.NEGATIONS and not {"only", "just"}.intersection(following):
+        return Term(TermKind.NEGATION, (word,))
+    if word in vocabulary.FUNCTION_WORDS or word in vocabulary.FRAMING_WORDS or word in vocabulary.NEGATIONS:
+        return Term(TermKind.FUNCTION_WORD, (word,))
+    if unit := _as_unit(word):
+        return Term(TermKind.WORD, (unit,))
+    if not word[0].isalpha():
+        return Term(TermKind.PUNCTUATION, (word,))
+    return Term(TermKind.WORD, (stem(word),))
+
+
+def _end_of_name(tokens: Sequence[str], start: int, names: frozenset[str]) -> int:
+    """The index after the run of capitalised words at `start`, which is `start` if there is no name."""
+    token = tokens[start]
+    if not _is_name_word(token) or token.lower() in vocabulary.TITLES:
+        return start
+    end = start + 1
+    for index in range(start + 1, len(tokens)):
+        if _is_name_word(tokens[index]) and not read_number(tokens, index):
+            end = index + 1
+        elif tokens[index] not in vocabulary.NAME_PARTICLES:
+            break
+    is_first_word = start == 0 or tokens[start - 1] == ":"
+    may_be_plain_word = is_first_word and end == start + 1 and token[1:].islower()
+    return start if may_be_plain_word and token not in names else end
+
+
+def _is_name_word(token: str) -> bool:
+    word = token.lower()
+    if not token[0].isupper() or _is_month(token) or word in _NEVER_NAMES:
+        return False
+    is_acronym = token.isupper() and len(token) > 1
+    return is_acronym or word not in vocabulary.FUNCTION_WORDS
+
+
+def _is_month(token: str) -> bool:
+    return token[0].isupper() and token.lower() in vocabulary.MONTHS
+
+
+def _unit(tokens: Sequence[str], start: int, number: Number) -> str:
+    before = tokens[start - 1] if start else " "
+    after = [token for token in tokens[number.end : number.end + 2] if token not in ("of", "degrees")] or [
+        " "
+    ]
+    if before in ("$", "€", "£"):
+        return before
+    if unit := _as_unit(after[0].lower()):
+        return unit
+    if tokens[start].isdecimal() and number.value in _YEARS:
+        return "decade" if after[0] == "s" else "calendar year"
+    if _is_month(before) or _is_month(after[0]):
+        return "calendar day"
+    return "ordinal" if number.is_ordinal else ""
+
+
+def _as_unit(word: str) -> str:
+    return vocabulary.UNITS.get(word) or vocabulary.UNITS.get(word.removesuffix("s"), "")
+
+
+@lru_cache(maxsize=2**16)
+def stem(word: str) -> str:
+    """The stem in lower case and without accents, so that `Röntgen` is `Rontgen`."""
+    letters = unicodedata.normalize("NFKD", word.casefold())
+    plain = "".join(letter for letter in letters if not unicodedata.combining(letter))
+    return snowballstemmer.stemmer("english").stemWord(plain)
