@@ -62,7 +62,7 @@ def targets(data):
         ),
     ],
 )
-def test_columns_and_rule_are_inferred(load, row, expected):
+def test_columns_and_answer_kind_are_inferred(load, row, expected):
     task = load([row(n) for n in range(60)]).task
     assert (task.input, task.target, task.answer) == expected
     assert task.kind == ("choice" if task.answer == "label" else "generation")
@@ -184,14 +184,14 @@ def test_too_many_fixed_demonstrations(load, tmp_path):
 
 
 def test_how_the_data_was_read_is_announced(load, monkeypatch):
-    said = []
+    logged = []
     for level in ("info", "warning"):
-        monkeypatch.setattr(log, level, said.append)
+        monkeypatch.setattr(log, level, logged.append)
     load(
         [{"id": n, "text": f"s {n}", "title": f"On {n}", "label": "aab"[n % 3]} for n in range(60)]
     ).announce()
-    assert "labels a (40), b (20)\nRows: 60 in rows.jsonl\nColumns used: text, label\n" in said[0]
-    assert "Columns not used: id, title\n" in said[0] and "not shown the text in title" in said[1]
+    assert "labels a (40), b (20)\nRows: 60 in rows.jsonl\nColumns used: text, label\n" in logged[0]
+    assert "Columns not used: id, title\n" in logged[0] and "not shown the text in title" in logged[1]
 
 
 def test_chat_rows_bring_their_system_text(load):
@@ -200,7 +200,7 @@ def test_chat_rows_bring_their_system_text(load):
             zip(("system", "user", "assistant"), (system(n), f"q {n}", "ab"[n % 2]), strict=True)
             for n in range(60)
         ]
-        return [{"messages": [{"role": role, "content": text} for role, text in own]} for own in turns]
+        return [{"messages": [{"role": role, "content": text} for role, text in chat]} for chat in turns]
 
     assert load(rows(lambda n: "Be brief.")).task.system == "Be brief."
     data = load(rows(str))
@@ -265,6 +265,7 @@ def test_a_template_has_jinjas_loops_filters_and_methods(load):
     assert question.text == '1x,2yy A-B n:8 ["a b"]'
 
 
+@pytest.mark.slow
 def test_tasks_and_the_command_line_import_no_torch():
     code = "import sys, sio.cli, sio.prompts.drawing, sio.commands.grade; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
@@ -279,3 +280,27 @@ def test_sums_that_a_gold_response_loses_are_warned_of(between, kept):
     data = load_task(Task.of(data=rows, answer="math", shots=2))
     assert all(("+ 1 =" in question.solution) == kept for question in data.train)
     assert any("leaves out the sums" in warning for warning in data.warnings) != kept
+
+
+@pytest.mark.parametrize(("column", "rows_per_label"), [("label", 2), ("label", 5), ("team", 3)])
+def test_too_many_labels_never_pass_for_free_text(load, column, rows_per_label):
+    def rows(label_count):
+        count = label_count * rows_per_label
+        return [{"text": f"ticket {n}", column: f"queue_{n % label_count}"} for n in range(count)]
+
+    assert load(rows(200)).task.kind == "choice"
+    with pytest.raises(UserError, match=r"201 labels, and at most 200 .* --labels .* --kind generation"):
+        load(rows(201))
+    assert load(rows(201), kind="generation").task.answer == "text"
+    assert load(rows(201), labels=[f"queue_{n}" for n in range(201)]).task.kind == "choice"
+
+
+def test_many_short_answers_of_which_some_recur_are_free_text(load):
+    answers = ["yes", "no"] * 300 + [f"Town {n}" for n in range(300)]
+    rows = [{"question": f"q {n}", "answer": answer} for n, answer in enumerate(answers)]
+    assert load(rows).task.answer == "text"
+
+
+def test_the_data_records_whether_the_answer_kind_was_inferred(load):
+    assert load(review_rows()).answer_was_inferred
+    assert not load(review_rows(), answer="label").answer_was_inferred

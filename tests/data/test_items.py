@@ -69,7 +69,8 @@ def test_defaults_follow_reorder_and_override_nothing(tmp_path):
 
 def test_passages(load):
     data = load(passages(), reorder="passages")
-    task, question = data.task, data.test[1]
+    task = data.task
+    question = data.test[1]
     assert (task.input, task.target, task.answer, task.kind) == (
         ("question",),
         "answers",

@@ -74,7 +74,8 @@ def test_what_cannot_be_read_one_way_is_refused(shape, message, tmp_path):
 def test_options_are_scored_by_their_text_in_whatever_order_they_come(base, tmp_path):
     data = write(tmp_path / "a.jsonl", SHAPES["arc"])
     records = sio.evaluate(base, data=data, shots=0, noise="options", variants=3, limit=3).records
-    model, tokenizer = AutoModelForCausalLM.from_pretrained(base), AutoTokenizer.from_pretrained(base)
+    model = AutoModelForCausalLM.from_pretrained(base)
+    tokenizer = AutoTokenizer.from_pretrained(base)
     for record in records:
         listed = [variant.prompt.split("<end>")[-2].split("\n- ")[1:] for variant in record.variants]
         assert listed[0] == record.question.split("\n- ")[1:] and len(set(map(tuple, listed))) == 3
@@ -84,6 +85,7 @@ def test_options_are_scored_by_their_text_in_whatever_order_they_come(base, tmp_
             assert variant.probabilities == pytest.approx(expected, abs=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("no_labels", [False, True])
 def test_options_train(base, tmp_path, no_labels):
     data = write(tmp_path / "a.jsonl", SHAPES["arc"])

@@ -89,7 +89,10 @@ def test_parts_names_and_other_messages_stay_as_they_are(rows):
     [
         {"system": SYSTEM["content"], "messages": DEMOS},
         {"instructions": SYSTEM["content"], "input": DEMOS},
-        {"messages": [own | {"role": own["role"].replace("user", "Human")} for own in PROMPT], "tools": None},
+        {
+            "messages": [turn | {"role": turn["role"].replace("user", "Human")} for turn in PROMPT],
+            "tools": None,
+        },
     ],
 )
 def test_other_apis_shapes_are_the_same_prompt_and_are_written_back_in_their_own(rows, body):
@@ -106,12 +109,14 @@ def test_a_requests_fields_are_sent_or_named(rows, base):
     kept |= {"temperature": 0.3, "max_completion_tokens": 9}
     body = {"model": "theirs", "messages": PROMPT, "stream": True, "n": 2, **kept}
     bodies, _, evaluation = sent(body, rows)
-    assert all(own.items() >= (kept | {"model": "scripted"}).items() for own in bodies)
+    assert all(request.items() >= (kept | {"model": "scripted"}).items() for request in bodies)
     assert not bodies[0].keys() & {"stream", "n", "max_tokens"}
     assert "These fields of the prompt are not sent to the server: n, stream." in evaluation.warnings
     assert sent(body, rows, temperature=0)[0][0]["temperature"] == 0
     local = sio.evaluate(base, prompt=body, data=rows, limit=2)
-    assert any(own.endswith("here: n, stream, response_format, top_p, stop, seed.") for own in local.warnings)
+    assert any(
+        text.endswith("here: n, stream, response_format, top_p, stop, seed.") for text in local.warnings
+    )
     assert "look_up" in local.records[0].variants[0].prompt
 
 
@@ -131,7 +136,7 @@ def test_a_chat_template_gets_the_file(rows, tmp_path, template):
     )
 
 
-def test_a_template_without_a_system_role_is_no_secret(rows, tmp_path):
+def test_a_template_without_a_system_role_gets_a_warning(rows, tmp_path):
     model = tiny.save(
         tmp_path, chat_template=VERBATIM.replace("messages %}", "messages if m.role != 'system' %}")
     )
@@ -142,7 +147,7 @@ def test_a_template_without_a_system_role_is_no_secret(rows, tmp_path):
     assert any("cannot be given as it is written" in warning for warning in evaluation.warnings)
 
 
-@given(*[st.text("{}%#\r\n \\:", max_size=8).filter(lambda own: "#}" not in own)] * 2)
+@given(*[st.text("{}%#\r\n \\:", max_size=8).filter(lambda text: "#}" not in text)] * 2)
 def test_a_template_changes_nothing_but_its_placeholder(before, after):
     assert render(as_jinja(before + "{{ two words }}" + after), {"two words": "x"}, "") == f"{before}x{after}"
 
@@ -158,7 +163,7 @@ def test_a_placeholder_is_any_columns_name_or_the_input_or_jinja(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("system", "answers", "rule"),
+    ("system", "answers", "answer_kind"),
     [
         ("Is it yes, no or maybe?", ["yes", "no", "maybe"], "label"),
         ("Route it.", ["a_1", "b", "c", "d", "a_1"], "label"),
@@ -167,16 +172,16 @@ def test_a_placeholder_is_any_columns_name_or_the_input_or_jinja(tmp_path):
         ("Extract.", ['{"a": 1}', '{"a": 1}', '{"a": 2}'], "json"),
     ],
 )
-def test_the_demonstrations_tell_the_kind_of_task(rows, tmp_path, system, answers, rule):
+def test_the_demonstrations_tell_the_kind_of_task(rows, tmp_path, system, answers, answer_kind):
     demos = pairs(*(text for n, answer in enumerate(answers) for text in (f"q{n}", answer)))
     data = load_task(Task.of(prompt=[SYSTEM | {"content": system}, *demos], data=rows))
-    assert data.task.answer == rule and set(data.task.labels or answers) == set(answers)
+    assert data.task.answer == answer_kind and set(data.task.labels or answers) == set(answers)
     assert len(data.train + data.validation + data.test) == 80
     assert load_task(Task.parse(data.task.model_dump(mode="json"))).task == data.task
     file = write_rows(
         tmp_path / "demos.jsonl", [{"text": f"q{n}", "label": a} for n, a in enumerate(answers)]
     )
-    assert load_task(Task.of(demos=file, system=system, data=rows)).task.answer == rule
+    assert load_task(Task.of(demos=file, system=system, data=rows)).task.answer == answer_kind
 
 
 def test_targets_are_found_by_their_values_and_take_the_prompts_spelling(rows, tmp_path):
@@ -206,16 +211,17 @@ def test_numbered_targets_are_never_guessed(tmp_path):
         ("Reply with one of: good, bad, unsure. No more.", "--labels bad,good,unsure"),
         ("Answer with good, bad or unsure", "--labels bad,good,unsure"),
         ("Labels:\n- good: liked\n- bad: disliked\n- not sure: else", "--labels bad,good,not sure"),
-        ("You serve the {{ channel }} desk.", "{{ channel }} is sent as it is written"),
+        ("You serve the {{ desk }} desk.", "{{ desk }} is sent as it is written"),
+        ("You serve the {{ channel }} desk.", None),
         ("Read it, think, and say good or bad.", None),
     ],
 )
-def test_what_may_be_a_slip_is_said(rows, system, warning):
-    found = load_task(Task.of(prompt=[SYSTEM | {"content": system}, *DEMOS], data=rows)).warnings
-    assert [warning in own for own in found] == [True] * bool(warning)
+def test_a_likely_mistake_gets_a_warning(rows, system, warning):
+    warnings = load_task(Task.of(prompt=[SYSTEM | {"content": system}, *DEMOS], data=rows)).warnings
+    assert [warning in text for text in warnings] == ([True] if warning else [])
 
 
-def test_an_opening_assent_stays_first(rows):
+def test_opening_instructions_and_their_acknowledgement_stay_first(rows):
     opening = pairs("Say good or bad.", "Understood.")
     bodies, _, evaluation = sent([*opening, *DEMOS], rows)
     assert all(body["messages"][:2] == opening for body in bodies) and evaluation.identity.task.shots == 4
@@ -266,17 +272,21 @@ def test_any_tasks_prompt_is_written_so_that_it_reads_back(rows, tmp_path, wordi
     assert first.messages() == other.messages()
 
 
+@pytest.mark.slow
 def test_an_evaluation_resumes_without_its_file_and_notices_a_change(rows, tmp_path, base):
-    file, job = saved(tmp_path, PROMPT), {"data": rows, "limit": 2, "out": tmp_path / "out"}
+    file = saved(tmp_path, PROMPT)
+    job = {"data": rows, "limit": 2, "out": tmp_path / "out"}
     records = sio.evaluate(base, prompt=file, **job).records
     moved = file.rename(tmp_path / "moved.json")
-    assert all(sio.evaluate(base, prompt=own, **job).records == records for own in (file, moved))
+    assert all(sio.evaluate(base, prompt=path, **job).records == records for path in (file, moved))
     with pytest.raises(UserError, match=r"holds another evaluation: task\.prompt\.content\.0"):
         sio.evaluate(base, prompt=saved(tmp_path, [SYSTEM | {"content": "Other."}, *DEMOS]), **job)
 
 
+@pytest.mark.slow
 def test_a_run_holds_its_prompt(rows, reviews, tmp_path, base, interrupt, caplog):
-    file, run = saved(tmp_path, PROMPT), tmp_path / "run"
+    file = saved(tmp_path, PROMPT)
+    run = tmp_path / "run"
     job = {"prompt": file, "data": rows, "no_labels": True, "settings": QUICK | {"rollout.iterations": 2}}
     whole = sio.train(base, out=tmp_path / "whole", **job).folder
     interrupt(1)

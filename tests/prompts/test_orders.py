@@ -1,4 +1,5 @@
 import random
+import tracemalloc
 from collections import Counter
 
 import pytest
@@ -27,7 +28,9 @@ def variants(question, count, noise=("items",), demonstrations=()):
 
 @pytest.mark.parametrize("size", [2, 3, 4, 5, 8, 30])
 def test_the_given_order_comes_first_and_each_item_stands_in_each_position_once(size):
-    orders = [own.question.item_order for own in variants(listed([f"i{n}" for n in range(size)]), 2 * size)]
+    orders = [
+        variant.question.item_order for variant in variants(listed([f"i{n}" for n in range(size)]), 2 * size)
+    ]
     assert orders[0] == tuple(range(size)) and len(set(orders)) == (2 if size == 2 else 2 * size)
     for start in range(0, len(orders), size):
         assert all(
@@ -35,14 +38,14 @@ def test_the_given_order_comes_first_and_each_item_stands_in_each_position_once(
         )
 
 
-@pytest.mark.parametrize(("items", "found"), [("a", 1), ("aa", 1), ("aab", 3), ("abc", 6)])
-def test_a_short_list_has_the_variants_that_it_has(items, found):
-    assert len(variants(listed(items), 24)) == found
+@pytest.mark.parametrize(("items", "count"), [("a", 1), ("aa", 1), ("aab", 3), ("abc", 6)])
+def test_a_short_list_has_the_variants_that_it_has(items, count):
+    assert len(variants(listed(items), 24)) == count
 
 
-def test_what_is_said_means_the_item_that_stands_there():
+def test_an_answer_means_the_item_that_stands_there():
     question = listed(["x", "y", "z"], "B", "ABC")
-    for shown in (own.question for own in variants(question, 6)):
+    for shown in (variant.question for variant in variants(question, 6)):
         assert shown.text.split(" | ")["ABC".index(shown.to_shown("B"))] == "y"
         assert [shown.to_given(shown.to_shown(name)) for name in ("A", "B", "C", "tie")] == [
             "A",
@@ -53,26 +56,26 @@ def test_what_is_said_means_the_item_that_stands_there():
 
 
 def test_repeated_items_are_one_answer():
-    for shown in (own.question for own in variants(listed("xyx", "C", "ABC"), 3)):
+    for shown in (variant.question for variant in variants(listed("xyx", "C", "ABC"), 3)):
         assert Counter(map(shown.to_given, "ABC")) == {"C": 2, "B": 1}
 
 
 def test_a_demonstrations_answer_follows_its_own_items_under_every_kind_together():
-    shown = [listed([f"good one {n}", f"poor one {n}"], "A", "AB") for n in range(3)]
-    found = variants(listed(["some text", "more text"], "A", "AB"), 8, ("items", "order", "case"), shown)
-    for own in (own for variant in found for own in variant.demonstrations):
-        assert own.text.lower().split(" | ")["AB".index(own.response)].startswith("good")
-    assert {own.response for variant in found for own in variant.demonstrations} == {"A", "B"}
-    assert len({variant.order for variant in found}) == 6 and any(v.text() != v.text().lower() for v in found)
+    demos = [listed([f"good one {n}", f"poor one {n}"], "A", "AB") for n in range(3)]
+    drawn = variants(listed(["some text", "more text"], "A", "AB"), 8, ("items", "order", "case"), demos)
+    for shown in (shown for variant in drawn for shown in variant.demonstrations):
+        assert shown.text.lower().split(" | ")["AB".index(shown.response)].startswith("good")
+    assert {shown.response for variant in drawn for shown in variant.demonstrations} == {"A", "B"}
+    assert len({variant.order for variant in drawn}) == 6 and any(v.text() != v.text().lower() for v in drawn)
 
 
 def test_a_shuffled_question_is_the_same_question():
     question = listed(["w", "x", "y", "z"], "B", "ABCD")
-    for own in (shuffled(question, random.Random(seed)) for seed in range(12)):
-        assert own.key == question.key and own.text == own.arrange(range(4)) == " | ".join(own.items)
+    for moved in (shuffled(question, random.Random(seed)) for seed in range(12)):
+        assert moved.key == question.key and moved.text == moved.arrange(range(4)) == " | ".join(moved.items)
         assert (
-            own.items["ABCD".index(own.target)] == own.items[own.right_item] == "x"
-            and own.solution == own.target
+            moved.items["ABCD".index(moved.target)] == moved.items[moved.right_item] == "x"
+            and moved.solution == moved.target
         )
 
 
@@ -95,12 +98,12 @@ def test_options_that_speak_of_others_keep_their_meaning(options, orders, letter
         if lettered
         else Question(listing(texts), options=tuple(texts))
     )
-    found = [
-        [texts[i] for i in own.question.item_order]
-        for own in variants(question, 24, ["items" if lettered else "options"])
+    drawn = [
+        [texts[i] for i in variant.question.item_order]
+        for variant in variants(question, 24, ["items" if lettered else "options"])
     ]
-    assert {"".join(text for text in own if len(text) == 1) for own in found} == orders
-    assert all(own[place] == text for own in found for place, text in enumerate(texts) if len(text) > 1)
+    assert {"".join(text for text in shown if len(text) == 1) for shown in drawn} == orders
+    assert all(shown[place] == text for shown in drawn for place, text in enumerate(texts) if len(text) > 1)
 
 
 @pytest.mark.parametrize("option", ["1 and 2", "a dog", "above the clouds", "Vitamin A", "B"])
@@ -124,3 +127,20 @@ def test_a_rows_own_system_text_and_history_reach_its_prompt():
         "Q",
     ]
     assert variant.text().endswith("Output: d\n\nInput: Hi\nOutput: Hello\n\nInput: Q\nOutput:")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("noise", ["order", "items"])
+def test_memory_grows_in_proportion_to_the_number_of_variants(noise):
+    question = listed("abcdefg")
+    demonstrations = [Question(f"D{n}", "d", "d") for n in range(7)] if noise == "order" else []
+
+    def peak_bytes(count):
+        tracemalloc.start()
+        try:
+            assert len(variants(question, count, [noise], demonstrations)) == count
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    assert peak_bytes(5040) < 2 * 8 * peak_bytes(5040 // 8)

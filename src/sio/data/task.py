@@ -120,7 +120,7 @@ class Task(Settings):
         if self.prompt:
             request = self.prompt.request
             defaults["shots"] = len(self.prompt.script.pairs)
-            defaults["thinking"] = request.template_arguments.get("enable_thinking") is True
+            defaults["thinking"] = request.asks_for_thinking
             if request.template and self.template is None:
                 values["template"] = as_jinja(request.template, self.input or ())
         if self.demos in (None, IN_PROMPT):

@@ -1,1 +1,1 @@
-"""From questions to variants."""
+"""Questions, and the variants of their prompts that a model is given."""

@@ -1,4 +1,4 @@
-"""A question with a list other than its own: one of its items alone, or items from other rows."""
+"""Gives a question another list than its row has: one of its items alone, or items from other rows."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,8 +10,11 @@ from sio.support.errors import UserError
 
 
 class Item(NamedTuple):
+    """One item of a question's list."""
+
     owner: Question
     place: int
+    """Its index in that list."""
 
     @property
     def text(self) -> str:
@@ -19,12 +22,14 @@ class Item(NamedTuple):
 
 
 def items_of(question: Question) -> list[Item]:
-    return [Item(question, place) for place in range(len(question.items))]
+    return [Item(question, index) for index in range(len(question.items))]
 
 
 def with_items(question: Question, items: Sequence[Item], right_item: int | None = None) -> Question:
-    write, values = question.write, tuple(item.owner.values[item.place] for item in items)
+    """Returns the question with these items as its list. It keeps its key, and so its split."""
+    write = question.write
     assert write is not None
+    values = tuple(item.owner.values[item.place] for item in items)
     return replace(
         question,
         text=write(values),
@@ -37,12 +42,13 @@ def with_items(question: Question, items: Sequence[Item], right_item: int | None
 
 
 def without_list(question: Question) -> str:
+    """Returns the question's text with an empty list."""
     assert question.write is not None
     return question.write(())
 
 
 def accepts_any_list(question: Question) -> bool:
-    """A template may count on the list's length, and a list may be all that is asked."""
+    """False if the template relies on the list's length, or if the list is the whole question."""
     try:
         return question.write is not None and bool(without_list(question))
     except UserError:
@@ -50,6 +56,6 @@ def accepts_any_list(question: Question) -> bool:
 
 
 def holds_answer(text: str, question: Question) -> bool:
-    """Whether `text` has an accepted answer in it, as whole words."""
+    """Whether `text` contains an accepted answer, as whole words."""
     answers = filter(None, (question.target or question.solution, *question.accepted))
     return any(contains(normalise(text), normalise(answer)) for answer in answers)

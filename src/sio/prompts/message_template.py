@@ -1,58 +1,91 @@
-"""The user's own messages. Only their demonstrations move, and the rest stay as they were written."""
+"""The messages of a user's prompt file. Its demonstrations move, and the other messages keep their places."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 Json = Mapping[str, Any]
 
-_BETWEEN_PARTS = "\n"  # as vLLM and llama.cpp join them
+MESSAGE_BREAK = "\n\N{INVISIBLE SEPARATOR}\n"
+"""Where a row fills in several messages, its question's text is all of them, with this between them.
+
+So a list in a system message is reordered, keyed and trained on like any other. No model sees the break.
+"""
+
+_PART_SEPARATOR = "\n"  # as vLLM and llama.cpp join a message's text parts
 
 
 @dataclass(frozen=True, eq=False)
 class MessageTemplate:
+    """A chat request with a place for each demonstration and one for the question."""
+
     messages: Sequence[Json]
-    """As a chat request holds them, with one for the question."""
+    """The request's messages, including one for the question."""
     pairs: Sequence[int]
-    """Where each demonstration's user message stands. Its answer is the next."""
+    """The index of each demonstration's user message. Its answer is the next message."""
     question: int
+    """The index of the question's message."""
     tools: Sequence[Json] = ()
     fields: Json = field(default_factory=dict)
-    """The rest of the request, for a server."""
+    """The rest of the request, which only a server gets."""
+    templated: Sequence[int] = ()
+    """The indices of the other messages that have placeholders, such as a system message."""
 
     @property
     def fixed(self) -> list[Json]:
-        moving = {self.question, *self.pairs, *(index + 1 for index in self.pairs)}
-        return [message for index, message in enumerate(self.messages) if index not in moving]
+        """The messages that are neither the question nor part of a demonstration."""
+        return [self.messages[index] for index in self.fixed_indices]
 
-    def filled(self, demonstrations: Sequence[Sequence[Json]], question: Json) -> list[Json]:
-        """Any demonstrations that it has no place for go just before the question."""
-        places = dict(zip(self.pairs, demonstrations, strict=False))
-        taken = {*self.pairs, *(index + 1 for index in self.pairs)}
+    @property
+    def fixed_indices(self) -> list[int]:
+        excluded = {self.question, *self._demonstration_indices}
+        return [index for index in range(len(self.messages)) if index not in excluded]
+
+    @property
+    def _demonstration_indices(self) -> set[int]:
+        return {*self.pairs, *(index + 1 for index in self.pairs)}
+
+    def with_texts(self, texts: Sequence[str]) -> Self:
+        """Gives each templated message its text for one row."""
+        messages = list(self.messages)
+        for index, text in zip(self.templated, texts, strict=True):
+            messages[index] = with_text(messages[index], text)
+        return replace(self, messages=messages, templated=())
+
+    def assemble(self, demonstrations: Sequence[Sequence[Json]], question: Sequence[Json]) -> list[Json]:
+        """Puts these turns in their places. Demonstrations that have no place go just before the question."""
+        placed = dict(zip(self.pairs, demonstrations, strict=False))
+        replaced = self._demonstration_indices
         messages: list[Json] = []
         for index, message in enumerate(self.messages):
             if index == self.question:
-                messages += [own for pair in demonstrations[len(places) :] for own in pair]
-                messages.append(question)
+                for turns in demonstrations[len(placed) :]:
+                    messages += turns
+                messages += question
+            elif index in replaced:
+                messages += placed.get(index, ())
             else:
-                messages += places.get(index, ()) if index in taken else [message]
+                messages.append(message)
         return messages
 
 
 def text_of(message: Json) -> str:
+    """Returns a message's content as one text, even if it comes in parts."""
     content = message["content"]
-    return content if isinstance(content, str) else _BETWEEN_PARTS.join(part["text"] for part in content)
+    return content if isinstance(content, str) else _PART_SEPARATOR.join(part["text"] for part in content)
 
 
-def saying(message: Json, text: str) -> Json:
-    """The message with another text. The parts at either end that still fit it stay parts of their own."""
+def with_text(message: Json, text: str) -> Json:
+    """Returns the message with another text. Unchanged parts at either end of it stay separate parts."""
     if isinstance(message["content"], str):
         return {**message, "content": text}
-    parts, before, after = list(message["content"]), [], list[Json]()
-    while len(parts) > 1 and text.startswith(edge := parts[0]["text"] + _BETWEEN_PARTS):
-        text = text.removeprefix(edge)
-        before.append(parts.pop(0))
-    while len(parts) > 1 and text.endswith(edge := _BETWEEN_PARTS + parts[-1]["text"]):
-        text = text.removesuffix(edge)
-        after.insert(0, parts.pop())
-    return {**message, "content": [*before, {**parts[0], "text": text}, *after]}
+    parts = list(message["content"])
+    leading: list[Json] = []
+    while len(parts) > 1 and text.startswith(parts[0]["text"] + _PART_SEPARATOR):
+        text = text.removeprefix(parts[0]["text"] + _PART_SEPARATOR)
+        leading.append(parts.pop(0))
+    trailing: list[Json] = []
+    while len(parts) > 1 and text.endswith(_PART_SEPARATOR + parts[-1]["text"]):
+        text = text.removesuffix(_PART_SEPARATOR + parts[-1]["text"])
+        trailing.insert(0, parts.pop())
+    return {**message, "content": [*leading, {**parts[0], "text": text}, *trailing]}

@@ -1,113 +1,154 @@
-"""The kinds of variant that reorder a list (Section 3.2)."""
+"""These kinds of variant reorder a list: the demonstrations, options or items (Section 3.2)."""
 
 import math
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
+from typing import TypeVar
 
 from sio.prompts.question import Question
-from sio.prompts.references import movable
-from sio.prompts.variant import Randomness, ShownQuestion, Variant, VariantKind
+from sio.prompts.references import movable_groups
+from sio.prompts.variant import RandomStreams, ShownQuestion, Variant, VariantKind
 from sio.support.seeds import rng_of
+
+T = TypeVar("T")
 
 
 class DemonstrationOrder(VariantKind):
-    """No order recurs until all have come. They are drawn, never listed: 64 shots have 10^89."""
+    """Shuffles the demonstrations. No order recurs until all have been used.
+
+    Orders are drawn and never listed, since 64 shots have 10^89 of them.
+    """
 
     names = ("order",)
 
     def __init__(self, noise: Sequence[str], seed: object) -> None:
         super().__init__(noise, seed)
         self._rng = rng_of("orders", seed)
-        self._seen: dict[tuple[int, ...], None] = {}
+        self._used: set[tuple[int, ...]] = set()
+        self._previous: tuple[int, ...] | None = None
 
-    def vary(self, variant: Variant, rng: Randomness) -> Variant:
-        self._seen = self._seen or {variant.order: None}
-        order = list(next(reversed(self._seen)))
-        if len(self._seen) == math.factorial(len(order)):
-            self._seen.clear()
-        while tuple(order) in self._seen:
+    def vary(self, variant: Variant, streams: RandomStreams) -> Variant:
+        if self._previous is None:
+            self._previous = variant.order
+            self._used.add(variant.order)
+        order = list(self._previous)
+        if len(self._used) == math.factorial(len(order)):
+            self._used.clear()
+        while tuple(order) in self._used:
             self._rng.shuffle(order)
-        self._seen[tuple(order)] = None
-        shown = tuple(variant.demonstrations[index] for index in order)
-        return replace(variant, demonstrations=shown, order=tuple(order))
+        self._previous = tuple(order)
+        self._used.add(self._previous)
+        demonstrations = tuple(variant.demonstrations[index] for index in order)
+        return replace(variant, demonstrations=demonstrations, order=self._previous)
 
 
 class OptionOrder(VariantKind):
-    names, stage, may_run_out = ("options",), 1, True
+    """Shuffles the options of multiple-choice questions."""
 
-    def vary(self, variant: Variant, rng: Randomness) -> Variant:
-        return variant.each(
-            lambda s: s.arranged(_shuffle(s.source, rng(s.source))) if s.source.options else s
-        )
+    names = ("options",)
+    stage = 1
+    may_run_out = True
+
+    def vary(self, variant: Variant, streams: RandomStreams) -> Variant:
+        def shuffle(shown: ShownQuestion) -> ShownQuestion:
+            if not shown.source.options:
+                return shown
+            return shown.arranged(_random_order(shown.source, streams(shown.source)))
+
+        return variant.each(shuffle)
 
 
 class ItemOrder(VariantKind):
-    """Latin squares: over as many variants as items, each item stands in each position once."""
+    """Reorders items by Latin squares: over as many variants as items, each stands in each position once."""
 
-    names, stage, may_run_out = ("items",), -1, True  # it renders the text that other kinds then change
+    names = ("items",)
+    stage = -1  # it renders the text that other kinds then change
+    may_run_out = True
 
     def __init__(self, noise: Sequence[str], seed: object) -> None:
         super().__init__(noise, seed)
         self._orders: dict[Question, Iterator[list[int]]] = {}
 
-    def vary(self, variant: Variant, rng: Randomness) -> Variant:
-        return variant.each(
-            lambda shown: shown.arranged(self._next(shown.source)) if shown.source.items else shown
-        )
+    def vary(self, variant: Variant, streams: RandomStreams) -> Variant:
+        return variant.each(self._reorder)
 
-    def _next(self, question: Question) -> list[int]:
+    def _reorder(self, shown: ShownQuestion) -> ShownQuestion:
+        question = shown.source
+        if not question.items:
+            return shown
         if question not in self._orders:
-            # Questions that share a list share its orders too, and so the cost of reading each.
+            # Questions that share a list share its orders too, so a model reads each order only once.
             rng = rng_of("items", self.seed, question.items if question.origin else question.key)
-            self._orders[question] = islice(_latin_squares(question, rng), 1, None)
-        return next(self._orders[question])
+            self._orders[question] = islice(_latin_squares(question, rng), 1, None)  # past the given order
+        return shown.arranged(next(self._orders[question]))
 
 
 def shuffled(question: Question, rng: random.Random) -> Question:
-    """The question as if its row gave the items in a random order."""
+    """Returns the question as if its row had given the items in a random order."""
     if not question.items:
         return question
-    order, arrange = _shuffle(question, rng), question.arrange
+    order = _random_order(question, rng)
     shown = ShownQuestion.of(question).arranged(order)
+    target = question.target and shown.to_shown(question.target)
+    if question.arrange_gold:
+        target, _ = question.arrange_gold(order)
     return replace(
         question,
         text=shown.text,
-        target=question.target and shown.to_shown(question.target),
+        target=target,
         solution=question.solution and shown.response,
         items=tuple(question.items[index] for index in order),
         values=question.values and tuple(question.values[index] for index in order),
-        arrange=arrange and (lambda again: arrange([order[index] for index in again])),
+        arrange=question.arrange and _after(order, question.arrange),
+        arrange_gold=question.arrange_gold and _after(order, question.arrange_gold),
         tools=question.tools and tuple(question.tools[index] for index in order),
         right_item=None if question.right_item is None else order.index(question.right_item),
     )
 
 
+def _after(order: Sequence[int], arrange: Callable[[Sequence[int]], T]) -> Callable[[Sequence[int]], T]:
+    """Adapts a function of the original items' order to items that have already been put in `order`."""
+    return lambda new_order: arrange([order[index] for index in new_order])
+
+
 def _latin_squares(question: Question, rng: random.Random) -> Iterator[list[int]]:
-    """A square turns one order round a ring of the positions. The ring is random, so neighbours change."""
-    rings = [rng.sample(block, len(block)) for block in movable(question)]
-    size = max(map(len, rings), default=1)
-    start, seen = list(range(len(question.items))), set[tuple[int, ...]]()
+    """Yields orders without end, starting with the given one.
+
+    A square is all the rotations of one order around a ring of the positions. The ring is random, so an
+    item's neighbours change. Each square starts from an order that has not been used yet.
+    """
+    rings = [rng.sample(group, len(group)) for group in movable_groups(question)]
+    square_size = max(map(len, rings), default=1)
+    order_count = math.prod(math.factorial(len(ring)) for ring in rings)
+    used: set[tuple[int, ...]] = set()
+    start = list(range(len(question.items)))
     while True:
-        for turn in (0, *rng.sample(range(1, size), size - 1)):
-            order = list(start)
-            for ring in rings:
-                for index, place in enumerate(ring):
-                    order[place] = start[ring[(index + turn) % len(ring)]]
-            seen.add(tuple(order))
+        for steps in (0, *rng.sample(range(1, square_size), square_size - 1)):
+            order = _rotated(start, rings, steps)
+            used.add(tuple(order))
             yield order
-        if len(seen) == math.prod(math.factorial(len(ring)) for ring in rings):
-            seen.clear()
-        while tuple(start := _shuffle(question, rng)) in seen:
-            pass
+        if len(used) == order_count:
+            used.clear()
+        start = _random_order(question, rng)
+        while tuple(start) in used:
+            start = _random_order(question, rng)
 
 
-def _shuffle(question: Question, rng: random.Random) -> list[int]:
+def _rotated(order: Sequence[int], rings: Sequence[Sequence[int]], steps: int) -> list[int]:
+    rotated = list(order)
+    for ring in rings:
+        for index, position in enumerate(ring):
+            rotated[position] = order[ring[(index + steps) % len(ring)]]
+    return rotated
+
+
+def _random_order(question: Question, rng: random.Random) -> list[int]:
     order = list(range(len(question.items or question.options)))
-    for block in movable(question):
-        moved = list(block)
-        rng.shuffle(moved)
-        for place, index in zip(block, moved, strict=True):
-            order[place] = index
+    for group in movable_groups(question):
+        shuffled_group = list(group)
+        rng.shuffle(shuffled_group)
+        for position, index in zip(group, shuffled_group, strict=True):
+            order[position] = index
     return order

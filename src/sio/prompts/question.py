@@ -1,4 +1,4 @@
-"""A question, and the split that its text puts it in."""
+"""A question is one row of a task, worded for a model. A hash of its text decides its split."""
 
 import json
 import unicodedata
@@ -9,8 +9,8 @@ from typing import Any, TypedDict
 
 from sio.support.seeds import digest, seed_of
 
-# Changing these would move stored runs' test questions into training.
-_SHARES = {"demonstration": 20, "validation": 10, "test": 20, "train": 50}
+# Changing these, or their order, would move stored runs' test questions into training.
+_SPLIT_PERCENTAGES = {"demonstration": 20, "validation": 10, "test": 20, "train": 50}
 
 
 class Message(TypedDict):
@@ -20,77 +20,89 @@ class Message(TypedDict):
 
 @dataclass(frozen=True)
 class Question:
+    """What a model is asked for one row, with its right answer and the list that may be reordered."""
+
     text: str
+    """The user's message, with any list in the order given."""
     target: str | None = None
-    """The canonical answer."""
+    """The right answer, in its answer kind's canonical form."""
     solution: str | None = None
-    """The gold response, in the rewarded format."""
+    """The gold response, in the format that training rewards."""
     place: str = field(default="a question", compare=False)
+    """Where it was read, for messages: "train.csv, line 7"."""
     options: tuple[str, ...] = ()
-    """The answers to choose from, where each question has its own. `text` ends with their list."""
+    """The options of a multiple-choice question. `text` ends with their list."""
     row: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
-    """The cells it was read from, for users' rewards."""
+    """The cells that it was read from, for users' reward functions."""
     items: tuple[str, ...] = ()
-    """The list to reorder, in the order given: an object as JSON, a tool as its name."""
+    """The list to reorder, in the order given. An object is its JSON, and a tool is its name."""
     arrange: Callable[[Sequence[int]], str] | None = field(default=None, compare=False, repr=False)
-    """`text`, with `items[order[0]]` first and so on."""
+    """Renders `text` for an order of the items, with `items[order[0]]` first."""
+    arrange_gold: Callable[[Sequence[int]], tuple[str, str]] | None = field(
+        default=None, compare=False, repr=False
+    )
+    """Returns `target` and `solution` for an order of the items, if they rank the items."""
     values: tuple[Any, ...] = field(default=(), compare=False, repr=False)
     """The items as the file has them."""
     write: Callable[[Sequence[Any]], str] | None = field(default=None, compare=False, repr=False)
-    """`text`, with any such values as its list. None where the answer or the wording is tied to this list."""
+    """Renders `text` with other values as its list. It is None if the wording or answer needs this list."""
     origin: str | None = None
-    """The key of the row's own question, once it has been given another list."""
+    """The key of the row's original question, once it has been given another list."""
     positions: tuple[str, ...] = ()
-    """The label of each position, where an answer names one. `target` is for the order given."""
+    """The label of each position, if an answer names one. `target` is for the order given."""
     tools: tuple[Mapping[str, Any], ...] = field(default=(), compare=False, repr=False)
     """The items' definitions, if they are tools. They are no part of `text`."""
     right_item: int | None = None
-    """Which of the items is, or holds, the answer."""
+    """The index of the item that is, or holds, the answer."""
     accepted: tuple[str, ...] = ()
-    """Further canonical answers that are right."""
+    """Other canonical answers that are right too."""
     cluster: str | None = None
-    """Shared by questions that are not independent. They fall in one split."""
+    """A key shared by questions that are not independent. They fall in one split."""
     system: str | None = None
+    """The row's system text."""
     history: tuple[Message, ...] = field(default=(), hash=False)
-    """The turns before `text`."""
+    """The turns of the conversation before `text`."""
     inputs: tuple[Any, ...] = field(default=(), compare=False, repr=False)
-    """The cells that reach the prompt, by which a row is known under another wording."""
+    """The cells that reach the prompt. They identify the row under another wording."""
     written: tuple[Mapping[str, Any], ...] = field(default=(), compare=False, repr=False)
-    """Its two messages, if it is a prompt file's demonstration."""
+    """Its user and assistant messages, if it is a demonstration in a prompt file."""
 
     @cached_property
     def key(self) -> str:
-        """The same for the same question, in whatever order its items come."""
+        """A digest that identifies the question, whatever order its items come in."""
         if self.origin is not None:
             return self.origin
-        if not (self.items or self.tools or self.system or self.history):
-            return key_of(self.text)
-        order = sorted(range(len(self.items)), key=lambda index: key_of(self.items[index]))
-        key = key_of(self.arrange(order) if self.arrange else self.text)
-        tools = sorted(json.dumps(tool, sort_keys=True, default=str) for tool in self.tools)
-        context = [*tools, *filter(None, [self.system]), *(turn["content"] for turn in self.history)]
-        return digest(key, *map(key_of, context)) if context else key
+        text = self.text
+        if self.items and self.arrange:
+            sorted_order = sorted(range(len(self.items)), key=lambda index: key_of(self.items[index]))
+            text = self.arrange(sorted_order)
+        context = sorted(json.dumps(tool, sort_keys=True, default=str) for tool in self.tools)
+        if self.system:
+            context.append(self.system)
+        context += [turn["content"] for turn in self.history]
+        return digest(key_of(text), *map(key_of, context)) if context else key_of(text)
 
 
 def listing(options: Sequence[str]) -> str:
+    """Formats multiple-choice options as they follow a question."""
     return "".join(f"\n- {option}" for option in options)
 
 
 def key_of(text: str) -> str:
-    """Texts that differ only in case, spacing or Unicode form are one question."""
+    """Returns a digest that is the same for texts that differ only in case, spacing or Unicode form."""
     return digest("".join(unicodedata.normalize("NFKC", text).casefold().split()))
 
 
 def split_of(question: Question) -> str:
-    """From the text or the cluster alone, so it holds when the file grows and whatever the settings are."""
-    point = int(question.cluster or question.key, 16) % 100
-    for name, share in _SHARES.items():
-        if point < share:
+    """Names the question's split. Only its text or cluster counts, so it holds when the file grows."""
+    percentile = int(question.cluster or question.key, 16) % 100
+    for name, percentage in _SPLIT_PERCENTAGES.items():
+        if percentile < percentage:
             return name
-        point -= share
-    raise AssertionError("the shares sum to 100")
+        percentile -= percentage
+    raise AssertionError("the percentages sum to 100")
 
 
 def sample(questions: Iterable[Question], limit: int | None, *seed: object) -> list[Question]:
-    """A seeded random sample that ignores row order. A larger limit keeps a smaller one's questions."""
+    """Draws a seeded sample that ignores row order. A larger limit keeps a smaller one's questions."""
     return sorted(questions, key=lambda question: seed_of("sample", seed, question.key))[:limit]

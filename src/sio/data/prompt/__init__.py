@@ -1,4 +1,4 @@
-"""`--prompt`: the prompt that a user sends in production, as a messages array or a request body."""
+"""`--prompt` takes the prompt that a user sends in production, as a messages array or a request body."""
 
 from collections.abc import Iterable, Mapping
 from functools import cached_property
@@ -18,14 +18,14 @@ MAX_BYTES = 32 * 2**20
 
 
 class PromptFile(Settings):
-    """It holds the file's content, so a stored task needs the file no more."""
+    """A prompt file with its content, so that a stored task no longer needs the file."""
 
     file: str | None = None
     content: Any
 
     @classmethod
     def load(cls, value: Any) -> Self:
-        """From a path, the content itself, or what a stored task holds."""
+        """Takes a path, the JSON content itself, or the form in which a task stores its prompt."""
         if isinstance(value, cls):
             return value
         if isinstance(value, Mapping) and "content" in value and value.keys() <= {"file", "content"}:
@@ -35,7 +35,7 @@ class PromptFile(Settings):
         path = user_path(value)
         try:
             size = path.stat().st_size if path.is_file() else None
-        except (OSError, ValueError):  # the prompt's own text is too long for a name
+        except (OSError, ValueError):  # it is the prompt's text, and too long for a file name
             size = None
         if size is None:
             raise UserError(f"There is no file {str(path)[:200]}. --prompt takes a JSON file of messages.")
@@ -44,7 +44,7 @@ class PromptFile(Settings):
         return cls.parse({"file": str(path.resolve()), "content": parse_json(read_text(path), path.name)})
 
     @model_validator(mode="after")
-    def _readable(self) -> Self:
+    def _check_readable(self) -> Self:
         _ = self.request
         return self
 
@@ -65,50 +65,59 @@ class PromptFile(Settings):
 
     @property
     def answers(self) -> list[str]:
-        """The demonstrations'."""
+        """The answers of its demonstrations."""
         return [text_of(self.script.messages[index + 1]).strip() for index in self.script.pairs]
 
     @property
-    def wording(self) -> str:
-        """Its system text, and whatever else is the same in every variant."""
+    def instructions(self) -> str:
+        """All of its text but the demonstrations."""
         return "\n".join([*map(text_of, self.script.fixed), self.request.template or ""])
 
     @property
     def notes(self) -> list[str]:
-        request, model = self.request, self.request.model
-        sampling = ", ".join(f"{name} {value}" for name, value in request.sampling.items())
-        return [
-            *[f"--model takes the place of the request's own model, {model}."] * bool(model),
-            *[f"The request sets {sampling}. Scoring labels on a local model uses neither."] * bool(sampling),
-        ]
+        """Sentences that tell the user what becomes of the request's model and sampling settings."""
+        notes = []
+        if self.request.model:
+            notes.append(f"--model takes the place of the request's own model, {self.request.model}.")
+        if self.request.sampling:
+            settings = ", ".join(f"{name} {value}" for name, value in self.request.sampling.items())
+            notes.append(f"The request sets {settings}. Scoring labels on a local model uses neither.")
+        return notes
 
     def unused(self, served: bool) -> list[str]:
-        """The warning for the request's fields that have no effect here."""
-        names = [*self.request.not_sent, *(() if served else self.request.for_servers)]
-        where = "are not sent to the server" if served else "have no effect on a local model here"
-        return [f"These fields of {self.name} {where}: {', '.join(names)}."] * bool(names)
+        """Returns a warning if fields of the request have no effect on a server, or on a local model."""
+        names = list(self.request.not_sent)
+        if not served:
+            names += self.request.server_only_fields
+        if not names:
+            return []
+        effect = "are not sent to the server" if served else "have no effect on a local model here"
+        return [f"These fields of {self.name} {effect}: {', '.join(names)}."]
 
     def changed(self) -> list[str]:
-        """The warning, if its file now holds something else."""
+        """Returns a warning if the file now holds something else."""
+        if not self.file or not Path(self.file).is_file():
+            return []
         try:
-            same = not (self.file and Path(self.file).is_file()) or self.load(self.file) == self
+            if self.load(self.file) == self:
+                return []
         except UserError:
-            same = False
+            pass
         return [
-            f"{self.file} has changed since the run, whose own prompt is used. To use the file as it is "
-            "now, name it with --prompt."
-        ] * (not same)
+            f"{self.file} has changed since the run, so the run's stored prompt is used. To use the file as "
+            "it is now, name it with --prompt."
+        ]
 
 
-def resumed(asked: Any, held: Iterable[PromptFile | None]) -> PromptFile | None:
-    """The prompt asked for: a folder's own, if it has the same content or its file is gone."""
-    if asked is None:
+def resumed(requested: Any, stored: Iterable[PromptFile | None]) -> PromptFile | None:
+    """Loads the requested prompt. A stored one is used if it has the same content, or if its file is gone."""
+    if requested is None:
         return None
-    own = list(filter(None, held))
-    if own and isinstance(asked, str | Path) and not user_path(asked).exists():
-        for prompt in own:
-            if prompt.file == str(user_path(asked).resolve()):
-                log.warning("%s is gone, so the copy that --out holds is used.", asked)
+    stored_prompts = list(filter(None, stored))
+    if stored_prompts and isinstance(requested, str | Path) and not user_path(requested).exists():
+        for prompt in stored_prompts:
+            if prompt.file == str(user_path(requested).resolve()):
+                log.warning("%s is gone, so the copy that --out holds is used.", requested)
                 return prompt
-    new = PromptFile.load(asked)
-    return next((prompt for prompt in own if prompt.content == new.content), new)
+    loaded = PromptFile.load(requested)
+    return next((prompt for prompt in stored_prompts if prompt.content == loaded.content), loaded)

@@ -1,1 +1,1 @@
-"""From tables to questions: which column is what, the wording, and the gold answer."""
+"""This package turns tables into questions: it works out which column is what, and words each row."""

@@ -1,168 +1,268 @@
-"""From a row's target to its question's right answers, and the item that holds them."""
+"""Reads a row's target into its question's right answers, and finds the item that holds them."""
 
+import json
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
 
 from sio.answers.calls import called_tools
-from sio.answers.kinds import AnswerKind
+from sio.answers.kinds import AnswerKind, RankingKind
 from sio.answers.labels import as_integer, label_key, loose_key, name_values
+from sio.answers.references import ShownItems
 from sio.data.invalid_rows import first_few, leave_out
-from sio.data.questions.inference import target_cells
+from sio.data.questions.column_names import alias_columns, counterpart
 from sio.data.questions.items import lists_in
-from sio.data.questions.options import option_texts, picked
+from sio.data.questions.options import option_texts, picked_items
+from sio.data.questions.target_column import answers_with_a_position, target_cells
 from sio.data.questions.targets import listed_answers
 from sio.data.tables import Table, cell_text
 from sio.data.task import Task
 from sio.prompts.question import Question
 from sio.support.errors import InvalidRow, UserError
 
-Gold = tuple[str, str]
-"""An answer, and the response that earns the full reward for it."""
+_FREE_TEXT_KINDS = ("span", "text", "meaning")
+"""Under these kinds, a target may list several accepted answers."""
+_MAX_UNREADABLE_SHOWN = 3
+
+
+class Gold(NamedTuple):
+    answer: str
+    response: str
+    """The response that earns the full reward for this answer."""
 
 
 class GoldReader:
-    def __init__(self, task: Task, rule: AnswerKind, tables: Sequence[Table]) -> None:
-        self.task, self.answer_kind = task, rule
-        self.rows = sum(len(table.rows) for table in tables)
+    """Gives questions their targets, and collects warnings about the targets that it has read."""
+
+    def __init__(self, task: Task, answer_kind: AnswerKind, tables: Sequence[Table]) -> None:
+        self.task = task
+        self.answer_kind = answer_kind
         self.unreadable: list[str] = []
+        """A sentence for each target in which the answer kind finds no answer."""
         self.respelled: list[str] = []
-        self.shortened: list[str] = []
-        self.names = _label_names(task, tables)
+        """The targets that were read as a label with another spelling."""
+        self._shortened: list[str] = []
+        self._row_count = sum(len(table.rows) for table in tables)
+        self._labels_by_cell = _labels_by_cell(task, tables)
+        self._alias_columns: list[str] = []
+        if task.answer in _FREE_TEXT_KINDS:
+            aliases = (column for table in tables for column in alias_columns(task, table))
+            self._alias_columns = list(dict.fromkeys(aliases))
+
+    def columns(self, table: Table) -> list[str]:
+        """Returns the columns of this table that hold right answers."""
+        target = counterpart(table, self.task.target) if self.task.target else None
+        return [column for column in table.columns if column == target or column in self._alias_columns]
 
     def targets(self, table: Table) -> list[tuple[str, str | None]]:
-        """Each row's cell, and the option or position that it names, if any."""
-        task, cells = self.task, target_cells(self.task, table)
-        if task.choices:
-            lists = lists_in(table, task.choices)
-            texts = [dict(enumerate(option_texts(own))) if own else {} for own in lists]
-            picks = zip(cells, texts, picked(table, lists, cells), strict=True)
-            return [(cell, None if pick is None else own.get(pick)) for cell, own, pick in picks]
-        if not task.positions:
-            return [(cell, None) for cell in cells]
-        labels = [self.names.get(cell) for cell in cells]
-        shared = [None if label in task.positions else label for label in labels]
-        naming = [
-            "" if own else label or cell for cell, label, own in zip(cells, labels, shared, strict=True)
-        ]
-        positions = dict(enumerate(task.positions))
-        found = zip(
-            cells,
-            shared,
-            picked(table, lists_in(table, task.reorder or ()), naming, task.positions),
-            strict=True,
-        )
-        return [(cell, own if pick is None else positions.get(pick)) for cell, own, pick in found]
+        """Returns each row's target cell, with the option or position label that it names, if any."""
+        cells = target_cells(self.task, table)
+        if self.task.choices:
+            return list(zip(cells, self._named_options(table, cells), strict=True))
+        if answers_with_a_position(self.task):
+            return list(zip(cells, self._named_positions(table, cells), strict=True))
+        return [(cell, None) for cell in self.answer_kind.read_targets(cells, self.task.target or "")]
+
+    def _named_options(self, table: Table, cells: list[str]) -> list[str | None]:
+        lists = lists_in(table, self.task.choices or ())
+        named: list[str | None] = []
+        for items, index in zip(lists, picked_items(table, lists, cells), strict=True):
+            options = option_texts(items) if items else []
+            named.append(options[index] if index is not None and index < len(options) else None)
+        return named
+
+    def _named_positions(self, table: Table, cells: list[str]) -> list[str | None]:
+        """A cell names a position, or else a label such as `tie`."""
+        positions = self.task.positions or ()
+        other_labels = []
+        position_cells = []
+        for cell in cells:
+            label = self._labels_by_cell.get(cell)
+            is_other_label = label is not None and label not in positions
+            other_labels.append(label if is_other_label else None)
+            position_cells.append("" if is_other_label else label or cell)
+        indices = picked_items(table, lists_in(table, self.task.reorder or ()), position_cells, positions)
+        named = []
+        for index, other_label in zip(indices, other_labels, strict=True):
+            named.append(positions[index] if index is not None and index < len(positions) else other_label)
+        return named
 
     def answered(self, question: Question, cell: str, named: str | None) -> Question:
-        right = self._right_item(question)
-        if question.positions:
+        """Returns the question with its right answers, given its entry in `targets`."""
+        right_item = self._stated_right_item(question)
+        if question.positions and answers_with_a_position(self.task):
             if cell and named is None:
                 raise UserError(
                     f"{question.place}: {cell[:60]!r} names none of the row's positions "
                     f"({', '.join(question.positions)}). If it is a label such as tie, add it to --labels."
                 )
-            named = named or (None if right is None else question.positions[right])
-            right = question.positions.index(named) if named in question.positions else None
+            if named is None and right_item is not None:
+                named = question.positions[right_item]
+            right_item = question.positions.index(named) if named in question.positions else None
         elif question.options and cell and named is None:
             raise InvalidRow(f"{question.place}: {cell[:60]!r} is none of the row's options.")
-        golds = [self._label(named)] if named else self._golds(question.place, cell) if cell else []
-        answers = tuple(dict.fromkeys(answer for answer, _ in golds))
-        if answers and question.tools and self.task.answer == "tool":
-            called = set(called_tools(answers[0]))
-            if missing := called - set(question.items):
-                raise InvalidRow(
-                    f"{question.place}: the target calls {min(missing)}, which is none of its tools."
-                )
-            right = question.items.index(called.pop()) if len(called) == 1 else right
-        elif right is None and question.items and self.task.answer in ("span", "text"):
-            right = self._only_holder(question.items, answers)
-        target, solution = golds[0] if golds else (None, None)
-        return replace(question, target=target, solution=solution, accepted=answers[1:], right_item=right)
+
+        golds = [self._gold_of_label(named)] if named else self._golds_of_cell(question, cell)
+        if not golds:
+            return replace(question, right_item=right_item)
+        answers = tuple(dict.fromkeys(gold.answer for gold in golds))
+        if question.tools and self.task.answer == "tool":
+            called = _called_tool_indices(question, answers[0])
+            right_item = called[0] if len(called) == 1 else right_item
+        elif right_item is None and self.task.answer in _FREE_TEXT_KINDS:
+            right_item = self._only_item_with_answer(question.items, answers)
+        target, solution = golds[0]
+        if question.items and isinstance(self.answer_kind, RankingKind):
+            arrange_gold = partial(_arrange_ranking, self.answer_kind, target, _as_given(question))
+            _, solution = arrange_gold(range(len(question.items)))
+            question = replace(question, arrange_gold=arrange_gold)
+        return replace(
+            question, target=target, solution=solution, accepted=answers[1:], right_item=right_item
+        )
 
     def warnings(self) -> list[str]:
-        warnings = [f"{problem} It is used without a target." for problem in self.unreadable[:3]]
+        unreadable = self.unreadable[:_MAX_UNREADABLE_SHOWN]
+        warnings = [f"{problem} It is used without a target." for problem in unreadable]
         if self.respelled:
             warnings.append(f"Stray spellings were read as their labels: {first_few(self.respelled)}.")
-        if self.shortened:
+        if self._shortened:
             warnings.append(
-                f"The gold response leaves out the sums on the answer's line: {first_few(self.shortened)}. "
+                f"The gold response leaves out the sums on the answer's line: {first_few(self._shortened)}. "
                 "To keep them, start a new line before the answer."
             )
-        labels = () if self.task.positions else self.task.labels or ()
-        if self.names and (unused := [label for label in labels if label not in self.names.values()]):
+        labels = self.task.labels
+        if not labels or self.task.positions or self.task.answer == "score":
+            return warnings
+        used_labels = set(self._labels_by_cell.values())
+        if used_labels and (unused := [label for label in labels if label not in used_labels]):
             warnings.append(f"No row has these labels: {', '.join(unused)}.")
-        if labels and all(as_integer(label) is not None for label in labels):
+        if all(as_integer(label) is not None for label in labels):
             warnings.append(
                 "The labels are bare integers. Name them with --labels, so the model can read them."
             )
         return warnings
 
-    def _label(self, label: str) -> Gold:
-        return (self.answer_kind.gold(label) if self.task.answer == "verdict" else None) or (label, label)
+    def _gold_of_label(self, label: str) -> Gold:
+        gold = self.answer_kind.gold(label) if self.task.answer == "verdict" else None
+        return Gold(*gold) if gold else Gold(label, label)
 
-    def _golds(self, place: str, cell: str) -> list[Gold]:
+    def _golds_of_cell(self, question: Question, cell: str) -> list[Gold]:
+        if not cell:
+            return []
         if self.task.answer in ("label", "verdict"):
-            if cell not in self.names:
-                labels = first_few(self.answer_kind.labels, ", ", 20)
-                raise InvalidRow(
-                    f"{place}: {cell[:60]!r} is not among the labels ({labels}). Add it to --labels."
-                )
-            label = self.names[cell]
-            if label and as_integer(cell) is None and label_key(cell) != label_key(label):
-                self.respelled.append(f"{cell!r} at {place}")
-            return [self._label(label)] if label else []
-        listed = listed_answers(cell) if self.task.answer in ("span", "text") else None
-        texts = [cell] if listed is None else listed
+            label = self._read_label(question.place, cell)
+            return [self._gold_of_label(label)] if label else []
+        texts = self._accepted_texts(question, cell)
         if not self.task.chat:  # in plain text, a blank line ends a response
             texts = [re.sub(r"\n\s*\n", "\n", text) for text in texts]
-        golds = [gold for text in texts if (gold := self.answer_kind.gold(text))]
-        if (
-            self.task.answer == "math"
-            and golds
-            and "=" in cell
-            and "=" not in golds[0][1]
-            and "<<" not in cell
-        ):
-            self.shortened.append(place)
+        golds = [Gold(*gold) for gold in map(self.answer_kind.gold, texts) if gold]
+        if self.task.answer == "math" and golds and _loses_sums(cell, golds[0].response):
+            self._shortened.append(question.place)
         if texts and not golds:
-            # A stray one is a flaw in the data (MATH has empty boxes). More mean the wrong rule or column.
+            # A stray one is a flaw in the data (MATH has empty boxes). More mean the wrong kind or column.
             self.unreadable.append(
-                f"{place}: the '{self.task.answer}' rule finds no answer in {cell[-60:]!r}."
+                f"{question.place}: read as {self.task.answer}, there is no answer in {cell[-60:]!r}."
             )
-            leave_out(self.unreadable, self.rows)
+            leave_out(self.unreadable, self._row_count)
         return golds
 
-    def _right_item(self, question: Question) -> int | None:
+    def _read_label(self, place: str, cell: str) -> str | None:
+        """Returns None for a label that the data set withholds."""
+        if cell not in self._labels_by_cell:
+            labels = first_few(self.answer_kind.labels, ", ", 20)
+            raise InvalidRow(
+                f"{place}: {cell[:60]!r} is not among the labels ({labels}). Add it to --labels."
+            )
+        label = self._labels_by_cell[cell]
+        if label and as_integer(cell) is None and label_key(cell) != label_key(label):
+            self.respelled.append(f"{cell!r} at {place}")
+        return label
+
+    def _accepted_texts(self, question: Question, target_cell: str) -> list[str]:
+        if question.positions and self.task.answer == "ranking" and not target_cell.startswith("{"):
+            by_number = self.answer_kind.grade(target_cell, None, shown=_as_given(question)).answer
+            return [by_number or target_cell]  # it may rank the positions' labels, as in `B > A`
+        if self.task.answer not in _FREE_TEXT_KINDS:
+            return [target_cell]
+        alias_cells = [cell_text(question.row.get(column)) for column in self._alias_columns]
+        texts = []
+        for cell in filter(None, [target_cell, *alias_cells]):
+            listed = listed_answers(cell)
+            texts += [cell] if listed is None else listed
+        return texts
+
+    def _stated_right_item(self, question: Question) -> int | None:
         column = self.task.right_item
         cell = cell_text(question.row.get(column)) if column else ""
         if cell in ("", "-1"):
             return None
-        if (index := as_integer(cell)) not in range(len(question.items)):
+        index = as_integer(cell)
+        if index not in range(len(question.items)):
             raise UserError(
                 f"{question.place}: {column} is {cell[:60]!r}, and --right-item counts the row's "
                 f"{len(question.items)} items from 0."
             )
         return index
 
-    def _only_holder(self, items: Sequence[str], answers: Sequence[str]) -> int | None:
-        def words(text: str) -> str:
-            return " ".join(["", *re.findall(r"\w+", self.answer_kind.extract(text) or ""), ""])
+    def _only_item_with_answer(self, items: Sequence[str], answers: Sequence[str]) -> int | None:
+        """Returns the index of the item that contains an answer as whole words, if just one item does."""
 
-        wanted = [spaced for answer in answers if (spaced := words(answer)).strip()]
-        holders = [n for n, item in enumerate(map(words, items)) if any(answer in item for answer in wanted)]
+        def padded_words(text: str) -> str:
+            words = re.findall(r"\w+", self.answer_kind.extract(text) or "")
+            return f" {' '.join(words)} "
+
+        if not items:
+            return None
+        phrases = [phrase for phrase in map(padded_words, answers) if phrase.strip()]
+        holders = []
+        for index, item in enumerate(map(padded_words, items)):
+            if any(phrase in item for phrase in phrases):
+                holders.append(index)
         return holders[0] if len(holders) == 1 else None
 
 
-def _label_names(task: Task, tables: Sequence[Table]) -> dict[str, str | None]:
-    values = {value for table in tables for value in target_cells(task, table) if value}
+def _as_given(question: Question) -> ShownItems:
+    return ShownItems(range(len(question.items)), question.items, question.positions)
+
+
+def _arrange_ranking(kind: RankingKind, target: str, given: ShownItems, order: Sequence[int]) -> Gold:
+    """Returns a ranking's target and gold response as they would be if the row had its items in `order`."""
+    shown = replace(given, order=order)
+    response = kind.write(target, shown)
+    if not target.startswith("{"):
+        return Gold(kind.write(target, replace(shown, positions=())), response)
+    grades = dict(enumerate(json.loads(target)["relevance"]))
+    return Gold(json.dumps({"relevance": [grades.get(item, 0) for item in order]}), response)
+
+
+def _loses_sums(cell: str, response: str) -> bool:
+    """GSM8K's calculator notes, such as `<<2+2=4>>`, are dropped on purpose."""
+    return "=" in cell and "=" not in response and "<<" not in cell
+
+
+def _called_tool_indices(question: Question, target: str) -> list[int]:
+    names = set(called_tools(target))
+    if missing := names - set(question.items):
+        raise InvalidRow(f"{question.place}: the target calls {min(missing)}, which is none of its tools.")
+    return [question.items.index(name) for name in names]
+
+
+def _labels_by_cell(task: Task, tables: Sequence[Table]) -> dict[str, str | None]:
+    """Maps each distinct target cell to its label. None marks a label that the data set withholds."""
     if not task.labels:
         return {}
+    values = {value for table in tables for value in target_cells(task, table) if value}
     numbers: Sequence[int] | None = task.label_numbers
-    if task.positions and not numbers and not len(values) == len(task.labels) > len(task.positions):
-        spelled = {loose_key(label): label for label in task.labels}  # a number is an item's index
-        return {value: spelled[loose_key(value)] for value in values if loose_key(value) in spelled}
-    on_the_hub = tables[0].label_names.get(task.target or "", ())
-    if not numbers and len(on_the_hub) == len(task.labels) and all(as_integer(v) is not None for v in values):
-        numbers = None if values <= set(on_the_hub) else range(len(on_the_hub))
+    if task.positions and not numbers:
+        # A number is an item's index, unless there is one for every label, such as 0, 1, 2 for tie, A, B.
+        has_a_value_for_each_label = len(values) == len(task.labels) > len(task.positions)
+        if not has_a_value_for_each_label:
+            labels = {loose_key(label): label for label in task.labels}
+            return {value: labels[loose_key(value)] for value in values if loose_key(value) in labels}
+    class_names = tables[0].label_names.get(task.target or "", ())
+    are_integers = all(as_integer(value) is not None for value in values)
+    if not numbers and are_integers and len(class_names) == len(task.labels):
+        numbers = None if values <= set(class_names) else range(len(class_names))
     return name_values(values, task.labels, numbers)

@@ -1,168 +1,155 @@
-"""The list in a row: passages, facts, options, responses to judge, or tools."""
+"""Reads the list in a row: passages, facts, options, responses to judge, or tools."""
 
-import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
+from sio.data.questions.hidden_fields import are_documents, hidden_fields, without_hidden_fields
 from sio.data.tables import Row, Table, cell_text, fold, unpacked
 from sio.support.errors import InvalidRow, UserError
 
 MAX_ITEMS = 1000
 
-_GIVES_AWAY = re.compile(
-    r"(?P<surely>(is|has|contains)[_ ]?)?"
-    r"(gold(en)?|answer|correct|right|relevant|relevance|selected|supporting|positive|best|winner|label)",
-    re.IGNORECASE,
-)
-_MARK = re.compile(r"true|false|yes|no|-?\d?|[a-z]", re.IGNORECASE)
-
 
 @dataclass(frozen=True)
 class Items:
+    """One row's items, with the shape that they have in the file."""
+
     columns: tuple[str, ...]
     cell: Any
-    """A list; an object of lists that run in step; or an object, or several columns, of an item each."""
+    """A list, an object of parallel lists, or an object with one item for each key or column."""
     values: list[Any]
     keys: list[str]
-    """What the data calls each: ARC's own labels, or the columns' names."""
+    """What the data calls each item, if anything: ARC's labels, or the columns' names."""
 
     @cached_property
     def texts(self) -> list[str]:
-        return [cell_text(_visible(value)) for value in self.values]
+        """Each item as text. An object is the JSON of its visible fields."""
+        return list(map(cell_text, self._visible_values))
 
     @cached_property
-    def plain(self) -> list[str]:
-        """On one line, as an option is shown and a target names it."""
-        lettered = len(self.keys) == len(self.values)
-        texts = [_shown(_visible(value)) for value in self.values] if lettered else self.texts
+    def one_line_texts(self) -> list[str]:
+        """Each item on one line, as an option is shown and as a target names it."""
+        have_keys = len(self.keys) == len(self.values)
+        texts = map(_format_item, self._visible_values) if have_keys else self.texts
         return [" ".join(text.split()) for text in texts]
 
     @property
-    def hidden(self) -> list[str]:
-        """The fields that would give the answer away."""
-        objects = [value for value in self.values if isinstance(value, dict)]
-        return [key for value in objects for key in value if _gives_away(key, value[key])]
+    def hidden_fields(self) -> set[str]:
+        return {name for value in self.values for name in hidden_fields(value, self._are_documents)}
 
     @property
-    def tools(self) -> list[dict[str, Any]]:
-        return list(map(as_tool, self.values))
+    def are_parallel_lists(self) -> bool:
+        """Whether the cell has a list for each field, as in `{"title": [...], "text": [...]}`."""
+        are_objects = all(isinstance(value, dict) for value in self.values)
+        return isinstance(self.cell, dict) and are_objects and _holds_parallel_lists(self.cell)
 
-    def holding(self, values: Sequence[Any]) -> "Items":
-        """With other values, of any number. Only a list, or lists in step, keeps its shape for a template."""
-        if len(self.columns) == 1 and self.in_step:
+    def with_values(self, values: Sequence[Any]) -> Self:
+        """Replaces the items by any number of others. Only lists keep their shape for a template."""
+        cell = self.cell
+        if len(self.columns) == 1 and self.are_parallel_lists:
             cell = {name: [value.get(name) for value in values] for name in self.cell}
-            return replace(self, cell=cell, values=list(values), keys=[])
-        return replace(self, values=list(values), keys=[])
-
-    @property
-    def in_step(self) -> bool:
-        objects = all(isinstance(value, dict) for value in self.values)
-        return isinstance(self.cell, dict) and objects and _in_step(self.cell)
+        return replace(self, cell=cell, values=list(values), keys=[])
 
     def listing(self, order: Sequence[int], positions: Sequence[str]) -> str:
-        shown = [_shown(_visible(self.values[index])) for index in order]
-        marks = [f"{label}." for label in positions] or [f"[{n + 1}]" for n in range(len(order))]
-        gap = "\n\n" if any("\n" in text for text in shown) else "\n"
-        return gap.join(f"{mark} {text}".rstrip() for mark, text in zip(marks, shown, strict=True))
+        """Formats the items in this order, each after its position's label or else its number."""
+        texts = [_format_item(self._visible_values[index]) for index in order]
+        markers = [f"{label}." for label in positions] or [f"[{n}]" for n in range(1, len(order) + 1)]
+        separator = "\n\n" if any("\n" in text for text in texts) else "\n"
+        return separator.join(f"{mark} {text}".rstrip() for mark, text in zip(markers, texts, strict=True))
 
-    def cells(self, order: Sequence[int], template: str) -> dict[str, Any]:
-        """As a template gets them: in the shape that they have in the file. Keys stay where they are."""
-        moved = [_visible(self.values[index], template) for index in order]
+    def cells(self, order: Sequence[int], requested_fields: Collection[str]) -> dict[str, Any]:
+        """Returns the reordered cells for a template, in the file's shape. Keys and labels stay in place."""
+        values = [without_hidden_fields(self.values[i], self._are_documents, requested_fields) for i in order]
         if isinstance(self.cell, list):
-            return {self.columns[0]: moved}
-        if len(self.columns) == 1 and _in_step(self.cell):
-            lists = {k: v if fold(k) == "label" else [v[i] for i in order] for k, v in self.cell.items()}
+            return {self.columns[0]: values}
+        if len(self.columns) == 1 and _holds_parallel_lists(self.cell):
+            hidden = self.hidden_fields.difference(requested_fields)
+            lists = {}
+            for name, entries in self.cell.items():
+                if name not in hidden:
+                    lists[name] = entries if fold(name) == "label" else [entries[index] for index in order]
             return {self.columns[0]: lists}
-        named = self.cell | dict(zip(self.cell, moved, strict=False))
-        return named if len(self.columns) > 1 else {self.columns[0]: named}
+        by_key = self.cell | dict(zip(self.cell, values, strict=False))
+        return by_key if len(self.columns) > 1 else {self.columns[0]: by_key}
+
+    @cached_property
+    def _are_documents(self) -> bool:
+        return are_documents(self.values)
+
+    @cached_property
+    def _visible_values(self) -> list[Any]:
+        return [without_hidden_fields(value, self._are_documents) for value in self.values]
 
 
 def read_items(row: Row, columns: Sequence[str]) -> Items:
-    keys: list[Any] = []
+    """Reads the list in one column of a row, or one item from each of several columns."""
     cell: Any
     if len(columns) > 1:
         cell = {column: row.cells.get(column) for column in columns}
+    elif cell_text(row.cells.get(columns[0])):
+        cell = unpacked(row.cells[columns[0]])
     else:
-        cell = unpacked(row.cells.get(columns[0])) if cell_text(row.cells.get(columns[0])) else []
+        cell = []
+
     if isinstance(cell, list):
         values = cell
-        keys = [value.get("label") for value in cell if isinstance(value, dict) and "label" in value]
+        keys = [value["label"] for value in cell if isinstance(value, dict) and "label" in value]
     elif not isinstance(cell, dict):
         raise InvalidRow(
             f'{row.place}: {columns[0]} must hold a list, such as ["a", "b"], not {cell_text(cell)[:40]!r}. '
             "Or name a column for each item."
         )
-    elif len(columns) == 1 and _in_step(cell):
-        values = [dict(zip(cell, own, strict=True)) for own in zip(*cell.values(), strict=True)]
-        fields = {fold(name): inner for name, inner in cell.items()}
-        if fields.keys() - {"label"} == {"text"}:
-            keys, values = fields.get("label", []), fields["text"]
+    elif len(columns) == 1 and _holds_parallel_lists(cell):
+        keys, values = _read_parallel_lists(cell)
     else:
-        keys, values = list(cell), list(cell.values())
-        while len(values) > 2 and not cell_text(values[-1]):  # a row with fewer items than there are columns
-            values.pop()
-        values = values if any(map(cell_text, values)) else []
-    keys = keys if len(keys) >= len(values) else []
+        keys = list(cell)
+        values = _without_trailing_blanks(list(cell.values()))
     if len(values) > MAX_ITEMS:
         raise UserError(f"{row.place} has {len(values)} items, over the limit of {MAX_ITEMS}.")
-    return Items(tuple(columns), cell, values, list(map(cell_text, keys[: len(values)])))
+    keys = keys[: len(values)] if len(keys) >= len(values) else []
+    return Items(tuple(columns), cell, values, list(map(cell_text, keys)))
 
 
 def lists_in(table: Table, names: Sequence[str]) -> list[Items | None]:
-    """Each row's items, or None for a row that has no list."""
+    """Returns each row's items, or None for a row that has no list."""
     columns = [table.column(name) for name in names]
-
-    def read(row: Row) -> Items | None:
+    lists: list[Items | None] = []
+    for row in table.rows:
         try:
-            return read_items(row, columns)
+            lists.append(read_items(row, columns))
         except InvalidRow:
-            return None
-
-    return list(map(read, table.rows))
-
-
-def are_tools(lists: Sequence[Items | None]) -> bool:
-    """A tool may have no parameters, but a list of names and descriptions alone may be anything."""
-    values = [value for items in lists if items for value in items.values]
-    defined = [value for value in values if is_tool(value)]
-    marks = {"function", "parameters", "input_schema", "inputSchema"}
-    return 2 * len(defined) > len(values) and any(value.keys() & marks for value in defined)
+            lists.append(None)
+    return lists
 
 
-def is_tool(value: Any) -> bool:
-    function = value.get("function", value) if isinstance(value, dict) else None
-    return isinstance(function, dict) and isinstance(function.get("name"), str)
-
-
-def as_tool(value: dict[str, Any]) -> dict[str, Any]:
-    return value if "function" in value else {"type": "function", "function": _function(value)}
-
-
-def _function(bare: dict[str, Any]) -> dict[str, Any]:
-    renamed = {"input_schema": "parameters", "inputSchema": "parameters"}
-    return {renamed.get(key, key): value for key, value in _visible(bare).items() if key != "type"}
-
-
-def _in_step(cell: dict[str, Any]) -> bool:
+def _holds_parallel_lists(cell: dict[str, Any]) -> bool:
     lists = cell.values()
-    return all(isinstance(inner, list) for inner in lists) and len(set(map(len, lists))) == 1
+    return all(isinstance(entries, list) for entries in lists) and len(set(map(len, lists))) == 1
 
 
-def _gives_away(key: str, value: Any) -> bool:
-    match = _GIVES_AWAY.fullmatch(key)
-    return match is not None and bool(match["surely"] or _MARK.fullmatch(cell_text(value)))
+def _read_parallel_lists(cell: dict[str, list[Any]]) -> tuple[list[Any], list[Any]]:
+    """Returns the keys and the items. ARC's `{"text": [...], "label": [...]}` has texts, and no objects."""
+    fields = {fold(name): entries for name, entries in cell.items()}
+    if fields.keys() - {"label"} == {"text"}:
+        return fields.get("label", []), fields["text"]
+    return [], [dict(zip(cell, entries, strict=True)) for entries in zip(*cell.values(), strict=True)]
 
 
-def _visible(value: Any, template: str = "") -> Any:
-    if not isinstance(value, dict):
-        return value
-    return {key: inner for key, inner in value.items() if key in template or not _gives_away(key, inner)}
+def _without_trailing_blanks(values: list[Any]) -> list[Any]:
+    """A row may have fewer items than there are columns. Of a pair, a blank one is still an item."""
+    while len(values) > 2 and not cell_text(values[-1]):
+        values.pop()
+    return values if any(map(cell_text, values)) else []
 
 
-def _shown(value: Any) -> str:
+def _format_item(value: Any) -> str:
+    """An object has a line for each field that is not blank. A lone field needs no name."""
     if not isinstance(value, dict):
         return cell_text(value)
-    fields = {key: text for key, inner in value.items() if (text := cell_text(inner))}
-    return "\n".join(f"{key}: {text}" if len(value) > 1 else text for key, text in fields.items())
+    lines = []
+    for name, field in value.items():
+        if text := cell_text(field):
+            lines.append(f"{name}: {text}" if len(value) > 1 else text)
+    return "\n".join(lines)

@@ -1,206 +1,255 @@
-"""From rows to questions: the text that the model sees."""
+"""Turns the rows of tables into questions, and keeps track of the rows that were left out."""
 
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
 
 from sio.answers.kinds import AnswerKind
 from sio.data.invalid_rows import first_few, leave_out
+from sio.data.prompt.placeholders import as_jinja, as_literal
 from sio.data.questions import templates
-from sio.data.questions.columns import context_columns, counterpart
+from sio.data.questions.column_names import (
+    context_columns,
+    counterpart,
+    names_a_column,
+    template_columns,
+    templated_messages,
+)
+from sio.data.questions.conversations import Conversation, holds_request, read_conversation
 from sio.data.questions.gold import GoldReader
 from sio.data.questions.inference import has_tools
-from sio.data.questions.items import Items, is_tool, read_items
+from sio.data.questions.items import Items, read_items
 from sio.data.questions.options import option_texts
+from sio.data.questions.tools import as_tool, is_tool
+from sio.data.questions.wording import RowFormat, Wording
 from sio.data.shapes import read_turns
-from sio.data.tables import Row, Table, cell_text
+from sio.data.tables import INPUTS, Row, Table, cell_text
 from sio.data.task import Task
-from sio.prompts.question import Question, key_of, listing
+from sio.prompts.message_template import MESSAGE_BREAK
+from sio.prompts.question import Message, Question, key_of
 from sio.support.errors import InvalidRow, UserError
 
-_HALF_A_CHARACTER = re.compile("[\\ud800-\\udfff]")
+_LONE_SURROGATE = re.compile("[\\ud800-\\udfff]")
 
 
 @dataclass(frozen=True)
-class Columns:
+class TaskColumns:
     """A task's columns, as one table spells them."""
 
-    inputs: dict[str, str]
-    """By the task's name for each."""
+    row_format: RowFormat
     choices: list[str]
     reorder: list[str]
     shown: list[str]
-    """Those three, or a template's."""
+    """Every column that reaches the prompt as an input, an option or an item."""
+    conversations: list[str]
+    """The inputs in which a cell of chat turns is sent as messages."""
     system: str | None
     history: str | None
     cluster: str | None
 
 
-@dataclass(frozen=True)
-class Wording:
-    """A row's text, for any order of its items."""
+class _EmptyRow(InvalidRow):
+    """A row has nothing to ask. Unlike other invalid rows, a file may have any number of them."""
 
-    row: Row
-    template: str | None
-    inputs: dict[str, str]
-    """The column of each input, by the task's name for it."""
-    items: Items | None
-    positions: tuple[str, ...]
-    options: tuple[str, ...]
-    exact: bool = False
-    """Whether the template's text keeps the space at its ends."""
-
-    def __call__(self, order: Sequence[int]) -> str:
-        if self.template is not None:
-            moved = self.items.cells(order, self.template) if self.items else {}
-            stem = templates.render(self.template, self.row.cells | moved, self.row.place)
-            stem = stem if self.exact and stem.strip() else stem.strip()
-        else:
-            texts = {name: cell_text(self.row.cells.get(column)) for name, column in self.inputs.items()}
-            stem = "\n".join(f"{k}: {text}" if len(texts) > 1 else text for k, text in texts.items() if text)
-            if self.items and (stem or not texts):
-                listed = self.items.listing(order, self.positions)
-                stem = "\n\n".join(filter(None, (stem, listed) if self.positions else (listed, stem)))
-        return stem and stem + listing(self.options)
-
-    def write(self, values: Sequence[Any]) -> str:
-        assert self.items is not None
-        return replace(self, items=self.items.holding(values))(range(len(values)))
-
-    @property
-    def accepts_any_list(self) -> bool:
-        if self.items is None or self.positions or self.options:
-            return False
-        return self.template is None or isinstance(self.items.cell, list) or self.items.in_step
+    def __init__(self, place: str, reason: str) -> None:
+        super().__init__(f"{place} has {reason}.")
+        self.reason = reason
 
 
 class QuestionReader:
-    """Turns rows into questions. A text that was read before is not read again, so splits stay disjoint."""
+    """Reads a task's questions. It skips any that it has read before, so the splits stay disjoint."""
 
-    def __init__(self, task: Task, rule: AnswerKind, tables: Sequence[Table]) -> None:
-        self.task, self.has_tools = task, has_tools(task, tables)
-        self.gold = GoldReader(task, rule, tables)
+    def __init__(self, task: Task, answer_kind: AnswerKind, tables: Sequence[Table]) -> None:
+        self.task = task
+        self.has_tools = has_tools(task, tables)
+        self.gold = GoldReader(task, answer_kind, tables)
         self.seen: dict[str, str | None] = {}
+        """The right answer of every question so far, by the question's key."""
         self.repeats = 0
         self.left_out: dict[str, list[str]] = defaultdict(list)
-        """The places of rows that say nothing new, by the reason. There may be any number of them."""
-        self.odd: list[str] = []
-        self.hidden: set[str] = set()
+        """The places of the rows that were valid but not used, by the reason."""
         self.used: set[str | None] = {task.right_item}
+        """The columns that have been read."""
+        self._invalid_row_warnings: list[str] = []
+        self._hidden_fields: set[str] = set()
+        self._request_columns: set[str] = set()
 
     def questions(self, tables: Sequence[Table], fixed: bool = False) -> list[Question]:
-        """`fixed` demonstrations are someone's prompt, so none may be left out as odd."""
+        """Reads the new questions. `fixed` demonstrations are someone's prompt, so none may be invalid."""
         questions = []
-        for question in (question for table in tables for question in self._read(table, fixed)):
-            meant = question.target
-            if meant in question.positions:
-                meant = key_of(question.items[question.positions.index(meant)])
-            if not question.text:
-                self.left_out["with no input"].append(question.place)
-            elif question.key not in self.seen:
-                self.seen[question.key] = meant
-                questions.append(question)
-            elif None not in (meant, earlier := self.seen[question.key]) and meant != earlier:
-                self.left_out["that repeat a question with another target"].append(question.place)
-            else:
-                self.repeats += 1
+        for table in tables:
+            for question in self._read_table(table, fixed):
+                answer = _answer_in_any_order(question)
+                if question.key not in self.seen:
+                    self.seen[question.key] = answer
+                    questions.append(question)
+                elif answer is not None and self.seen[question.key] not in (None, answer):
+                    self.left_out["that repeat a question with another target"].append(question.place)
+                else:
+                    self.repeats += 1
         return questions
 
+    def question(self, row: Row, columns: TaskColumns) -> Question:
+        """Reads one row without its target, whether or not the same question was read before."""
+        question = self._read_row(row, columns)
+        if not any(map(cell_text, question.inputs or [question.text])):
+            raise _EmptyRow(row.place, "no input")
+        _check_characters(question)
+        return question
+
     def warnings(self) -> list[str]:
-        warnings = list(self.odd)
+        """Returns what the user should know of the rows read so far. It is an error if none was usable."""
+        warnings = list(self._invalid_row_warnings)
         for reason, places in self.left_out.items():
             warnings.append(f"Rows {reason} were left out: {len(places)}, the first at {first_few(places)}.")
         if not self.seen:
             raise UserError(f"No row can be used. {' '.join(warnings)}")
-        if self.hidden:
-            names = ", ".join(sorted(self.hidden))
-            warnings.append(f"These fields of the items give the answer away, and are not shown: {names}.")
+        if self._hidden_fields:
+            warnings.append(
+                "These fields of the items would give away the answer or the original order, and are not "
+                f"shown: {', '.join(sorted(self._hidden_fields))}. A template that names a field shows it."
+            )
+        for column in sorted(self._request_columns):
+            warnings.append(f"Of the requests in {column}, only the messages are used.")
         return warnings + self.gold.warnings()
 
-    def question(self, row: Row, columns: Columns) -> Question:
-        """One row's, without its target, whatever was read before. Nothing is kept of it."""
-        question = self._question(row, columns)
-        self.left_out.clear()
-        if not (question and question.text and any(map(cell_text, question.inputs or [question.text]))):
-            raise InvalidRow(f"{row.place} has {'an empty list or ' * bool(columns.reorder)}no input.")
-        return _whole(question)
-
-    def _read(self, table: Table, fixed: bool) -> Iterator[Question]:
-        columns, odd = self.columns(table, fixed), list(table.odd)
-        for row, (cell, named) in zip(table.rows, self.gold.targets(table), strict=True):
-            try:
-                if question := self._question(row, columns):
-                    yield _whole(self.gold.answered(question, cell, named))
-            except InvalidRow as problem:
-                odd.append(str(problem))
-        if fixed and odd:
-            raise UserError(odd[0])
-        self.odd += leave_out(odd, len(table.rows) + len(table.odd))
-
-    def columns(self, table: Table, fixed: bool = False) -> Columns:
+    def columns(self, table: Table, fixed: bool = False) -> TaskColumns:
+        """Finds the task's columns in one table. `fixed` demonstrations need no cluster."""
         task = self.task
-        choices, reorder = (list(map(table.column, names or ())) for names in (task.choices, task.reorder))
-        inputs = {name: counterpart(table, name) or table.column(name) for name in task.input or ()}
-        shown = list(inputs.values())
-        if task.template is not None:
-            shown = [column for column in table.columns if column in templates.names_in(task.template)]
-            if not self.has_tools and (idle := [column for column in reorder if column not in shown]):
-                raise UserError(f"The template does not use '{idle[0]}', so reordering it changes nothing.")
+        choices = [table.column(name) for name in task.choices or ()]
+        reorder = [table.column(name) for name in task.reorder or ()]
+        row_format = self._row_format(table)
+        shown = [column for column in table.columns if column in row_format.template_columns.values()]
+        if task.template is None:
+            shown = [*row_format.inputs.values(), *shown]
+        elif not self.has_tools and (unused := [column for column in reorder if column not in shown]):
+            raise UserError(f"The template does not use '{unused[0]}', so reordering it changes nothing.")
         shown = list(dict.fromkeys([*shown, *choices, *reorder]))
+
         system, history = context_columns(task, table)
         if task.system is not None and system and set(table.texts(system)) != {task.system}:
-            system = None
+            system = None  # the task's system text replaces the rows'
         cluster = table.column(task.cluster) if task.cluster and not fixed else None
-        self.used |= {*shown, system, history, cluster, task.target and counterpart(table, task.target)}
-        return Columns(inputs, choices, reorder, shown, system, history, cluster)
+        self.used |= {*shown, system, history, cluster, *self.gold.columns(table)}
+        conversations = self._conversation_columns(table, row_format)
+        return TaskColumns(row_format, choices, reorder, shown, conversations, system, history, cluster)
 
-    def _question(self, row: Row, columns: Columns) -> Question | None:
-        def text(column: str | None) -> str:
-            return cell_text(row.cells.get(column)) if column else ""
-
+    def _row_format(self, table: Table) -> RowFormat:
         task = self.task
-        fields: dict[str, Any] = {}
-        items = read_items(row, columns.reorder) if columns.reorder else None
-        if items and not items.values:
-            self.left_out["with an empty list"].append(row.place)
-            return None
-        if task.prompt and columns.shown and not any(map(text, columns.shown)):
-            self.left_out["with no input"].append(row.place)
-            return None
-        count = len(items.values) if items else 0
-        if task.positions and count > len(task.positions):
-            raise UserError(f"{row.place} has {count} items, and --positions names {len(task.positions)}.")
-        if items and self.has_tools:
-            if not all(map(is_tool, items.values)):
-                raise InvalidRow(f"{row.place} has a tool with no name.")
-            tools, items = items.tools, None
-            fields = {"tools": tuple(tools), "items": tuple(tool["function"]["name"] for tool in tools)}
-        elif items:
-            self.hidden.update(key for key in items.hidden if key not in (task.template or ""))
-            fields = {"items": tuple(items.texts), "positions": (task.positions or ())[:count]}
-        if columns.history and text(columns.history):
-            fields["history"] = tuple(read_turns(row.place, row.cells[columns.history]))
-        options = _options(row, columns.choices) if columns.choices else ()
-        positions, exact = fields.get("positions", ()), bool(task.prompt and task.prompt.request.template)
-        wording = Wording(row, task.template, columns.inputs, items, positions, options, exact)
+        messages = templated_messages(task)
+        other_messages = []
+        if any(names_a_column(message, table) for message in messages):
+            other_messages = [as_jinja(m) if names_a_column(m, table) else as_literal(m) for m in messages]
+        return RowFormat(
+            template=task.template,
+            inputs={name: counterpart(table, name) or table.column(name) for name in task.input or ()},
+            other_messages=tuple(other_messages),
+            template_columns=template_columns(task, table),
+            keeps_outer_space=bool(task.prompt and task.prompt.request.template),
+        )
+
+    def _conversation_columns(self, table: Table, row_format: RowFormat) -> list[str]:
+        """Under a name such as `dialogue`, or in a template's loop, turns are what a question is about."""
+        if row_format.template is None:
+            columns = list(row_format.inputs.values())
+        else:
+            printed = templates.names_only_printed(row_format.template)
+            columns = [column for name, column in row_format.template_columns.items() if name in printed]
+        requests = [c for c in columns if any(holds_request(row.cells.get(c)) for row in table.rows[:1])]
+        self._request_columns.update(requests)
+        return [c for c in columns if self.has_tools or c in requests or c.casefold() in INPUTS]
+
+    def _read_table(self, table: Table, fixed: bool) -> Iterator[Question]:
+        columns = self.columns(table, fixed)
+        errors = list(table.odd)
+        for row, target in zip(table.rows, self.gold.targets(table), strict=True):
+            try:
+                question = self.gold.answered(self._read_row(row, columns), *target)
+                _check_characters(question)
+            except _EmptyRow as empty:
+                self.left_out[f"with {empty.reason}"].append(row.place)
+            except InvalidRow as error:
+                errors.append(str(error))
+            else:
+                yield question
+        if fixed and errors:
+            raise UserError(errors[0])
+        self._invalid_row_warnings += leave_out(errors, len(table.rows) + len(table.odd))
+
+    def _read_row(self, row: Row, columns: TaskColumns) -> Question:
+        task = self.task
+        items = self._read_items(row, columns) if columns.reorder else None
+        if task.prompt and columns.shown and not any(_text(row, column) for column in columns.shown):
+            raise _EmptyRow(row.place, "no input")
+        item_count = len(items.values) if items else 0
+        positions = (task.positions or ())[:item_count]
+        item_texts = items.texts if items else []
+        tools = []
+        if items and self.has_tools:  # they are sent beside the text, and not in it
+            tools = list(map(as_tool, items.values))
+            item_texts = [tool["function"]["name"] for tool in tools]
+            items = None
+        options = _read_options(row, columns.choices) if columns.choices else ()
+        worded_row, context = _split_off_context(row, columns)
+        wording = Wording(columns.row_format, worded_row, items, positions, options)
+        text = wording(range(item_count))
+        if not text:
+            raise _EmptyRow(row.place, "no input")
+        if task.prompt and text.count(MESSAGE_BREAK) > len(columns.row_format.other_messages):
+            raise InvalidRow(f"{row.place} has a line that holds only the invisible character U+2063.")
+        cluster = _text(row, columns.cluster)
         return Question(
-            wording(range(count)),
+            text,
             place=row.place,
             options=options,
             row=row.cells,
-            arrange=wording if count else None,
+            items=tuple(item_texts),
+            arrange=wording if item_count else None,
             values=tuple(items.values) if items else (),
-            write=wording.write if wording.accepts_any_list else None,
-            cluster=key_of(text(columns.cluster)) if text(columns.cluster) else None,
-            system=text(columns.system) or None if task.system is None else None,
+            write=wording.with_list if wording.accepts_any_list else None,
+            positions=positions,
+            tools=tuple(tools),
+            cluster=key_of(cluster) if cluster else None,
+            system=context.system if context.system and task.system is None else None,
+            history=context.history,
             inputs=tuple(map(row.cells.get, columns.shown)),
-            **fields,
         )
 
+    def _read_items(self, row: Row, columns: TaskColumns) -> Items:
+        items = read_items(row, columns.reorder)
+        count = len(items.values)
+        positions = self.task.positions
+        if not count:
+            raise _EmptyRow(row.place, "an empty list")
+        if positions and count > len(positions):
+            raise UserError(f"{row.place} has {count} items, and --positions names {len(positions)}.")
+        if not self.has_tools:
+            self._hidden_fields |= items.hidden_fields - columns.row_format.requested_fields
+        elif not all(map(is_tool, items.values)):
+            raise InvalidRow(f"{row.place} has a tool with no name.")
+        return items
 
-def _options(row: Row, columns: Sequence[str]) -> tuple[str, ...]:
+
+def _text(row: Row, column: str | None) -> str:
+    return cell_text(row.cells.get(column)) if column else ""
+
+
+def _split_off_context(row: Row, columns: TaskColumns) -> tuple[Row, Conversation]:
+    """Returns the row's system text and earlier turns. An input cell of turns is left with its last one."""
+    system = _text(row, columns.system)
+    history: tuple[Message, ...] = ()
+    if columns.history and _text(row, columns.history):
+        history = tuple(read_turns(row.place, row.cells[columns.history]))
+    for column in columns.conversations:
+        if conversation := read_conversation(row.place, row.cells.get(column)):
+            worded_row = row._replace(cells=row.cells | {column: conversation.question})
+            system = "\n\n".join(filter(None, (system, conversation.system)))
+            return worded_row, conversation._replace(system=system, history=history + conversation.history)
+    return row, Conversation(system, history, question="")
+
+
+def _read_options(row: Row, columns: Sequence[str]) -> tuple[str, ...]:
     texts = tuple(dict.fromkeys(option_texts(read_items(row, columns))))
     if len(texts) < 2 or "" in texts:
         raise InvalidRow(
@@ -210,8 +259,14 @@ def _options(row: Row, columns: Sequence[str]) -> tuple[str, ...]:
     return texts
 
 
-def _whole(question: Question) -> Question:
+def _answer_in_any_order(question: Question) -> str | None:
+    """A target that names a position is compared by the item that stands there."""
+    if question.target in question.positions:
+        return key_of(question.items[question.positions.index(question.target)])
+    return question.target
+
+
+def _check_characters(question: Question) -> None:
     shown = (question.text, question.solution, question.system, *question.history, *question.tools)
-    if _HALF_A_CHARACTER.search("".join(map(cell_text, shown))):
+    if _LONE_SURROGATE.search("".join(map(cell_text, shown))):
         raise InvalidRow(f"{question.place} holds half a character, such as a cut emoji.")
-    return question

@@ -1,7 +1,8 @@
-"""What a target column's values say: the answer rule, the labels, and lists of accepted answers."""
+"""Infers from a target column's values which kind of answer they are, and what the labels are."""
 
 import re
 from collections import Counter
+from collections.abc import Sequence
 from difflib import get_close_matches
 from typing import Any
 
@@ -13,72 +14,143 @@ from sio.data.tables import cell_text, unpacked
 from sio.support.errors import UserError
 
 MAX_LABELS = 200
+SAMPLE_SIZE = 200
+"""How many of a column's first values are enough to tell its format."""
+
+_MAX_NUMERIC_LABELS = 20
+_MAX_LABEL_LENGTH = 80
+_MAX_DISTINCT_SHARE = 0.8
+"""Values recur as labels do if at most this share of them is distinct."""
+_NEARLY_ALL = 0.9
+_MISSPELLING_SIMILARITY = 0.92
+_CLASS_WORDS = ("label", "class", "category", "intent")
+_ANSWER_OBJECT_FIELDS = {"text", "answer", "aliases", "answer_start", "provenance", "meta"}
 
 
-def answer_rule(values: list[str], column: str = "") -> str:
-    """Few, short, recurring values are labels. Otherwise the rule is the one that most values fit."""
-    head = values[:200]
-    if most([value.startswith(("{", "[")) and JsonKind().extract(value) is not None for value in head]):
+def infer_answer_kind(values: list[str], column: str = "") -> str:
+    """Takes few, short, recurring values for labels. Otherwise returns the kind that nearly all fit."""
+    if nearly_all([_is_json(value) for value in values[:SAMPLE_SIZE]]):
         return "json"
-    math = most([looks_like_math(value) for value in head])
-    classes = any(word in column.casefold() for word in ("label", "class", "category", "intent"))
+    is_math = _are_math(values)
+    max_labels = _MAX_NUMERIC_LABELS if is_math and not _is_named_for_classes(column) else MAX_LABELS
     counts = Counter(map(label_key, values))
-    few = len(counts) <= min(20 if math and not classes else MAX_LABELS, len(values) / 2)
-    long = sum(len(value) > 80 or "\n" in value for value in values)
-    lone = sum(count == 1 for count in counts.values())
-    if values and few and (not long or (2 * long <= len(values) and are_few(lone, len(values)))):
-        return "label"
-    return "math" if math else "text"
+    if values and len(counts) <= min(max_labels, len(values) / 2):
+        long_values = sum(map(_is_long, values))
+        singletons = sum(count == 1 for count in counts.values())
+        if not long_values or (2 * long_values <= len(values) and are_few(singletons, len(values))):
+            return "label"
+    return "math" if is_math else "text"
 
 
-def demonstrated_rule(answers: list[str], wording: str) -> str:
-    """A prompt shows each label only once or twice. Short answers are labels if it names them, or if a
-    fifth are repeats."""
-    rule, keys, text = answer_rule(answers), set(map(loose_key, answers)), label_key(wording)
-    if rule == "json" or any(len(answer) > 80 or "\n" in answer for answer in answers) or not answers:
-        return rule
-    named = all(re.search(rf"(?<!\w){re.escape(key)}(?!\w)", text) for key in keys)
-    recurring = rule != "math" and 5 * len(keys) <= 4 * len(answers)
-    return "label" if len(keys) > 1 and (named or recurring) else rule
+def check_label_limit(values: list[str], column: str) -> None:
+    """Refuses values that would be labels if there were fewer of them, so that they never pass for text."""
+    counts = Counter(map(label_key, values))
+    if len(counts) <= MAX_LABELS or not nearly_all([not _is_long(value) for value in values]):
+        return
+    if _is_named_for_classes(column):
+        are_labels = len(counts) <= _MAX_DISTINCT_SHARE * len(values)
+    else:
+        singletons = sum(count == 1 for count in counts.values())
+        are_labels = 2 * singletons < len(counts) <= len(values) / 2 and not _are_math(values)
+    if are_labels:
+        raise UserError(
+            f"The column {column} seems to hold {len(counts)} labels, and at most {MAX_LABELS} are inferred. "
+            "To score them all, list them with --labels or in a task file. To have the model write its "
+            "answer, pass --kind generation."
+        )
+
+
+def infer_kind_from_demonstrations(answers: list[str], instructions: str) -> str:
+    """Short answers are labels if the instructions name them all, or if a fifth of them are repeats.
+
+    A prompt shows each label only once or twice, which is too seldom for `infer_answer_kind`.
+    """
+    kind = infer_answer_kind(answers)
+    if not answers or kind == "json" or any(map(_is_long, answers)):
+        return kind
+    keys = set(map(loose_key, answers))
+    text = label_key(instructions)
+    are_named = all(re.search(rf"(?<!\w){re.escape(key)}(?!\w)", text) for key in keys)
+    recur = kind != "math" and len(keys) <= _MAX_DISTINCT_SHARE * len(answers)
+    return "label" if len(keys) > 1 and (are_named or recur) else kind
 
 
 def labels_in(values: list[str], column: str | None) -> list[str]:
-    """One label for all the spellings of it: the commonest. A stray value is none."""
+    """Returns the sorted labels, each in its commonest spelling. A stray value is no label."""
     spellings: dict[str, str] = {}
     counts: Counter[str] = Counter()
     for value, count in sorted(Counter(values).items(), key=lambda item: (-item[1], item[0])):
-        counts[spellings.setdefault(loose_key(value), value)] += count
-    common = [label for label, count in counts.items() if count > 1]
-    lone = [label for label, count in counts.items() if count == 1]
-    if len(common) > 1 and are_few(len(lone), len(values)):
-        lone = [label for label in lone if not _is_stray(label, common)]
-    if not 2 <= len(common + lone) <= MAX_LABELS:
+        label = spellings.setdefault(loose_key(value), value)
+        counts[label] += count
+    recurring = [label for label, count in counts.items() if count > 1]
+    singletons = [label for label, count in counts.items() if count == 1]
+    if len(recurring) > 1 and are_few(len(singletons), len(values)):
+        singletons = [label for label in singletons if not _is_stray(label, recurring)]
+    labels = recurring + singletons
+    if not 2 <= len(labels) <= MAX_LABELS:
         raise UserError(
             f"A choice task needs 2 to {MAX_LABELS} labels, and the target column ({column or 'none found'}) "
             f"has {len(spellings)} distinct values. Pass --labels or --target, or use --kind generation."
         )
-    return sorted(common + lone, key=lambda label: (as_integer(label) or 0, label.casefold()))
+    return sorted(labels, key=lambda label: (as_integer(label) or 0, label.casefold()))
 
 
 def _is_stray(value: str, labels: list[str]) -> bool:
     """A rare label looks like the others. A note, a word among numbers or a misspelling does not."""
     if all(as_integer(label) is not None for label in labels):
         return as_integer(value) is None
-    if len(value) > 2 * max(map(len, labels)) + 4:
+    is_a_note = len(value) > 2 * max(map(len, labels)) + 4
+    if is_a_note:
         return True
-    others = [label_key(label) for label in labels if len(label) != len(value)]  # `level 1`, `level 2`
-    return value[-1].isalpha() and bool(get_close_matches(label_key(value), others, cutoff=0.92))
+    # Labels of one length, such as `level 1` and `level 2`, are alike without being misspelled.
+    others = [label_key(label) for label in labels if len(label) != len(value)]
+    close_labels = get_close_matches(label_key(value), others, cutoff=_MISSPELLING_SIMILARITY)
+    return value[-1].isalpha() and bool(close_labels)
 
 
 def listed_answers(cell: Any) -> list[str] | None:
-    """The answers in a list, or in SQuAD's {"text": [...]}. None if the cell is anything else."""
+    """Returns the accepted answers that a cell lists, or None if it is no such list.
+
+    They may be a list, lists within a list, SQuAD's `{"text": [...]}` or TriviaQA's `{"aliases": [...]}`.
+    """
     value = unpacked(cell)
     if isinstance(value, dict):
         value = value.get("text", value.get("aliases"))
-    if isinstance(value, list) and not any(isinstance(answer, list | dict) for answer in value):
-        return list(filter(None, map(cell_text, value)))
-    return None
+    if not isinstance(value, list):
+        return None
+    answers: list[str] = []
+    for entry in value:
+        if isinstance(entry, dict) and entry.keys() <= _ANSWER_OBJECT_FIELDS:
+            entry = [entry[field] for field in ("text", "answer", "aliases") if field in entry]
+        inner = listed_answers(entry) if isinstance(entry, list) else [cell_text(entry)]
+        if inner is None or isinstance(entry, dict):
+            return None
+        answers += filter(None, inner)
+    return answers
 
 
-def most(fits: list[bool]) -> bool:
-    return sum(fits) > 0.9 * len(fits)
+def lists_alternatives(cell: str) -> bool:
+    """Whether a cell plainly lists ways to give one answer. Several inner lists may be a table instead."""
+    value = unpacked(cell)
+    inner_lists = sum(isinstance(entry, list) for entry in value) if isinstance(value, list) else 0
+    return inner_lists <= 1 and listed_answers(value) is not None
+
+
+def nearly_all(flags: Sequence[bool]) -> bool:
+    return sum(flags) > _NEARLY_ALL * len(flags)
+
+
+def _is_json(value: str) -> bool:
+    return value.startswith(("{", "[")) and JsonKind().extract(value) is not None
+
+
+def _are_math(values: list[str]) -> bool:
+    return nearly_all([looks_like_math(value) for value in values[:SAMPLE_SIZE]])
+
+
+def _is_long(value: str) -> bool:
+    return len(value) > _MAX_LABEL_LENGTH or "\n" in value
+
+
+def _is_named_for_classes(column: str) -> bool:
+    return any(word in column.casefold() for word in _CLASS_WORDS)
