@@ -1,5 +1,6 @@
-"""Order invariance inside a TRL pipeline: python examples/trl_grpo.py [MODEL]
+"""Trains for order invariance inside a TRL pipeline.
 
+Run it with `python examples/trl_grpo.py [MODEL]`.
 The lines marked `sio` are all that differs from a GRPOTrainer script.
 """
 
@@ -15,6 +16,7 @@ from sio.trl import SIOTrainer  # sio: in place of GRPOTrainer
 
 
 def exchange(number):
+    """Returns a question about the number and its right answer, as two chat turns."""
     return [
         {"role": "user", "content": f"Is {number} odd or even?"},
         {"role": "assistant", "content": ["even", "odd"][number % 2]},
@@ -22,14 +24,16 @@ def exchange(number):
 
 
 def correct(completions, answer, **columns):
-    return [float(turns[0]["content"] == wanted) for turns, wanted in zip(completions, answer, strict=True)]
+    """Rewards each completion with 1 if it equals the dataset's `answer` column, and with 0 if not."""
+    return [float(turns[0]["content"] == target) for turns, target in zip(completions, answer, strict=True)]
 
 
 def main(model="HuggingFaceTB/SmolLM2-135M-Instruct"):
     demonstrations = [turn for number in (101, 102, 104, 107) for turn in exchange(number)]
-    rows = [
-        {"prompt": [*demonstrations, ask], "answer": say["content"]} for ask, say in map(exchange, range(50))
-    ]
+    rows = []
+    for number in range(50):
+        question, answer = exchange(number)
+        rows.append({"prompt": [*demonstrations, question], "answer": answer["content"]})
     with TemporaryDirectory() as folder:
         config = GRPOConfig(
             folder,

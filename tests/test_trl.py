@@ -1,5 +1,6 @@
 """Against the real GRPOTrainer."""
 
+import doctest
 import random
 import runpy
 from pathlib import Path
@@ -11,6 +12,7 @@ from peft import LoraConfig
 from transformers import AutoModelForCausalLM
 from trl import GRPOConfig, GRPOTrainer
 
+import sio.trl
 from sio import UserError
 from sio.losses import gspo_loss
 from sio.trl import SIOTrainer, shuffle_demonstrations
@@ -58,6 +60,7 @@ def trainer(kind, model, folder, lora=False, changes=(), **extra):
     return kind(model, odd_tokens, config, Dataset.from_list(ROWS), peft_config=adapter, **extra)
 
 
+@pytest.mark.slow
 def test_with_zero_weights_it_takes_trls_own_steps(model, tmp_path):
     def trained(kind, **extra):
         made = trainer(kind, model, tmp_path, changes={"beta": 0.1, "num_iterations": 2}, **extra)
@@ -116,15 +119,15 @@ def test_the_added_loss_and_its_gradient_are_si_and_di(tmp_path, family, lora, t
         assert prompts[0] != prompts[1] and sorted(prompts[0]) == sorted(prompts[1])
         rows = torch.tensor([prompt + ids[mask.bool()].tolist() for prompt in prompts])
         now, then = (m(rows).logits[:, len(prompts[0]) - 1 : -1].softmax(-1) for m in (made.model, base))
-        now, then = (own[:, written[mask.bool()]] for own in (now, then))
+        now, then = (logits[:, written[mask.bool()]] for logits in (now, then))
         expected += (2.0 * jsd(now).mean() + 0.7 * kl(now, then.detach().mean(0)).mean()) / 4
     if family == "llama4":  # TRL's own loss does not find this decoder
-        loss = made._consistency(batch) @ torch.tensor([2.0, 0.7])
+        loss = made._consistency_losses(batch) @ torch.tensor([2.0, 0.7])
     else:
         loss = made.compute_loss(made.model, batch)
     torch.testing.assert_close(loss, expected)
     torch.testing.assert_close(
-        *(torch.autograd.grad(own, trained) for own in (loss, expected)), atol=1e-5, rtol=1e-3
+        *(torch.autograd.grad(total, trained) for total in (loss, expected)), atol=1e-5, rtol=1e-3
     )
 
 
@@ -134,6 +137,12 @@ def test_a_prompt_that_cannot_be_reordered_says_what_to_do(prompt):
         shuffle_demonstrations(prompt, random.Random(0))
 
 
+@pytest.mark.slow
 def test_the_example_runs(model, capsys):
     runpy.run_path(Path(__file__).parents[1] / "examples" / "trl_grpo.py")["main"](model)
     assert "sio/si" in capsys.readouterr().out
+
+
+def test_the_example_in_the_docstring_is_right():
+    results = doctest.testmod(sio.trl)
+    assert results.attempted and not results.failed

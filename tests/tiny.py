@@ -87,9 +87,9 @@ def model(family, dtype=torch.float32, **shape):
 
 def policy(family, adapter=ADAPTER, dtype=torch.float32, device="cpu"):
     """With adapters far from zero, where a mistake in any of them shows."""
-    made = Policy(model(family, dtype).to(device), adapter)
-    nudge(made, 0.1, seed=1)
-    return made
+    built = Policy(model(family, dtype).to(device), adapter)
+    nudge(built, 0.1, seed=1)
+    return built
 
 
 @torch.no_grad()
@@ -121,10 +121,10 @@ def tokenizer(chat_template=CHAT_TEMPLATE):
 
 def save(folder, family="llama", chat_template=CHAT_TEMPLATE, stop_ids=None, **shape):
     """`stop_ids` makes a random model end its responses soon."""
-    made = model(family, **shape)
+    built = model(family, **shape)
     if stop_ids is not None:
-        made.generation_config.eos_token_id = list(stop_ids)
-    made.save_pretrained(folder)
+        built.generation_config.eos_token_id = list(stop_ids)
+    built.save_pretrained(folder)
     tokenizer(chat_template).save_pretrained(folder)
     return folder
 
@@ -133,10 +133,10 @@ def save_encoder(folder):
     """Its vectors are little more than bags of tokens."""
     with torch.random.fork_rng():
         torch.manual_seed(0)
-        made = hf.BertModel(hf.BertConfig(**_VISION | {"hidden_size": 64}, vocab_size=VOCABULARY))
-    torch.nn.init.zeros_(made.embeddings.position_embeddings.weight)
-    made.save_pretrained(folder)
-    tokenizer().save_pretrained(folder)
+        built = hf.BertModel(hf.BertConfig(**_VISION | {"hidden_size": 64}, vocab_size=VOCABULARY))
+    torch.nn.init.zeros_(built.embeddings.position_embeddings.weight)
+    built.save_pretrained(folder)
+    tokenizer(chat_template=None).save_pretrained(folder)
     return folder
 
 
@@ -152,7 +152,7 @@ def ids(rng, length):
 
 
 class NoFloat64(torch.Tensor):
-    """As on Apple's GPUs, nothing made from it may be float64 until it has gone to the CPU."""
+    """As on Apple's GPUs, nothing built from it may be float64 until it has gone to the CPU."""
 
     @classmethod
     def __torch_function__(cls, function, types, args=(), kwargs=None):

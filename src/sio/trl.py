@@ -1,7 +1,7 @@
-"""TRL's `GRPOTrainer`, with the SI and DI losses added to its own.
+"""TRL's `GRPOTrainer`, with the Self-Inconsistency (SI) and Distributional Inconsistency (DI) losses added.
 
 TRL samples, rewards and steps as it always does. Each completion is then teacher-forced under other orders of
-its prompt's demonstrations. There is no value head, so the prior and the posterior are the one policy.
+its prompt's demonstrations. There is no value head, so the paper's prior and posterior are the same policy.
 """
 
 import random
@@ -26,25 +26,71 @@ from sio.support.seeds import rng_of
 
 __all__ = ["SIOTrainer"]
 
+# `vary` may repeat itself, so it is called up to this many times to find a prompt's variants.
+_BASE_ATTEMPTS = 100
+_ATTEMPTS_PER_VARIANT = 20
+
 
 def shuffle_demonstrations(prompt: Any, rng: random.Random) -> Any:
-    """Reorders the user and assistant exchanges that come before the last turn."""
+    """Reorders the exchanges that come before a chat prompt's last turn. This is the default `vary`.
+
+    Args:
+        prompt: Chat messages: any system messages, two or more exchanges of a user's and an assistant's
+            turn, and then the user's question.
+        rng: The source of the new order.
+
+    Returns:
+        A new list of the same messages, with the system messages first and the question last.
+
+    Example:
+        >>> roles = ["user", "assistant", "user", "assistant", "user"]
+        >>> prompt = [{"role": role, "content": text} for role, text in zip(roles, "AaBbQ")]
+        >>> [turn["content"] for turn in shuffle_demonstrations(prompt, random.Random(1))]
+        ['B', 'b', 'A', 'a', 'Q']
+    """
     turns = [] if isinstance(prompt, str) else [turn for turn in prompt if turn["role"] != "system"]
-    if len(turns) < 5 or [turn["role"] for turn in turns] != ["user", "assistant"] * (len(turns) // 2) + [
-        "user"
-    ]:
+    exchange_count = len(turns) // 2
+    expected_roles = [*(["user", "assistant"] * exchange_count), "user"]
+    if exchange_count < 2 or [turn["role"] for turn in turns] != expected_roles:
         raise UserError(
             "To be reordered, a prompt must be chat turns: two or more user and assistant exchanges, then "
             "the question. For any other shape, pass vary=, a function from (prompt, rng) to a prompt."
         )
     exchanges = [turns[start : start + 2] for start in range(0, len(turns) - 1, 2)]
     rng.shuffle(exchanges)
-    system = [turn for turn in prompt if turn["role"] == "system"]
-    return [*system, *(turn for exchange in exchanges for turn in exchange), turns[-1]]
+    shuffled = [turn for turn in prompt if turn["role"] == "system"]
+    for exchange in exchanges:
+        shuffled += exchange
+    return [*shuffled, turns[-1]]
 
 
 class SIOTrainer(GRPOTrainer):
-    """Takes `GRPOTrainer`'s arguments, and the weights `si` and `di`. With both zero, it is `GRPOTrainer`."""
+    """A `GRPOTrainer` that also trains the model to answer alike however its prompt is ordered.
+
+    The loss is TRL's, plus `si` times the SI loss and `di` times the DI loss. The two are logged as `sio/si`
+    and `sio/di`. With both weights at zero, this is exactly `GRPOTrainer`. Otherwise dropout is turned off,
+    and the model must not be sharded with FSDP or DeepSpeed.
+
+    Args:
+        *args: The positional arguments of `GRPOTrainer`.
+        si: The weight of the SI loss, which pulls the variants' next-token distributions together.
+        di: The weight of the DI loss, which keeps them near the reference model's mixture. Without PEFT, or
+            a reference model of TRL's, this keeps a frozen copy of the model.
+        variants: How many orders each completion is scored under, counting the prompt as it was given.
+        vary: A function from a prompt and a `random.Random` to a reordered prompt.
+        **kwargs: The keyword arguments of `GRPOTrainer`.
+
+    Example:
+        trainer = SIOTrainer(
+            "HuggingFaceTB/SmolLM2-135M-Instruct",
+            reward_funcs=correct,
+            args=GRPOConfig("out", importance_sampling_level="sequence", loss_type="grpo"),
+            train_dataset=dataset,
+            si=3.0,
+            di=0.1,
+        )
+        trainer.train()
+    """
 
     def __init__(
         self,
@@ -58,93 +104,118 @@ class SIOTrainer(GRPOTrainer):
         if variants < 2 or min(si, di) < 0:
             raise UserError("SIOTrainer needs two or more variants, and weights that are not negative.")
         super().__init__(*args, **kwargs)
-        self.si, self.di, self.variants, self.vary = si, di, variants, vary
+        self.si = si
+        self.di = di
+        self.variants = variants
+        self.vary = vary
         if not (si or di):
             return
         if self.is_fsdp_enabled or self.is_deepspeed_enabled:
             raise UserError("SIOTrainer reads the model's head directly, so it cannot be sharded. Use DDP.")
         disable_dropout_in_model(self.model)  # or a prompt would disagree with itself
-        self._decoder, self._head = decoder_of(self.model), Head(self.model)
-        reference = self._decoder, self._head
-        if di and self.ref_model is not None:
-            reference = decoder_of(self.ref_model), Head(self.ref_model)
-        elif di and not is_peft_model(self.model):
-            reference = deepcopy(reference)
-        self._reference_decoder, self._reference_head = reference
+        self._decoder = decoder_of(self.model)
+        self._head = Head(self.model)
+        self._reference_decoder, self._reference_head = self._make_reference()
+
+    def _make_reference(self) -> tuple[Any, Head]:
+        if self.di and self.ref_model is not None:
+            return decoder_of(self.ref_model), Head(self.ref_model)
+        if self.di and not is_peft_model(self.model):
+            return deepcopy((self._decoder, self._head))  # in one call, so that tied weights stay tied
+        return self._decoder, self._head  # `_as_reference` switches their adapter off
 
     def _generate_and_score_completions(self, inputs: list[dict[str, Any]]) -> dict[str, Any]:
         batch: dict[str, Any] = super()._generate_and_score_completions(inputs)
         if self.si or self.di:
-            batch["variant_ids"] = [self._variants_of(row["prompt"]) for row in inputs]
+            batch["variant_ids"] = [self._tokenize_variants(row["prompt"]) for row in inputs]
         return batch
 
     def compute_loss(self, model: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Tensor:
         loss: Tensor = super().compute_loss(model, inputs, *args, **kwargs)
         if not (self.si or self.di):
             return loss
-        si, di = self._consistency(inputs)
+        si, di = self._consistency_losses(inputs)
         mode = "train" if self.model.training else "eval"
         for name, term in {"sio/si": si, "sio/di": di}.items():
             self._metrics[mode][name].append(self.accelerator.gather(term.detach()).mean().item())
-        steps = self.current_gradient_accumulation_steps if mode == "train" else 1
-        return loss + (self.si * si + self.di * di) / steps
+        accumulation_steps = self.current_gradient_accumulation_steps if mode == "train" else 1
+        return loss + (self.si * si + self.di * di) / accumulation_steps
 
-    def _variants_of(self, prompt: Any) -> list[list[int]]:
-        """The prompt as it came, then others that differ. A question's completions all get the same."""
-        prompts, rng = [prompt], rng_of("trl", self.args.seed, self.state.global_step, str(prompt))
-        for _ in range(20 * self.variants + 100):
-            if (other := self.vary(prompt, rng)) not in prompts:
-                prompts.append(other)
+    def _tokenize_variants(self, prompt: Any) -> list[list[int]]:
+        """Returns the prompt as it came, then other orders. All completions of a question get the same."""
+        rng = rng_of("trl", self.args.seed, self.state.global_step, str(prompt))
+        prompts = [prompt]
+        for _ in range(_BASE_ATTEMPTS + _ATTEMPTS_PER_VARIANT * self.variants):
+            variant = self.vary(prompt, rng)
+            if variant not in prompts:
+                prompts.append(variant)
             if len(prompts) == self.variants:
                 return list(self._tokenize_prompts(prompts)[0])
         raise UserError(f"A prompt has only {len(prompts)} distinct variants, not {self.variants}.")
 
-    def _consistency(self, inputs: dict[str, Any]) -> Tensor:
-        """SI and DI, each a mean over a completion's tokens, less tools' output, then over completions."""
+    def _consistency_losses(self, inputs: dict[str, Any]) -> Tensor:
+        """Returns SI and DI, each a mean over a completion's tokens and then over the completions.
+
+        Tokens that a tool wrote are left out.
+        """
+        variant_ids = inputs["variant_ids"]
         completions = inputs["completion_ids"]
         mask = (inputs["completion_mask"] * inputs.get("tool_mask", 1)).bool()
-        shares = (mask / mask.sum(1, keepdim=True).clamp_min(1) / len(mask))[mask]
-        hidden = self._states(self._decoder, inputs["variant_ids"], completions)[:, mask]
+        lengths = mask.sum(1, keepdim=True).clamp_min(1)
+        token_weights = (mask / lengths / len(completions))[mask]
+
+        hidden = self._hidden_states(self._decoder, variant_ids, completions)[:, mask]
         reference = None
         if self.di:
             with torch.no_grad(), self._as_reference():
-                reference = self._states(self._reference_decoder, inputs["variant_ids"], completions)[:, mask]
-        total = shares.new_zeros(2)
-        for chunk in self._head.chunks(len(shares), self.variants):
-            frozen = None if reference is None else reference[:, chunk]
-            # Checkpointed, so that no tokens x vocabulary tensor waits for the backward pass.
-            total = (
-                total + checkpoint(self._terms, hidden[:, chunk], frozen, use_reentrant=False) @ shares[chunk]
-            )
-        return total
+                reference = self._hidden_states(self._reference_decoder, variant_ids, completions)[:, mask]
 
-    def _terms(self, hidden: Tensor, reference: Tensor | None) -> Tensor:
+        losses = token_weights.new_zeros(2)
+        for chunk in self._head.chunks(len(token_weights), self.variants):
+            chunk_reference = None if reference is None else reference[:, chunk]
+            # Checkpointing means that no [T, V] tensor is kept for the backward pass.
+            by_token = checkpoint(self._token_losses, hidden[:, chunk], chunk_reference, use_reentrant=False)
+            losses = losses + by_token @ token_weights[chunk]
+        return losses
+
+    def _token_losses(self, hidden: Tensor, reference: Tensor | None) -> Tensor:
+        """Maps the policy's and the reference's hidden states, [N, T, H], to SI and DI, [2, T]."""
+        reference_log_probs = None
         with self.accelerator.autocast():
             log_probs = self._head.prior(hidden).log_softmax(-1)
-            with torch.no_grad(), self._as_reference():
-                base = None if reference is None else self._reference_head.prior(reference).log_softmax(-1)
+            if reference is not None:
+                with torch.no_grad(), self._as_reference():
+                    reference_log_probs = self._reference_head.prior(reference).log_softmax(-1)
         si = generalized_jsd(log_probs)
-        return torch.stack(
-            [si, torch.zeros_like(si) if base is None else distributional_inconsistency(log_probs, base)]
-        )
+        if reference_log_probs is None:
+            return torch.stack([si, torch.zeros_like(si)])
+        return torch.stack([si, distributional_inconsistency(log_probs, reference_log_probs)])
 
-    def _states(
+    def _hidden_states(
         self, decoder: Any, variant_ids: Sequence[Sequence[list[int]]], completions: Tensor
     ) -> Tensor:
-        """[N, completions, T, H]: what predicts each token. Padding comes last, where nothing reads it."""
-        length, states = completions.shape[1], []
+        """Returns the state that predicts each completion token under each variant, [N, completions, T, H].
+
+        Rows are padded on the right, where no real token attends, so they need no attention mask.
+        """
+        completion_length = completions.shape[1]
+        by_variant = []
         for prompts in zip(*variant_ids, strict=True):
             rows = [
-                torch.cat([own.new_tensor(p), own[:-1]]) for p, own in zip(prompts, completions, strict=True)
+                torch.cat([completion.new_tensor(prompt), completion[:-1]])
+                for prompt, completion in zip(prompts, completions, strict=True)
             ]
             with self.accelerator.autocast():
                 hidden = decoder(input_ids=pad_sequence(rows, batch_first=True), use_cache=False)[0]
-            states.append(
-                torch.stack([h[len(p) - 1 :][:length] for h, p in zip(hidden, prompts, strict=True)])
-            )
-        return torch.stack(states)
+            predicting = [
+                states[len(prompt) - 1 :][:completion_length]
+                for states, prompt in zip(hidden, prompts, strict=True)
+            ]
+            by_variant.append(torch.stack(predicting))
+        return torch.stack(by_variant)
 
     def _as_reference(self) -> AbstractContextManager[None]:
+        """Switches a PEFT model to TRL's reference adapter, or to none if TRL made none."""
         if not is_peft_model(self.model):
             return nullcontext()
         return use_adapter(self.model, "ref" if "ref" in self.model.peft_config else None)

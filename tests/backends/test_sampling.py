@@ -1,29 +1,26 @@
+"""The local sampler, against a loop that runs the whole model for each token."""
+
 import math
-import os
 import random
-import sys
 from collections import Counter
-from itertools import product
-from types import SimpleNamespace
+from itertools import count, product
 
 import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
-from transformers import AutoConfig
 
 from sio import UserError
 from sio.backends.sampling import LocalSampler, SamplingRequest
-from sio.backends.vllm import VllmSampler
 from sio.data.dataset import load_task
 from sio.data.task import Task
-from sio.model import merging
-from sio.model.packed import backbone, cuda_graph
+from sio.model import hardware, merging
+from sio.model.packed import cuda_graph, prefix_cache
 from sio.model.packed.decoding import StaticDecodingAttention
 from sio.model.prompt_encoder import PromptEncoder
 from sio.model.source import ModelSource
 
 import tiny
-from conftest import DEVICES
+from conftest import DEVICES, NEEDS_GPU
 from oracle import Oracle
 
 
@@ -53,6 +50,7 @@ def plain_sample(oracle, prompt_encoder, prompt, temperature, seed, limit):
 @pytest.mark.parametrize("family", [*tiny.MAIN_FAMILIES, "gemma2", *tiny.UNSHARED])
 @pytest.mark.parametrize("device", DEVICES)
 @torch.no_grad()
+@pytest.mark.slow
 def test_responses_match_a_plain_loop_however_they_are_batched(family, device, prompt_encoder, monkeypatch):
     policy = tiny.policy(family, device=device)
     policy.model.generation_config.update(top_k=1, do_sample=True, repetition_penalty=5.0)  # must not apply
@@ -64,7 +62,9 @@ def test_responses_match_a_plain_loop_however_they_are_batched(family, device, p
         ]
         for prompt, temperatures, seeds in requests()
     ]
-    assert len({len(ids) for own in expected for ids, _ in own}) > 1, "some rows must finish before others"
+    assert len({len(ids) for responses in expected for ids, _ in responses}) > 1, (
+        "some rows must finish before others"
+    )
     for rows, packs_after in product((64, 2), (0, 10)):
         monkeypatch.setattr(merging, "_SHORT_RESPONSE", packs_after)
         assert LocalSampler(policy, rows).sample(requests(), prompt_encoder, 10) == expected
@@ -73,6 +73,7 @@ def test_responses_match_a_plain_loop_however_they_are_batched(family, device, p
 @pytest.mark.parametrize("family", ["llama", "gemma3"])
 @pytest.mark.parametrize("device", DEVICES)
 @torch.no_grad()
+@pytest.mark.slow
 def test_many_prompts_of_uneven_length_thin_out_together(family, device, prompt_encoder, monkeypatch):
     monkeypatch.setattr(merging, "_SHORT_RESPONSE", 0)
     policy, rng = tiny.policy(family, device=device), random.Random(1)
@@ -87,17 +88,17 @@ def test_many_prompts_of_uneven_length_thin_out_together(family, device, prompt_
 
 
 @pytest.mark.parametrize("family", [*tiny.MAIN_FAMILIES, "gemma2"])
-@pytest.mark.parametrize("stretch", [1, 5, 16])
-def test_prompts_read_in_stretches_leave_the_keys_of_one_pass(family, stretch, monkeypatch):
-    monkeypatch.setattr(backbone, "_STRETCH", stretch)
+@pytest.mark.parametrize("chunk_tokens", [1, 5, 16])
+def test_prompts_read_in_chunks_leave_the_keys_of_one_pass(family, chunk_tokens, monkeypatch):
+    monkeypatch.setattr(prefix_cache, "_CPU_CHUNK_TOKENS", chunk_tokens)
     policy, rng = tiny.policy(family), random.Random(2)
     shared = tiny.ids(rng, 7)
     prompts = [shared + tiny.ids(rng, 12), shared + tiny.ids(rng, 3), shared, tiny.ids(rng, 14)]
-    whole = backbone.PrefixCache(policy.backbone, prompts)  # with a gradient, they take one pass
+    whole = prefix_cache.PrefixCache(policy.backbone, prompts)  # with a gradient, they take one pass
     with torch.no_grad():
-        stretched = backbone.PrefixCache(policy.backbone, prompts)
-    assert stretched.windows == whole.windows
-    torch.testing.assert_close(list(stretched.past.values()), list(whole.past.values()))
+        chunked = prefix_cache.PrefixCache(policy.backbone, prompts)
+    assert chunked.windows == whole.windows
+    torch.testing.assert_close(list(chunked.past.values()), list(whole.past.values()))
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="packing is oneDNN's")
@@ -110,6 +111,7 @@ def test_short_answers_take_no_second_copy_of_the_weights(steps, copied):
 
 
 @torch.no_grad()
+@pytest.mark.slow
 def test_a_response_may_outgrow_its_cache(base, sums):
     prompt_encoder, policy = (
         PromptEncoder(ModelSource(base), load_task(Task(data=sums, shots=2))),
@@ -123,19 +125,21 @@ def test_a_response_may_outgrow_its_cache(base, sums):
 
 
 def test_the_whole_vocabulary_is_drawn_at_the_asked_temperature(prompt_encoder):
-    policy, count = tiny.policy("llama"), 4000
-    (responses,) = LocalSampler(policy, count).sample(
-        [SamplingRequest((5, 6), [1.9] * count, range(count))], prompt_encoder, 1
+    policy = tiny.policy("llama")
+    draws = 4000
+    (responses,) = LocalSampler(policy, draws).sample(
+        [SamplingRequest((5, 6), [1.9] * draws, range(draws))], prompt_encoder, 1
     )
     probabilities = (Oracle("llama", policy).logits("posterior", (5, 6), (0,))[0] / 1.9).softmax(-1).tolist()
     drawn = Counter(response.ids[0] for response in responses)
-    chi_square = sum((drawn[i] - count * p) ** 2 / (count * p) for i, p in enumerate(probabilities))
+    chi_square = sum((drawn[i] - draws * p) ** 2 / (draws * p) for i, p in enumerate(probabilities))
     assert abs(chi_square - tiny.VOCABULARY) < 4 * math.sqrt(2 * tiny.VOCABULARY)
     assert max(drawn) >= len(prompt_encoder.tokenizer)
     assert prompt_encoder.decode((len(prompt_encoder.tokenizer) + 1,)) == ""
 
 
 @torch.no_grad()
+@pytest.mark.slow
 def test_longrope_responses_match_a_plain_loop_on_both_sides_of_the_original_context(prompt_encoder):
     policy, rng, limit = tiny.policy("phi3"), random.Random(0), tiny.SHORT_CONTEXT
     many = [SamplingRequest(tiny.ids(rng, limit + n), [1.0, 0.0], [n, 0]) for n in (-20, -5, -4, -1, 0, 1, 9)]
@@ -143,8 +147,8 @@ def test_longrope_responses_match_a_plain_loop_on_both_sides_of_the_original_con
     tiny.one_token_later(oracle.model)
     expected = [
         [
-            plain_sample(oracle, prompt_encoder, r.prompt, *own, 6)
-            for own in zip(r.temperatures, r.seeds, strict=True)
+            plain_sample(oracle, prompt_encoder, r.prompt, *draw, 6)
+            for draw in zip(r.temperatures, r.seeds, strict=True)
         ]
         for r in many
     ]
@@ -162,60 +166,116 @@ def test_a_device_without_float64_draws_the_same_responses(prompt_encoder, monke
     assert LocalSampler(policy, 8).sample(requests(), prompt_encoder, 5) == expected
 
 
-def engine_of(family, value_head, folder, monkeypatch):
-    """On a stand-in that starts as vLLM's Gemma 2 does, and is the config that it was left with."""
-
-    def start(model, hf_overrides=lambda config: config, **_):
-        config = hf_overrides(AutoConfig.from_pretrained(model))
-        assert config.model_type != "gemma2" or config.tie_word_embeddings, (
-            "assert config.tie_word_embeddings"
-        )
-        return config
-
-    monkeypatch.setitem(sys.modules, "vllm", SimpleNamespace(LLM=start))
-    monkeypatch.setattr(os, "environ", dict(os.environ))
-    policy = tiny.policy(family, tiny.ADAPTER.replace(value_head=value_head))
-    return VllmSampler(policy, ModelSource(tiny.save(folder, family)), {}).engine
-
-
-def test_vllm_is_untied_only_for_a_value_head(tmp_path, monkeypatch):
-    assert not engine_of("llama", True, tmp_path / "a", monkeypatch).tie_word_embeddings
-    assert engine_of("gemma2", False, tmp_path / "b", monkeypatch).tie_word_embeddings
-    with pytest.raises(UserError, match=r"adapter\.value_head=false"):
-        engine_of("gemma2", True, tmp_path / "c", monkeypatch)
-
-
-def traced(step):
-    """As a CUDA graph does, a trace fixes every shape, Python value and tensor's place."""
-    return make_fx(lambda: step())()
-
-
-@pytest.mark.parametrize("family", ["llama", "gemma3"])
-@pytest.mark.parametrize("fault", [None, "stale", "refused"])
-def test_replayed_steps_draw_the_same_responses(family, fault, prompt_encoder, monkeypatch, caplog):
-    policy, rng, replays = tiny.policy(family), random.Random(1), []
-    many = [SamplingRequest(tiny.ids(rng, 2 + 3 * n), [1.0] * n, range(10 * n, 11 * n)) for n in range(1, 4)]
-    expected = LocalSampler(policy, 64).sample(many, prompt_encoder, 14)
-
-    def record(step):
-        if fault == "refused":
-            raise RuntimeError("Not permitted when the stream is capturing.")
-        graph = step().clone if fault else traced(step)
-        return lambda: replays.append(1) or graph()
-
-    monkeypatch.setitem(cuda_graph.RECORDERS, "cpu", record)
-    monkeypatch.setattr(StaticDecodingAttention, "growth", 8)
-    assert LocalSampler(policy, 64).sample(many, prompt_encoder, 14) == expected
-    assert ("Steps run one by one" in caplog.text) == bool(fault) == (len(replays) < 8)
-
-
 @pytest.mark.parametrize("family", ["llama", "gemma3"])
 @torch.no_grad()
-def test_a_cache_of_shared_prefixes_changes_no_response(family, prompt_encoder):
+def test_a_cache_of_shared_prefixes_changes_no_response(family, prompt_encoder, monkeypatch):
+    monkeypatch.setattr(prefix_cache, "_CPU_CHUNK_TOKENS", 3)
     policy = tiny.policy(family)
     asked = [*requests(), SamplingRequest((5, 6, 7), [1.0], [0])]
     opening = asked[0].prompt[:5]
-    cache = backbone.PrefixCache(policy.backbone, [opening[:1], opening])
+    cache = prefix_cache.PrefixCache(policy.backbone, [opening[:1], opening])
     sampler = LocalSampler(policy, 4)
     expected = sampler.sample(asked, prompt_encoder, 6)
     assert sampler.sample(asked, prompt_encoder, 6, prefix_cache=cache) == expected
+
+
+def uneven_requests():
+    rng = random.Random(1)
+    return [SamplingRequest(tiny.ids(rng, 2 + 3 * n), [1.0] * n, range(10 * n, 11 * n)) for n in range(1, 4)]
+
+
+def traced(step):
+    """As a CUDA graph does, a trace fixes every shape, Python value and tensor's address."""
+    return make_fx(lambda: step())()
+
+
+@pytest.fixture
+def graphs_on_the_cpu(monkeypatch):
+    monkeypatch.setattr(cuda_graph, "DEVICES", ("cpu",))
+    monkeypatch.setattr(StaticDecodingAttention, "cache_growth", 8)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["llama", "gemma3"])
+@pytest.mark.parametrize("stale", [False, True])
+def test_replayed_steps_draw_the_same_responses(
+    family, stale, prompt_encoder, graphs_on_the_cpu, monkeypatch, caplog
+):
+    sampler = LocalSampler(tiny.policy(family), 64)
+    expected = sampler.sample(uneven_requests(), prompt_encoder, 14)
+    replays = []
+
+    def capture(step, device):
+        graph = step().clone if stale else traced(step)
+        return lambda: replays.append(1) or graph()
+
+    monkeypatch.setenv("SIO_CUDA_GRAPHS", "1")
+    monkeypatch.setattr(cuda_graph, "capture", capture)
+    assert sampler.sample(uneven_requests(), prompt_encoder, 14) == expected
+    assert ("Steps run one by one" in caplog.text) == stale == (len(replays) < 8)
+
+
+def test_graphs_are_off_by_default_and_nothing_runs_after_a_failed_capture(
+    prompt_encoder, graphs_on_the_cpu, monkeypatch
+):
+    def capture(step, device):
+        raise RuntimeError("Not permitted when the stream is capturing.")
+
+    monkeypatch.delenv("SIO_CUDA_GRAPHS", raising=False)
+    monkeypatch.setattr(cuda_graph, "capture", capture)
+    sampler = LocalSampler(tiny.policy("llama"), 64)
+    assert len(sampler.sample(uneven_requests(), prompt_encoder, 4)) == 3
+    monkeypatch.setenv("SIO_CUDA_GRAPHS", "1")
+    with pytest.raises(UserError, match="Unset SIO_CUDA_GRAPHS"):
+        sampler.sample(uneven_requests(), prompt_encoder, 4)
+
+
+@NEEDS_GPU
+def test_a_real_graph_draws_the_same_responses_on_the_last_gpu(prompt_encoder, monkeypatch):
+    policy = tiny.policy("llama", device=f"cuda:{torch.cuda.device_count() - 1}")
+    expected = LocalSampler(policy, 64).sample(uneven_requests(), prompt_encoder, 14)
+    monkeypatch.setenv("SIO_CUDA_GRAPHS", "1")
+    assert LocalSampler(policy, 64).sample(uneven_requests(), prompt_encoder, 14) == expected
+    assert policy.backbone.can_replay
+
+
+@pytest.mark.parametrize(("prompt_length", "batch_sizes"), [(10, [8]), (100, [3, 3, 2]), (800, [1] * 8)])
+def test_batches_are_sized_by_the_prompts_real_lengths(
+    prompt_length, batch_sizes, prompt_encoder, monkeypatch
+):
+    policy = tiny.policy("llama")
+    rng = random.Random(0)
+    asked = [SamplingRequest(tiny.ids(rng, prompt_length), [1.0], [seed]) for seed in range(8)]
+    expected = LocalSampler(policy, 8).sample(asked, prompt_encoder, 1)
+
+    sizes = []
+    policy.head.unembedding.register_forward_hook(lambda _, __, logits: sizes.append(len(logits)))
+    token_bytes = 2 * 2 * 2 * 8 * 4  # keys and values, layers, heads, head size, float32
+    monkeypatch.setattr(hardware, "free_memory", lambda device: 1000 * token_bytes)
+    prompts = [request.prompt for request in asked]
+    with policy.backbone.holding(prompts):
+        assert policy.backbone.holds(prompts) == (len(batch_sizes) == 1)
+        assert LocalSampler(policy, 8).sample(asked, prompt_encoder, 1) == expected
+    assert sizes == batch_sizes
+
+
+@pytest.mark.parametrize("family", ["llama", "bloom"])
+def test_a_batch_that_runs_out_of_memory_is_halved_and_gives_the_same_responses(family, prompt_encoder):
+    policy = tiny.policy(family)
+    asked = [SamplingRequest((5, 6, 7), [1.0] * 12, range(12))]
+    expected = LocalSampler(policy, 12).sample(asked, prompt_encoder, 8)
+    calls = count(1)
+    max_rows = 3
+
+    def run_out_of_memory(module, inputs, logits):
+        if next(calls) % 3 == 0 and len(logits) > max_rows:  # after some tokens have been drawn
+            raise torch.OutOfMemoryError
+
+    policy.head.unembedding.register_forward_hook(run_out_of_memory)
+    sampler = LocalSampler(policy, 12)
+    assert sampler.sample(asked, prompt_encoder, 8) == expected
+    assert sampler.rows == 3
+
+    max_rows = 0
+    with pytest.raises(UserError, match="one response to a prompt of 3 tokens"):
+        sampler.sample(asked, prompt_encoder, 8)

@@ -1,3 +1,5 @@
+"""Pseudo-labels and class proportions, on simulated rows whose classes are known."""
+
 import numpy as np
 import pytest
 from scipy.special import log_softmax
@@ -5,19 +7,17 @@ from scipy.special import log_softmax
 from sio import Task, UserError
 from sio.inference.calibration import batch_shift, shift_to
 from sio.inference.pseudo_labels import Embeddings, estimated_proportions, pseudo_label
-from sio.model import sentence_encoder
-from sio.model.settings import DEFAULT_ENCODER
 
 MIXES = [(0.25, 0.25, 0.25, 0.25), (0.1, 0.7, 0.1, 0.1), (0.88, 0.12)]
 
 
-def world(mix, skill=1.0, apart=0.7):
-    """A biased model that is right somewhat often, and an encoder in whose space classes lie `apart`."""
+def simulate(mix, skill=1.0, separation=0.7):
+    """A biased model that is right somewhat often, and an encoder in whose space classes lie apart."""
     rng, size = np.random.default_rng(0), len(mix)
     truth, shown = rng.choice(size, 800, p=mix), np.repeat(np.arange(size), 8 // size)
-    centres = apart * rng.normal(size=(size, 48))
+    centres = separation * rng.normal(size=(size, 48))
     rows, names, examples = (
-        centres[own] + rng.normal(size=(len(own), 48)) for own in (truth, range(size), shown)
+        centres[classes] + rng.normal(size=(len(classes), 48)) for classes in (truth, range(size), shown)
     )
     logits = skill * np.eye(size)[truth] + rng.normal(size=(800, size)) * 0.7 + np.linspace(0, 2, size)
     return truth, log_softmax(logits, 1), Embeddings(rows, names, examples, shown)
@@ -25,7 +25,7 @@ def world(mix, skill=1.0, apart=0.7):
 
 @pytest.mark.parametrize("mix", MIXES)
 def test_the_mix_and_the_classes_are_found_under_any_skew(mix):
-    truth, log_probs, embedded = world(mix)
+    truth, log_probs, embedded = simulate(mix)
     shares = pseudo_label(log_probs, embedded)
     assert (shares.argmax(1) == truth).mean() > 0.97
     assert estimated_proportions(shares) == pytest.approx(np.bincount(truth) / 800, abs=0.02)
@@ -33,14 +33,14 @@ def test_the_mix_and_the_classes_are_found_under_any_skew(mix):
 
 @pytest.mark.parametrize("mix", MIXES)
 def test_clusters_of_something_else_do_not_overrule_a_sure_model(mix):
-    truth, log_probs, _ = world(mix, skill=7)
-    _, _, embedded = world(mix)
+    truth, log_probs, _ = simulate(mix, skill=7)
+    _, _, embedded = simulate(mix)
     unrelated = embedded._replace(rows=np.random.default_rng(1).permutation(embedded.rows))
     assert (pseudo_label(log_probs, unrelated).argmax(1) == truth).mean() > 0.95
 
 
 def test_what_is_known_is_kept():
-    truth, log_probs, embedded = world((0.5, 0.5), apart=0.2)
+    truth, log_probs, embedded = simulate((0.5, 0.5), separation=0.2)
     shares = pseudo_label(log_probs, embedded, known={0: 1 - truth[0]}, mix=np.array([0.8, 0.2]))
     assert shares[0, 1 - truth[0]] == 1 and shares.mean(0) == pytest.approx([0.8, 0.2], abs=0.01)
 
@@ -53,26 +53,13 @@ def test_rows_that_are_all_alike_give_numbers(rows):
 
 
 @pytest.mark.parametrize("mix", MIXES[1:])
-@pytest.mark.parametrize("sureness", [0.1, 1, 10])
-def test_a_shift_gives_the_mix_however_sure_the_model_is(mix, sureness):
-    truth, log_probs, _ = world(mix, skill=2)
-    log_probs, mix = sureness * log_probs, np.array(mix)
+@pytest.mark.parametrize("confidence", [0.1, 1, 10])
+def test_a_shift_gives_the_mix_however_sure_the_model_is(mix, confidence):
+    truth, log_probs, _ = simulate(mix, skill=2)
+    log_probs, mix = confidence * log_probs, np.array(mix)
     ours, batch = ((log_probs + shift(log_probs, mix)).argmax(1) for shift in (shift_to, batch_shift))
     assert np.bincount(ours) / 800 == pytest.approx(mix, abs=0.01)
     assert (ours == truth).mean() > max(0.93, (batch == truth).mean() - 0.015)
-
-
-def test_a_text_has_one_vector_whatever_its_neighbours():
-    texts = ["good", "it is bad " * 200, "hello hello"]
-    alone = [sentence_encoder.embed(DEFAULT_ENCODER, [text])[0] for text in texts]
-    np.testing.assert_allclose(sentence_encoder.embed(DEFAULT_ENCODER, texts), alone, atol=1e-5)
-
-
-def test_only_an_encoder_that_the_user_named_must_load(tmp_path, monkeypatch, caplog):
-    with pytest.raises(UserError, match="Cannot load the encoder"):
-        sentence_encoder.embed(str(tmp_path), ["a"])
-    monkeypatch.setattr(sentence_encoder, "DEFAULT_ENCODER", str(tmp_path))
-    assert sentence_encoder.embed(str(tmp_path), ["a"]) is None and "sorted less well" in caplog.text
 
 
 @pytest.mark.parametrize(

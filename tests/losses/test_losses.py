@@ -1,3 +1,6 @@
+"""The losses, against their definitions."""
+
+import doctest
 import math
 
 import pytest
@@ -6,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.spatial.distance import jensenshannon
 
-from sio.losses import distributional_inconsistency, generalized_jsd, gspo_loss
+from sio.losses import distributional_inconsistency, divergences, generalized_jsd, gspo, gspo_loss
 from sio.losses.divergences import reward_aligned_weights
 from sio.losses.gspo import group_advantages
 from sio.losses.penalties import value_l2
@@ -106,3 +109,9 @@ def test_reward_aligned_weights_follow_the_advantages_sign():
 def test_l2_equals_the_norm_of_the_whole_value_logits():
     up, activations = draw(50, 4), draw(6, 4, seed=1)
     torch.testing.assert_close(value_l2(activations, up.T @ up), (activations @ up.T).square().sum(-1))
+
+
+@pytest.mark.parametrize("module", [divergences, gspo])
+def test_the_examples_in_the_docstrings_are_right(module):
+    results = doctest.testmod(module)
+    assert results.attempted and not results.failed

@@ -1,15 +1,13 @@
+"""Batch sizes fit a GPU's free memory."""
+
 import pytest
-import torch
 from transformers import Qwen3Config
 
 from benchmarks.sizes import QWEN3_4B
 from sio.data.task import Task
 from sio.model.footprint import Footprint, _without_weights
-from sio.model.hardware import reduced_precision_matmul
 from sio.model.settings import MemoryConfig
 from sio.training.resolve import resolve
-
-import tiny
 
 GB = 2**30
 
@@ -20,10 +18,14 @@ def qwen():
 
 
 def test_batches_grow_with_free_memory_and_fit_in_it(qwen):
-    assert qwen.cache == 147_456  # 36 layers of 8 heads of 128, keys and values, in 2 bytes
+    assert qwen.kv_cache_per_token == 147_456  # 36 layers of 8 heads of 128, keys and values, in 2 bytes
     sizes = [qwen.fit(MemoryConfig(), free * GB, training=True) for free in (24, 80, 140)]
-    assert [(own.batch_tokens, own.sampling_rows) for own in sizes] == [(512, 16), (4096, 128), (8192, 256)]
-    assert qwen.weights + qwen.update(False, 4096, 4096) < 80 * GB
+    assert [(size.batch_tokens, size.sampling_rows) for size in sizes] == [
+        (512, 16),
+        (4096, 128),
+        (8192, 256),
+    ]
+    assert qwen.weights + qwen.update_bytes(False, 4096, 4096) < 80 * GB
     assert qwen.fit(MemoryConfig(checkpointing=True), 80 * GB, training=True).batch_tokens == 16_384
     assert qwen.fit(MemoryConfig(), 1 * GB, training=False).batch_tokens == 512
 
@@ -32,14 +34,3 @@ def test_batches_grow_with_free_memory_and_fit_in_it(qwen):
 def test_a_size_that_was_given_stands(qwen, reviews, settings, tokens):
     recipe, _ = resolve(None, None, Task(data=reviews), {"model": "m", "limit": 8}, settings)
     assert qwen.fit(recipe.memory, 80 * GB, training=True).batch_tokens == tokens
-
-
-@pytest.mark.parametrize(("dtype", "inside"), [(torch.bfloat16, "tf32"), (torch.float32, None)])
-def test_tf32_is_for_adapters_beside_bfloat16_alone(dtype, inside):
-    model, products, seen = tiny.model("qwen3", dtype), torch.backends.cuda.matmul, []
-    before = products.fp32_precision
-    with reduced_precision_matmul(model):
-        for module in (model.model.rotary_emb, model.lm_head):
-            module.register_forward_pre_hook(lambda *_: seen.append(products.fp32_precision))
-        model(torch.tensor([[5, 6]]))
-    assert seen == (["ieee", inside] if inside else [before] * 2) and products.fp32_precision == before

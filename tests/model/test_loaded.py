@@ -11,18 +11,21 @@ from sio.backends.local import LocalBackend
 import tiny
 
 
+def identities(module):
+    """Which objects a module's attributes are, and which objects its dicts hold."""
+    return {
+        name: list(map(id, value.values())) if isinstance(value, dict) else id(value)
+        for name, value in vars(module).items()
+    }
+
+
 def state(model, tokenizer):
-    modules = [
-        (type(own), {k: dict(v) if isinstance(v, dict) else v for k, v in vars(own).items()})
-        for own in model.modules()
+    modules = [(type(module), identities(module)) for module in model.modules()]
+    tensors = [
+        (tensor.requires_grad, tensor.dtype, tensor.grad, tensor.tolist()) for tensor in model.parameters()
     ]
-    identities = [
-        (kind, {k: [*map(id, v.values())] if isinstance(v, dict) else id(v) for k, v in own.items()})
-        for kind, own in modules
-    ]
-    tensors = [(own.requires_grad, own.dtype, own.grad, own.tolist()) for own in model.parameters()]
     settings = model.config.to_dict(), model.config._attn_implementation, model.generation_config.to_dict()
-    return identities, tensors, settings, tokenizer.backend_tokenizer.to_str(), tokenizer.padding_side
+    return modules, tensors, settings, tokenizer.backend_tokenizer.to_str(), tokenizer.padding_side
 
 
 def in_use(family="llama", **adapter):
@@ -34,7 +37,7 @@ def in_use(family="llama", **adapter):
     else:
         model.get_input_embeddings().requires_grad_(False)
     model.train()
-    next(own for own in model.modules() if isinstance(own, torch.nn.Linear)).eval()
+    next(module for module in model.modules() if isinstance(module, torch.nn.Linear)).eval()
     return model, tokenizer
 
 
@@ -50,30 +53,36 @@ def job(reviews):
 @pytest.mark.parametrize(
     "adapter", [{}, {"target_modules": ["q_proj", "lm_head"]}, {"modules_to_save": ["lm_head"]}]
 )
+@pytest.mark.slow
 def test_it_measures_as_its_saved_copy_and_is_left_as_it_was(job, tmp_path, onednn, adapter):
     model, tokenizer = in_use(**adapter)
     with torch.no_grad():
         for name, tensor in model.named_parameters():
-            tensor *= 1 + ("modules_to_save" in name)
+            if "modules_to_save" in name:
+                tensor *= 2
     before = state(model, tokenizer)
     writing = job | {"kind": "generation", "samples": 1, "max_new_tokens": 4}
-    scored, written = (sio.evaluate(model, tokenizer=tokenizer, **own) for own in (job, writing))
+    scored, written = (sio.evaluate(model, tokenizer=tokenizer, **options) for options in (job, writing))
     assert state(model, tokenizer) == before
     (model.merge_and_unload() if adapter else model).save_pretrained(tmp_path)
     tiny.tokenizer().save_pretrained(tmp_path)
     assert shares(scored) == pytest.approx(shares(sio.evaluate(tmp_path, **job)), abs=1e-4)
     saved = sio.evaluate(tmp_path, **writing)
-    assert [own.response_ids for own in written.records] == [own.response_ids for own in saved.records]
+    assert [record.response_ids for record in written.records] == [
+        record.response_ids for record in saved.records
+    ]
 
 
 def test_a_patched_forward_is_used_and_kept(job, onednn):
     (model, tokenizer), (same, _) = in_use(), in_use()
-    layer, own = model.model.layers[0].mlp.up_proj, model.model.layers[0].mlp.up_proj.forward
-    layer.forward = lambda inputs: 3 * own(inputs)
+    layer = model.model.layers[0].mlp.up_proj
+    forward = layer.forward
+    layer.forward = lambda inputs: 3 * forward(inputs)
     same.model.layers[0].mlp.up_proj.weight.data *= 3
     before = state(model, tokenizer)
-    found, expected = (shares(sio.evaluate(own, tokenizer=tokenizer, **job)) for own in (model, same))
-    assert found == pytest.approx(expected, abs=1e-4) and state(model, tokenizer) == before
+    actual = shares(sio.evaluate(model, tokenizer=tokenizer, **job))
+    expected = shares(sio.evaluate(same, tokenizer=tokenizer, **job))
+    assert actual == pytest.approx(expected, abs=1e-4) and state(model, tokenizer) == before
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3_multimodal"])
@@ -97,7 +106,7 @@ def test_a_folder_resumes_only_for_the_same_weights_and_adapters(job, tmp_path):
     assert sio.evaluate(model, **job).records == sio.evaluate(model, **job).records
     with model.disable_adapter(), pytest.raises(UserError, match="model_fingerprint was"):
         sio.evaluate(model, **job)
-    next(own for own in model.parameters() if own.requires_grad).data[0, 0] += 1e-3
+    next(tensor for tensor in model.parameters() if tensor.requires_grad).data[0, 0] += 1e-3
     with pytest.raises(UserError, match="model_fingerprint was"):
         sio.evaluate(model, **job)
 

@@ -1,14 +1,12 @@
 """The three views stay apart, and what should train does."""
 
-import copy
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from sio import UserError
-from sio.model import hardware
 from sio.model.head import Head
-from sio.model.packed import operators
 from sio.model.policy import Policy
 
 import tiny
@@ -74,51 +72,6 @@ def test_checkpointing_recomputes_and_dropout_stays_off(family):
     assert calls == [1]
 
 
-@pytest.mark.parametrize("bias", [False, True])
-def test_onednn_products_give_the_outputs_and_gradients_of_plain_ones(bias, onednn):
-    plain = tiny.model("llama", mlp_bias=bias).requires_grad_(False)
-    for name, tensor in plain.named_parameters():
-        if name.endswith("bias"):
-            tensor.normal_()
-    fast = copy.deepcopy(plain)
-    operators.speed_up_products(fast)
-    for model in (plain, fast):  # as an export does, when it unties the head
-        model.lm_head.weight = torch.nn.Parameter(2 * model.lm_head.weight, requires_grad=False)
-    assert sum("forward" in vars(module) for module in fast.modules()) == 15  # seven a layer, and the head
-
-    def results(model):
-        embedded = model.model.embed_tokens(torch.tensor([PAIR[0], PAIR[0][::-1]])).requires_grad_()
-        output = model(inputs_embeds=embedded).logits
-        output.log_softmax(-1)[..., 3].sum().backward()
-        return output, embedded.grad
-
-    torch.testing.assert_close(results(fast), results(plain), rtol=1e-4, atol=1e-4)
-
-
-@pytest.mark.parametrize(("shape", "through_onednn"), [((6,), True), ((2, 3), True), ((2, 4), False)])
-def test_where_mkl_is_fast_it_keeps_the_products_of_many_rows(shape, through_onednn, onednn, monkeypatch):
-    monkeypatch.setattr(operators, "_MOST_ROWS", 6)
-    weight, inputs = torch.randn(5, 16), torch.randn(*shape, 16, requires_grad=True)
-    output = operators.frozen_linear(weight, None, inputs)
-    assert ("FrozenProduct" in output.grad_fn.name()) is through_onednn
-    torch.testing.assert_close(output, inputs @ weight.T)
-
-
-@pytest.mark.parametrize(
-    ("name", "features", "gains"),
-    [
-        ("Intel Xeon", ["avx512_bf16", "amx_bf16"], True),
-        ("Intel Xeon", ["avx512_bf16"], False),
-        ("AMD EPYC", ["avx512_bf16"], True),
-        ("AMD EPYC", ["avx2"], False),
-    ],
-)
-def test_a_cpu_gets_bfloat16_only_where_it_is_faster(name, features, gains):
-    cpu = {key: value for key, value in torch.cpu.get_capabilities().items() if isinstance(value, str)}
-    assert "cpu_name" in cpu
-    assert hardware._gains_from_bfloat16(cpu | {"cpu_name": name} | dict.fromkeys(features, True)) is gains
-
-
 @pytest.mark.parametrize(("family", "projections"), [("qwen3_5", 5), ("qwen3_next", 3)])
 def test_linear_attention_is_adapted_and_every_adapter_takes_a_gradient(family, projections, caplog):
     policy = tiny.policy(family)
@@ -133,7 +86,7 @@ def test_layers_left_without_an_adapter_are_named(caplog):
     assert "1 of the layers, such as model.layers.0" in caplog.text
 
 
-def test_a_checkpoint_from_before_linear_attention_was_adapted_still_loads():
+def test_a_checkpoint_may_leave_linear_attention_unadapted():
     trained, loaded = tiny.policy("qwen3_5"), Policy(tiny.model("qwen3_5"), tiny.ADAPTER)
     tensors = {name: tensor.detach() for name, tensor in trained.trainable().items()}
     for name in [name for name in tensors if "linear_attn" in name and "proj" in name]:
@@ -150,3 +103,14 @@ def test_the_scale_and_cap_are_measured_on_a_device_without_float64(family, scal
     model.lm_head.register_forward_hook(lambda _, __, output: output.as_subclass(tiny.NoFloat64))
     head = Head(model)
     assert (head.scale, head.cap) == (scale, cap)
+
+
+def test_quantised_layers_without_a_backward_pass_are_measured_but_never_trained():
+    def quantised():
+        model = tiny.model("llama")
+        model.hf_quantizer = SimpleNamespace(is_trainable=False)
+        return model
+
+    assert Policy(quantised()).backbone.shares_prefixes
+    with pytest.raises(UserError, match="pass no gradient"):
+        Policy(quantised(), tiny.ADAPTER)

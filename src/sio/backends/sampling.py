@@ -1,29 +1,39 @@
-"""Sampling from the posterior in this process: each prompt is read once, and finished rows leave."""
+"""Samples responses from the posterior in this process.
+
+Each prompt is run once for all of its responses, and a response leaves the batch when it finishes. Every
+response has a random stream of its own, so how the responses are batched does not change them.
+"""
 
 import random
+from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import compress
+from itertools import chain, compress
 from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from sio.model.hardware import where_float64_works
+from sio.model.hardware import is_out_of_memory, where_float64_works
 from sio.model.merging import packed_for_decoding
+from sio.model.packed import cuda_graph
 from sio.model.packed.attention import KeysValues
-from sio.model.packed.backbone import PrefixCache
-from sio.model.packed.cuda_graph import RECORDERS, GraphedDecoder
 from sio.model.packed.decoding import DecodingAttention, StaticDecodingAttention
+from sio.model.packed.prefix_cache import PrefixCache
 from sio.model.packed.prefix_tree import Branch, TokenIds
 from sio.model.policy import Policy
 from sio.model.prompt_encoder import PromptEncoder
+from sio.support.errors import UserError
+from sio.support.progress import log
 
 
 class SamplingRequest(NamedTuple):
-    """One response for each temperature and seed. Zero is greedy; nothing else shapes the distribution."""
+    """Asks for one response for each pair of a temperature and a seed.
+
+    A temperature of zero is greedy. Nothing else, such as top-k or a penalty, shapes the distribution.
+    """
 
     prompt: TokenIds
     temperatures: Sequence[float]
@@ -31,34 +41,46 @@ class SamplingRequest(NamedTuple):
 
 
 class SampledResponse(NamedTuple):
-    ids: TokenIds  # with the stop token, if it finished
+    ids: TokenIds  # with the stop token, if the response finished
     finished: bool
 
 
 class Sampler(Protocol):
     rows: int
-    """How many responses it does well to be asked for at once."""
+    """How many responses to ask for at once, to keep the sampler busy."""
 
     def sample(
         self, requests: Sequence[SamplingRequest], prompt_encoder: PromptEncoder, max_new_tokens: int
     ) -> list[list[SampledResponse]]:
-        """For each request, its responses in order."""
+        """Returns each request's responses, in the order of its seeds."""
 
 
 @dataclass
-class _Row:
-    """A response under way. It owns its random stream, so its neighbours cannot change it."""
+class _Generation:
+    """A response that is being sampled."""
 
     prompt: TokenIds
     temperature: float
-    rng: random.Random
-    tokens: list[int] = field(default_factory=list)
-    finished: bool = False
+    seed: int
+    rng: random.Random = field(init=False)
+    tokens: list[int] = field(init=False)
+    finished: bool = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.restart()
+
+    def restart(self) -> None:
+        self.rng = random.Random(self.seed)
+        self.tokens = []
+        self.finished = False
 
 
 class LocalSampler:
+    """Samples up to `rows` responses at once, or fewer where their keys and values would not fit."""
+
     def __init__(self, policy: Policy, rows: int) -> None:
-        self.policy, self.rows = policy, rows
+        self.policy = policy
+        self.rows = rows
 
     @torch.no_grad()
     def sample(
@@ -74,121 +96,173 @@ class LocalSampler:
         With a `prefix_cache`, each prompt continues from the longest cached prefix that it starts with, and
         only the rest of it is run.
         """
-        by_request = [
-            [_Row(prompt, t, random.Random(seed)) for t, seed in zip(temperatures, seeds, strict=True)]
-            for prompt, temperatures, seeds in requests
-        ]
-        rows = sorted((row for own in by_request for row in own), key=lambda row: row.prompt)
-        backbone = self.policy.backbone
-        longest = backbone.short - max_new_tokens + 1 if backbone.shares_prefixes else 0
-        for decode, own in (
-            (
-                partial(self._decode_shared, prefix_cache=prefix_cache),
-                [row for row in rows if len(row.prompt) <= longest],
-            ),
-            (self._decode_plain, [row for row in rows if len(row.prompt) > longest]),
-        ):
-            for start in range(0, len(own), self.rows):
-                decode(own[start : start + self.rows], prompt_encoder, max_new_tokens)
-        return [[SampledResponse(tuple(row.tokens), row.finished) for row in own] for own in by_request]
+        by_request = []
+        for prompt, temperatures, seeds in requests:
+            draws = zip(temperatures, seeds, strict=True)
+            by_request.append([_Generation(prompt, temperature, seed) for temperature, seed in draws])
+        # Sorting puts prompts that share a prefix in the same batch.
+        generations = sorted(chain.from_iterable(by_request), key=lambda generation: generation.prompt)
 
-    def _decode_shared(
+        backbone = self.policy.backbone
+        longest_packed = backbone.short - max_new_tokens + 1 if backbone.shares_prefixes else 0
+        self._decode_in_batches(
+            [generation for generation in generations if len(generation.prompt) <= longest_packed],
+            lambda batch: self._decode_packed(batch, prompt_encoder, max_new_tokens, prefix_cache),
+            lambda pending: self._count_that_fits(pending, max_new_tokens),
+        )
+        self._decode_in_batches(
+            [generation for generation in generations if len(generation.prompt) > longest_packed],
+            lambda batch: self._decode_unpacked(batch, prompt_encoder, max_new_tokens),
+            len,
+        )
+
+        responses = []
+        for generations in by_request:
+            responses.append([SampledResponse(tuple(one.tokens), one.finished) for one in generations])
+        return responses
+
+    def _decode_in_batches(
         self,
-        rows: list[_Row],
+        pending: list[_Generation],
+        decode: Callable[[list[_Generation]], None],
+        count_that_fits: Callable[[list[_Generation]], int],
+    ) -> None:
+        """A batch that runs out of memory starts again at half the size, and later batches keep that size."""
+        while pending:
+            batch = pending[: count_that_fits(pending[: self.rows])]
+            try:
+                decode(batch)
+            except RuntimeError as error:
+                if not is_out_of_memory(error):
+                    raise
+                if len(batch) == 1:
+                    raise UserError(
+                        f"Out of memory while sampling one response to a prompt of {len(batch[0].prompt)} "
+                        "tokens. Shorten the prompts, lower the limit on new tokens, or use a smaller model."
+                    ) from None
+                self.rows = len(batch) // 2
+                log.info(f"Sampling ran out of memory. It goes on with {self.rows} responses at a time.")
+                for generation in batch:
+                    generation.restart()
+            else:
+                pending = pending[len(batch) :]
+
+    def _count_that_fits(self, generations: list[_Generation], max_new_tokens: int) -> int:
+        """Returns how many of the first generations the KV cache has room for, and at least one."""
+        capacity = self.policy.backbone.cache_capacity()
+        counts: Counter[TokenIds] = Counter()
+        longest_prompt = 0
+        most_responses = 0
+        for taken, generation in enumerate(generations):
+            counts[generation.prompt] += 1
+            longest_prompt = max(longest_prompt, len(generation.prompt))
+            most_responses = max(most_responses, counts[generation.prompt])
+            # While the decoding grid is built, each prompt is held both there and in its prefix tree.
+            if len(counts) * (2 * longest_prompt + most_responses * max_new_tokens) > capacity:
+                return max(1, taken)
+        return len(generations)
+
+    def _decode_packed(
+        self,
+        batch: list[_Generation],
         prompt_encoder: PromptEncoder,
         max_new_tokens: int,
         prefix_cache: PrefixCache | None,
     ) -> None:
-        backbone, by_prompt = self.policy.backbone, _by_prompt(rows)
+        backbone = self.policy.backbone
+        response_counts = Counter(generation.prompt for generation in batch)
         prefill = self._prefill if prefix_cache is None else prefix_cache.prefill
-        cache = (*prefill(by_prompt), [len(own) for own in by_prompt.values()])
-        run: Callable[[Sequence[int], np.ndarray], Tensor]
+        use_graph = cuda_graph.is_enabled(backbone)
         attention: DecodingAttention
-        if static := backbone.can_replay and backbone.device.type in RECORDERS:
-            run = GraphedDecoder(backbone, attention := StaticDecodingAttention(*cache))
+        forward: Callable[[Sequence[int], np.ndarray], Tensor]
+        if use_graph:
+            attention = StaticDecodingAttention(*prefill(response_counts), list(response_counts.values()))
+            forward = cuda_graph.GraphedDecoder(backbone, attention)
         else:
-            run = partial(backbone.packed, attention=(attention := DecodingAttention(*cache)))
-        del cache
+            attention = DecodingAttention(*prefill(response_counts), list(response_counts.values()))
+            forward = partial(backbone.packed, attention=attention)
+
         with packed_for_decoding(self.policy, max_new_tokens):
             for step in range(max_new_tokens):
-                tokens = [row.tokens[-1] if step else row.prompt[-1] for row in rows]
-                hidden = run(tokens, np.array([len(row.prompt) - 1 + step for row in rows]))
-                live = [index for index, row in enumerate(rows) if not row.finished]
-                _extend(
-                    [rows[index] for index in live], self.policy.head.posterior(hidden[live]), prompt_encoder
-                )
-                stays = [not row.finished for row in rows]
-                if not any(stays):
+                # The cache lacks each prompt's last token, so the first step runs that.
+                tokens = [generation.tokens[-1] if step else generation.prompt[-1] for generation in batch]
+                positions = np.array([len(generation.prompt) - 1 + step for generation in batch])
+                self._append_tokens(batch, forward(tokens, positions), prompt_encoder)
+
+                keep = [not generation.finished for generation in batch]
+                if not any(keep):
                     return
-                if static and 2 * sum(stays) > len(rows):  # idle rows cost less than a new recording
-                    stays = [True] * len(rows)
-                attention.advance(stays)
-                rows = list(compress(rows, stays))
+                if use_graph and 2 * sum(keep) > len(batch):  # idle rows cost less than a new capture
+                    keep = [True] * len(batch)
+                attention.advance(keep)
+                batch = list(compress(batch, keep))
 
     def _prefill(self, prompts: Collection[TokenIds]) -> tuple[KeysValues, list[np.ndarray]]:
-        """The prompts' keys and values, and each one's tokens among them."""
-        prefixes = self.policy.backbone.prefixes(prompts)
-        return prefixes.past, [prefixes.tree.paths[Branch((), prompt[:-1])] for prompt in prompts]
+        """Returns the prompts' keys and values, and each prompt's indices among them."""
+        cache = self.policy.backbone.prefixes(prompts)
+        return cache.past, [cache.tree.paths[Branch((), prompt[:-1])] for prompt in prompts]
 
-    def _decode_plain(self, rows: list[_Row], prompt_encoder: PromptEncoder, max_new_tokens: int) -> None:
-        """Where the model must keep its own cache: `generate` runs it, and we pick the tokens."""
-        with self.policy.backbone.unshared():
-            for prompt, own in _by_prompt(rows).items():
-                self._generate(prompt, own, prompt_encoder, max_new_tokens)
-
-    def _generate(
-        self, prompt: TokenIds, rows: list[_Row], prompt_encoder: PromptEncoder, max_new_tokens: int
+    def _decode_unpacked(
+        self, batch: list[_Generation], prompt_encoder: PromptEncoder, max_new_tokens: int
     ) -> None:
-        policy = self.policy
-        newest: list[Tensor] = []
+        """Decodes one prompt at a time, for a model that must manage its cache itself."""
+        by_prompt: dict[TokenIds, list[_Generation]] = {}
+        for generation in batch:
+            by_prompt.setdefault(generation.prompt, []).append(generation)
+        with self.policy.backbone.unshared():
+            for generations in by_prompt.values():
+                self._generate(generations, prompt_encoder, max_new_tokens)
 
-        def force(_: Tensor, scores: Tensor) -> Tensor:
-            # From hidden states, since `scores` lack z_v and carry the model's own sampling defaults.
-            alive = [not row.finished for row in rows]
-            _extend(
-                [row for row in rows if not row.finished],
-                policy.head.posterior(newest.pop()[alive]),
-                prompt_encoder,
-            )
-            chosen = torch.tensor([[row.tokens[-1]] for row in rows], device=scores.device)
-            return torch.full_like(scores, -torch.inf).scatter(1, chosen, 0.0)
+    def _generate(self, batch: list[_Generation], prompt_encoder: PromptEncoder, max_new_tokens: int) -> None:
+        """Lets transformers' `generate` run the model on one prompt, while this sampler picks the tokens."""
+        ids = torch.tensor([batch[0].prompt] * len(batch), device=self.policy.device)
+        last_hidden: list[Tensor] = []
 
-        with policy.backbone.decoder.register_forward_hook(
-            lambda _, __, output: newest.append(output[0][:, -1])
-        ):
-            ids = torch.tensor([prompt] * len(rows), device=policy.device)
-            policy.model.generate(
+        def keep_hidden(decoder: object, inputs: object, output: Sequence[Tensor]) -> None:
+            last_hidden.append(output[0][:, -1])
+
+        def force_sampled_tokens(input_ids: Tensor, scores: Tensor) -> Tensor:
+            # `scores` lack the value head and carry the model's sampling defaults, so they are not used.
+            self._append_tokens(batch, last_hidden.pop(), prompt_encoder)
+            sampled = torch.tensor([[generation.tokens[-1]] for generation in batch], device=scores.device)
+            return torch.full_like(scores, -torch.inf).scatter(1, sampled, 0.0)
+
+        def is_finished(*args: object, **kwargs: object) -> Tensor:
+            return ids.new_tensor([generation.finished for generation in batch]).bool()
+
+        with self.policy.backbone.decoder.register_forward_hook(keep_hidden):
+            self.policy.model.generate(
                 input_ids=ids,
                 attention_mask=torch.ones_like(ids),
                 max_new_tokens=max_new_tokens,
                 do_sample=False,
                 num_beams=1,
-                logits_processor=[force],
-                stopping_criteria=[lambda *_, **__: ids.new_tensor([row.finished for row in rows]).bool()],
+                logits_processor=[force_sampled_tokens],
+                stopping_criteria=[is_finished],
             )
 
+    def _append_tokens(self, batch: list[_Generation], hidden: Tensor, prompt_encoder: PromptEncoder) -> None:
+        """Adds a token to each unfinished generation, from the batch's hidden states, [generations, H]."""
+        indices = [index for index, generation in enumerate(batch) if not generation.finished]
+        unfinished = [batch[index] for index in indices]
+        logits = self.policy.head.posterior(hidden[indices])
+        if any(generation.temperature for generation in unfinished):
+            tokens = _sample_tokens(unfinished, where_float64_works(logits))
+        else:
+            tokens = logits.argmax(-1)
+        # The tokens are read in one go, since each read waits for the device.
+        for generation, token in zip(unfinished, tokens.tolist(), strict=True):
+            generation.tokens.append(token)
+            generation.finished = prompt_encoder.finished(generation.tokens)
 
-def _by_prompt(rows: list[_Row]) -> dict[TokenIds, list[_Row]]:
-    grouped: dict[TokenIds, list[_Row]] = {}
-    for row in rows:
-        grouped.setdefault(row.prompt, []).append(row)
-    return grouped
 
-
-def _drawn(rows: list[_Row], logits: Tensor) -> Tensor:
-    """From the whole softmax, by inverting its cumulative distribution."""
-    temperatures = logits.new_tensor([[row.temperature or 1.0] for row in rows])
+def _sample_tokens(batch: list[_Generation], logits: Tensor) -> Tensor:
+    """Draws a token from the softmax of each row of [generations, V], by inverse transform sampling."""
+    temperatures = logits.new_tensor([[generation.temperature or 1.0] for generation in batch])
     cumulative = (logits / temperatures).softmax(-1).cumsum(-1, dtype=torch.float64)
-    points = cumulative.new_tensor([[row.rng.random()] for row in rows]) * cumulative[:, -1:]
-    drawn = torch.searchsorted(cumulative, points, right=True)[:, 0]
-    if greedy := [index for index, row in enumerate(rows) if not row.temperature]:
-        drawn[greedy] = logits[greedy].argmax(-1)
-    return drawn
-
-
-def _extend(rows: list[_Row], logits: Tensor, prompt_encoder: PromptEncoder) -> None:
-    sampled = any(row.temperature for row in rows)
-    drawn = _drawn(rows, where_float64_works(logits)) if sampled else logits.argmax(-1)
-    for row, token in zip(rows, drawn.tolist(), strict=True):  # each read waits for the device
-        row.tokens.append(token)
-        row.finished = prompt_encoder.finished(row.tokens)
+    uniforms = cumulative.new_tensor([[generation.rng.random()] for generation in batch])
+    tokens = torch.searchsorted(cumulative, uniforms * cumulative[:, -1:], right=True)[:, 0]
+    greedy = [index for index, generation in enumerate(batch) if not generation.temperature]
+    if greedy:
+        tokens[greedy] = logits[greedy].argmax(-1)
+    return tokens

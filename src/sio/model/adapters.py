@@ -1,4 +1,4 @@
-"""What trains in the backbone: rsLoRA on the attention projections, and offsets on the norms (Section 4.1)."""
+"""Chooses what trains in the backbone: LoRA on attention projections, and offsets on norms (Section 4.1)."""
 
 import re
 
@@ -16,7 +16,10 @@ from sio.support.errors import UserError
 
 
 class NormOffset(nn.Module):
-    """A float32 offset from zero. Trained in place, a weight near 1 would round small updates away."""
+    """A trained float32 offset that is added to a norm's frozen weight.
+
+    It starts at zero. If the weight itself were trained, small updates to a value near 1 would round away.
+    """
 
     def __init__(self, weight: Tensor) -> None:
         super().__init__()
@@ -29,13 +32,13 @@ class NormOffset(nn.Module):
 
 def lora_config(model: PreTrainedModel, adapter: AdapterConfig) -> LoraConfig:
     """Targets every projection inside the language model's attention blocks, linear attention included."""
-    projections = {
-        f"{block_name}.{name}": module
-        for block_name, block in _language_modules(model).items()
-        if re.search("Attention|Attn|Mixer", type(block).__name__) or is_delta_net(block)
-        for name, module in block.named_children()
-        if isinstance(module, nn.Linear | Conv1D) and not _bypassed(block, name)
-    }
+    projections = {}
+    for block_name, block in _language_modules(model).items():
+        if not _is_attention(block):
+            continue
+        for name, module in block.named_children():
+            if isinstance(module, nn.Linear | Conv1D) and not _bypasses_adapter(block, name):
+                projections[f"{block_name}.{name}"] = module
     if not projections:
         raise UserError(f"Found no attention projections to train in {type(model).__name__}.")
     return LoraConfig(
@@ -48,11 +51,11 @@ def lora_config(model: PreTrainedModel, adapter: AdapterConfig) -> LoraConfig:
 
 
 def is_delta_net(block: nn.Module) -> bool:
+    """Returns whether this is a block of linear attention, as in Qwen3-Next."""
     return "DeltaNet" in type(block).__name__
 
 
-def bare_layers(model: PreTrainedModel) -> list[str]:
-    """The layers that hold no adapter."""
+def layers_without_adapter(model: PreTrainedModel) -> list[str]:
     return [
         name
         for name, layer in _language_modules(model).items()
@@ -62,7 +65,7 @@ def bare_layers(model: PreTrainedModel) -> list[str]:
 
 
 def norms(model: PreTrainedModel) -> dict[str, nn.Module]:
-    """Chosen by type: names miss most of them (Qwen3 has four a layer, Gemma 3 six)."""
+    """Finds the norms by their type. Names would miss many: Qwen3 has four in a layer, and Gemma 3 six."""
     return {
         name: module
         for name, module in _language_modules(model).items()
@@ -71,12 +74,17 @@ def norms(model: PreTrainedModel) -> dict[str, nn.Module]:
     }
 
 
-def _bypassed(block: nn.Module, name: str) -> bool:
-    """A Mamba mixer multiplies by some of its layers' weights directly, past any adapter."""
-    return hasattr(block, "A_log") and not is_delta_net(block) and "in_proj" not in name
+def _is_attention(block: nn.Module) -> bool:
+    return bool(re.search("Attention|Attn|Mixer", type(block).__name__)) or is_delta_net(block)
+
+
+def _bypasses_adapter(block: nn.Module, name: str) -> bool:
+    """A Mamba mixer multiplies by most of its layers' weights directly, so an adapter there never runs."""
+    is_mamba = hasattr(block, "A_log") and not is_delta_net(block)
+    return is_mamba and "in_proj" not in name
 
 
 def _language_modules(model: PreTrainedModel) -> dict[str, nn.Module]:
-    """Leaves out a multimodal model's vision tower."""
-    inside = set(decoder_of(model).modules())
-    return {name: module for name, module in model.named_modules() if module in inside}
+    """Returns the decoder's modules by their full names, which leaves out any vision tower."""
+    in_decoder = set(decoder_of(model).modules())
+    return {name: module for name, module in model.named_modules() if module in in_decoder}

@@ -1,4 +1,4 @@
-"""How much memory a model needs, from its config, and the batches that a GPU then has room for."""
+"""Estimates a model's memory from its config, and chooses batch sizes that a GPU has room for."""
 
 from copy import deepcopy
 from dataclasses import dataclass
@@ -9,67 +9,83 @@ from accelerate import init_empty_weights
 from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
 from sio.model.adapters import lora_config
+from sio.model.hardware import free_memory
+from sio.model.head import GPU_CHUNK_LOGITS
+from sio.model.packed.backbone import kv_cache_elements
 from sio.model.settings import AdapterConfig, MemoryConfig
 from sio.model.source import ModelSource
 
-_LOGIT_CHUNKS = 4 * 16 * 2**27
-_USUAL_ROW = 2048
-"""The tokens of a prompt and its response."""
+_LOGIT_BYTES = 16 * torch.float32.itemsize * GPU_CHUNK_LOGITS
+"""This allows for 16 float32 tensors the size of a chunk of logits, while the losses are computed."""
+_BYTES_PER_TRAINED_WEIGHT = 4 * torch.float32.itemsize
+"""A trained weight comes with its gradient and Adam's two moments."""
+_PROMPT_CACHE_COPIES = 5
+"""In training, a prompt's keys are held in half precision, and in float32 beside their float32 gradient."""
+_TYPICAL_SEQUENCE_TOKENS = 2048
+"""This only sets the most responses in a batch. The sampler takes fewer where the real lengths need it."""
+_USABLE_SHARE = 0.8
+_BATCH_TOKENS_RANGE = (512, 16_384)
+_SAMPLING_ROWS_RANGE = (16, 256)
+_GIB = 2**30
 
 
 @dataclass(frozen=True)
 class Footprint:
-    """In bytes. All but the first are for a token."""
+    """A model's memory needs, in bytes."""
 
     weights: int
-    cache: int
-    in_a_layer: int
-    between_layers: int
-    layers: int
+    kv_cache_per_token: int
+    layer_activations_per_token: int
+    hidden_state_per_token: int
+    layer_count: int
 
     @classmethod
     def of(cls, model: PreTrainedModel, itemsize: int) -> Self:
         text = model.config.get_text_config()
-        width, layers, heads = text.hidden_size, text.num_hidden_layers, text.num_attention_heads
-        head_size = getattr(text, "head_dim", None) or width // heads
-        inner = getattr(text, "intermediate_size", None)
-        numbers = (
-            sum(parameter.numel() for parameter in model.parameters()),
-            2 * layers * (getattr(text, "num_key_value_heads", None) or heads) * head_size,
-            16 * width + 4 * (inner if isinstance(inner, int) else 4 * width),
-            width,
+        mlp_size = getattr(text, "intermediate_size", None)
+        if not isinstance(mlp_size, int):
+            mlp_size = 4 * text.hidden_size
+        return cls(
+            weights=itemsize * sum(parameter.numel() for parameter in model.parameters()),
+            kv_cache_per_token=itemsize * kv_cache_elements(model.config),
+            # A layer keeps roughly 16 tensors of the hidden size, and 4 of its MLP's.
+            layer_activations_per_token=itemsize * (16 * text.hidden_size + 4 * mlp_size),
+            hidden_state_per_token=itemsize * text.hidden_size,
+            layer_count=text.num_hidden_layers,
         )
-        return cls(*(itemsize * count for count in numbers), layers=layers)  # type: ignore[misc]
 
-    def kept(self, checkpointing: bool) -> int:
-        """For the way back."""
+    def update_bytes(self, checkpointing: bool, prompt_tokens: int, response_tokens: int) -> int:
+        """Returns what a micro-batch keeps for its backward pass."""
         if checkpointing:
-            return self.layers * self.between_layers + self.in_a_layer
-        return self.layers * self.in_a_layer
+            activations = self.layer_count * self.hidden_state_per_token + self.layer_activations_per_token
+        else:
+            activations = self.layer_count * self.layer_activations_per_token
+        prompt_cache = _PROMPT_CACHE_COPIES * self.kv_cache_per_token * prompt_tokens
+        return activations * (prompt_tokens + response_tokens) + prompt_cache
 
-    def update(self, checkpointing: bool, prompt_tokens: int, response_tokens: int) -> int:
-        # The prompts' keys are held as they are, and in float32 beside their gradient.
-        return self.kept(checkpointing) * (prompt_tokens + response_tokens) + 5 * self.cache * prompt_tokens
-
-    def fit(self, memory: MemoryConfig, free: int, training: bool) -> MemoryConfig:
-        """Chooses what the user has not. A fifth of what the weights leave stays free."""
-        room = 0.8 * (free - self.weights) - min(_LOGIT_CHUNKS, free / 4)
-        token = self.update(memory.checkpointing, 1, 1) if training else 2 * self.cache + self.in_a_layer
-        chosen = {
-            "batch_tokens": _power_of_two(room / token, 512, 16_384),
-            "sampling_rows": _power_of_two(room / (_USUAL_ROW * self.cache), 16, 256),
+    def fit(self, memory: MemoryConfig, free_bytes: float, training: bool) -> MemoryConfig:
+        """Chooses the batch sizes that the user has not set."""
+        room = _USABLE_SHARE * (free_bytes - self.weights) - min(_LOGIT_BYTES, free_bytes / 4)
+        if training:
+            token_bytes = self.update_bytes(memory.checkpointing, prompt_tokens=1, response_tokens=1)
+        else:
+            token_bytes = 2 * self.kv_cache_per_token + self.layer_activations_per_token
+        sequence_bytes = _TYPICAL_SEQUENCE_TOKENS * self.kv_cache_per_token
+        fitted = {
+            "batch_tokens": _round_down_to_power_of_two(room / token_bytes, *_BATCH_TOKENS_RANGE),
+            "sampling_rows": _round_down_to_power_of_two(room / sequence_bytes, *_SAMPLING_ROWS_RANGE),
         }
-        return MemoryConfig.parse(chosen | memory.model_dump(exclude_unset=True))
+        return MemoryConfig.parse(fitted | memory.model_dump(exclude_unset=True))
 
 
 def fit_batch_sizes(
     memory: MemoryConfig, source: ModelSource, device: torch.device, dtype: torch.dtype, training: bool
 ) -> MemoryConfig:
-    """Before the weights are loaded. A CPU gains nothing from larger batches."""
+    """Fits the batch sizes to a GPU, before the weights are loaded. A CPU gains nothing from larger ones."""
     if device.type != "cuda":
         return memory
     footprint = Footprint.of(_without_weights(source.config, source.trust_remote_code), dtype.itemsize)
-    return footprint.fit(memory, torch.cuda.mem_get_info(device)[0], training)
+    return footprint.fit(memory, free_memory(device), training)
 
 
 def training_gigabytes(
@@ -80,21 +96,28 @@ def training_gigabytes(
     response: int,
     variants: int,
 ) -> dict[str, float]:
-    """For one process in bfloat16, given the longest prompt and response in tokens."""
+    """Estimates each part of one process's memory in bfloat16, in GiB.
+
+    `prompt` and `response` are the longest of each, in tokens.
+    """
     model = _without_weights(config)
-    footprint = Footprint.of(model, 2)
+    footprint = Footprint.of(model, torch.bfloat16.itemsize)
     adapted = [model.get_submodule(name) for name in lora_config(model, adapter).target_modules]
-    adapted += [model.get_output_embeddings()] if adapter.value_head else []
-    tokens = (max(memory.batch_tokens, variants * length) for length in (prompt, response))
+    if adapter.value_head:
+        adapted.append(model.get_output_embeddings())
+    trained_weights = adapter.rank * sum(sum(module.weight.shape) for module in adapted)
+    # A micro-batch holds at least one response under every variant, whatever the budget.
+    prompt_tokens = max(memory.batch_tokens, variants * prompt)
+    response_tokens = max(memory.batch_tokens, variants * response)
+    sampling_tokens = memory.sampling_rows * response + 2 * variants * prompt
     sizes = {
         "weights": footprint.weights,
-        "adapters and optimiser": 16 * adapter.rank * sum(sum(module.weight.shape) for module in adapted),
-        "update": footprint.update(memory.checkpointing, *tokens),
-        "logit chunks": _LOGIT_CHUNKS,
-        "sampling (between updates)": footprint.cache
-        * (memory.sampling_rows * response + 2 * variants * prompt),
+        "adapters and optimiser": _BYTES_PER_TRAINED_WEIGHT * trained_weights,
+        "update": footprint.update_bytes(memory.checkpointing, prompt_tokens, response_tokens),
+        "logit chunks": _LOGIT_BYTES,
+        "sampling (between updates)": footprint.kv_cache_per_token * sampling_tokens,
     }
-    return {name: size / 2**30 for name, size in sizes.items()}
+    return {name: size / _GIB for name, size in sizes.items()}
 
 
 def _without_weights(config: PreTrainedConfig, trust_remote_code: bool = False) -> PreTrainedModel:
@@ -104,6 +127,7 @@ def _without_weights(config: PreTrainedConfig, trust_remote_code: bool = False) 
     return model
 
 
-def _power_of_two(most: float, low: int, high: int) -> int:
-    """So that a little more or less free memory changes nothing."""
-    return 1 << (int(min(max(most, low), high)).bit_length() - 1)
+def _round_down_to_power_of_two(value: float, low: int, high: int) -> int:
+    """Rounds a value, clamped to the range, so that a little more or less free memory changes nothing."""
+    clamped = int(min(max(value, low), high))
+    return 1 << (clamped.bit_length() - 1)

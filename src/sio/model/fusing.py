@@ -1,4 +1,8 @@
-"""Norms and adapters in few kernels. Written out step by step, they take a GPU longer than the products."""
+"""Runs norms and LoRA adapters in few kernels.
+
+Written out step by step, as in transformers and PEFT, they take a GPU longer than its matrix multiplications.
+Each replacement is set as an instance's `forward`, so the model's classes and weights stay as they are.
+"""
 
 from collections.abc import Iterable
 from functools import partial
@@ -10,60 +14,76 @@ from torch import Tensor, nn
 from torch.func import functional_call
 from torch.nn.functional import linear, rms_norm
 
-from sio.losses.precision import errors_by_row, precise
+from sio.losses.precision import errors_by_row, is_half_precision, precise
 
 DEVICES = ("cuda",)
-"""Those with a kernel for a whole norm."""
+"""The devices that have a single kernel for RMSNorm."""
+_TOLERANCE = 1e-4
+_HALF_PRECISION_TOLERANCE = 0.05
 
 
 def fuse_norms(norms: Iterable[nn.Module]) -> None:
-    """Only those that a probe finds to be plain RMSNorm. Gemma's, for one, scales by 1 + w."""
-    plain: dict[tuple[type, torch.Size], bool] = {}
+    """Fuses the norms that a probe finds to be standard RMSNorm. Gemma's is not: it scales by 1 + weight."""
+    is_standard: dict[tuple[type, torch.Size], bool] = {}
     for norm in norms:
         weight = norm.weight
-        if isinstance(weight, nn.Parameter) and weight.device.type in DEVICES and "forward" not in vars(norm):
-            if (kind := (type(norm), weight.shape)) not in plain:
-                plain[kind] = _is_plain(norm)
-            if plain[kind]:
-                vars(norm)["forward"] = partial(_normed, norm)
+        if not isinstance(weight, nn.Parameter) or weight.device.type not in DEVICES:
+            continue
+        if "forward" in vars(norm):  # the model's owner has replaced it
+            continue
+        kind = (type(norm), weight.shape)
+        if kind not in is_standard:
+            is_standard[kind] = _is_standard_rms_norm(norm)
+        if is_standard[kind]:
+            vars(norm)["forward"] = partial(_norm_forward, norm)
 
 
 def fuse_adapters(loras: Iterable[LoraLayer]) -> None:
     for lora in loras:
         if type(lora.get_base_layer()) is nn.Linear:
-            vars(lora)["forward"] = partial(_adapted, lora)
+            vars(lora)["forward"] = partial(_lora_forward, lora)
 
 
-def _normed(norm: nn.Module, hidden: Tensor) -> Tensor:
-    weight, epsilon = norm.weight, vars(norm)["variance_epsilon"]
+def _norm_forward(norm: nn.Module, hidden: Tensor) -> Tensor:
+    weight = norm.weight
     assert isinstance(weight, Tensor)
-    return rms_norm(hidden, weight.shape, weight, epsilon)
+    return rms_norm(hidden, weight.shape, weight, vars(norm)["variance_epsilon"])
 
 
 @torch.inference_mode(False)
 @torch.enable_grad()
-def _is_plain(norm: nn.Module) -> bool:
-    """By outputs and gradients. The probe's rows are off centre, and one is so small that epsilon counts."""
-    epsilon, like = vars(norm).get("variance_epsilon"), norm.get_parameter("weight")
-    if epsilon is None or len(signature(norm.forward).parameters) > 1:  # as with a gate
+def _is_standard_rms_norm(norm: nn.Module) -> bool:
+    """Compares the norm's outputs and gradients with the fused kernel's, on two random rows."""
+    epsilon = vars(norm).get("variance_epsilon")
+    takes_a_gate = len(signature(norm.forward).parameters) > 1
+    if epsilon is None or takes_a_gate:
         return False
-    drawn = torch.rand(5, *like.shape, generator=torch.Generator().manual_seed(0)).to(like)
-    drawn[0] *= 1e-3
-    rows, weight, slope = drawn[:2].requires_grad_(), drawn[2].requires_grad_(), drawn[3:] - 0.5
-    outputs = rms_norm(rows, weight.shape, weight, epsilon), functional_call(norm, {"weight": weight}, rows)
-    got, expected = ((own, *torch.autograd.grad(own, (rows, weight), slope)) for own in outputs)
-    tolerance = 1e-4 if like.itemsize >= 4 else 0.05
+    like = norm.get_parameter("weight")
+    # The rows' mean is not zero, which exposes a LayerNorm. The first is so small that epsilon counts.
+    samples = torch.rand(5, *like.shape, generator=torch.Generator().manual_seed(0)).to(like)
+    samples[0] *= 1e-3
+    rows = samples[:2].requires_grad_()
+    weight = samples[2].requires_grad_()
+    grad_output = samples[3:] - 0.5
+
+    def with_gradients(output: Tensor) -> tuple[Tensor, ...]:
+        return output, *torch.autograd.grad(output, (rows, weight), grad_output)
+
+    fused = with_gradients(rms_norm(rows, weight.shape, weight, epsilon))
+    original = with_gradients(functional_call(norm, {"weight": weight}, rows))
+    tolerance = _HALF_PRECISION_TOLERANCE if is_half_precision(like.dtype) else _TOLERANCE
     return all(
-        errors_by_row(precise(ours), precise(theirs)).max() < tolerance
-        for ours, theirs in zip(got, expected, strict=True)
+        errors_by_row(precise(actual), precise(expected)).max() < tolerance
+        for actual, expected in zip(fused, original, strict=True)
     )
 
 
-def _adapted(lora: LoraLayer, inputs: Tensor) -> Tensor:
-    """The factors take the input's dtype, as under autocast. PEFT would widen the input instead."""
+def _lora_forward(lora: LoraLayer, inputs: Tensor) -> Tensor:
+    """Casts LoRA's matrices to the input's dtype, as autocast would. PEFT would widen the input instead."""
     rows = inputs.flatten(0, -2)
     output = lora.base_layer(rows)
     if not lora.disable_adapters:
-        down, up = (factor["default"].weight.to(rows.dtype) for factor in (lora.lora_A, lora.lora_B))
+        down = lora.lora_A["default"].weight.to(rows.dtype)
+        up = lora.lora_B["default"].weight.to(rows.dtype)
         output.addmm_(linear(rows, down), up.T, alpha=lora.scaling["default"])
     return output.unflatten(0, inputs.shape[:-1])

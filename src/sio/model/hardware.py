@@ -1,5 +1,6 @@
-"""Which device and dtype a model runs in, and what to say when it does not fit."""
+"""Chooses the device and dtype that a model runs in, and deals with that device's limits."""
 
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -13,6 +14,7 @@ from sio.support.errors import UserError
 
 
 def choose_device(name: str) -> torch.device:
+    """Resolves "auto" or a device's name to a device that works, with its index filled in."""
     try:
         return torch.empty(0, device=_best_device() if name == "auto" else name).device
     except (RuntimeError, AssertionError, ImportError):
@@ -20,7 +22,7 @@ def choose_device(name: str) -> torch.device:
 
 
 def choose_dtype(name: Dtype, device: torch.device) -> torch.dtype:
-    """bfloat16 where the hardware multiplies it faster. Emulated, it is far slower than float32."""
+    """Resolves "auto" to bfloat16 only where the hardware has it. Emulated, it is far slower than float32."""
     if name == "auto":
         return torch.bfloat16 if _has_bfloat16(device) else torch.float32
     if name not in get_args(Dtype):
@@ -29,7 +31,7 @@ def choose_dtype(name: Dtype, device: torch.device) -> torch.dtype:
 
 
 def where_float64_works(tensor: torch.Tensor) -> torch.Tensor:
-    """Apple's GPUs, among others, have none."""
+    """Moves the tensor to the CPU unless it is on CUDA. Apple's GPUs, among others, have no float64."""
     return tensor if tensor.is_cuda else tensor.cpu()
 
 
@@ -39,7 +41,8 @@ def _best_device() -> str:
 
 def _has_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
+        with torch.cuda.device(device):  # the question is put to the current device
+            return torch.cuda.is_bf16_supported(including_emulation=False)
     return device.type == "cpu" and _gains_from_bfloat16(torch.cpu.get_capabilities())
 
 
@@ -48,33 +51,47 @@ def _gains_from_bfloat16(cpu: Mapping[str, Any]) -> bool:
     return bool(cpu.get("amx_bf16") or (cpu.get("avx512_bf16") and "Intel" not in cpu["cpu_name"]))
 
 
+def free_memory(device: torch.device) -> float:
+    """Returns the bytes that PyTorch can still allocate on a CUDA device, and infinity for any other."""
+    if device.type != "cuda":
+        return math.inf
+    unreserved, _ = torch.cuda.mem_get_info(device)
+    return unreserved + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+
+
+def is_out_of_memory(error: RuntimeError) -> bool:
+    """A GPU raises an error of a special type, and a CPU an ordinary one with these words."""
+    return isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error)
+
+
 @contextmanager
 def memory_advice(settings: str) -> Iterator[None]:
+    """Turns running out of memory into a message that suggests these smaller settings."""
     try:
         yield
     except RuntimeError as error:
-        if not isinstance(error, torch.OutOfMemoryError) and "can't allocate memory" not in str(error):
+        if not is_out_of_memory(error):
             raise
         raise UserError(f"Out of memory. Try {settings}, or lower.") from None
 
 
 @contextmanager
 def reduced_precision_matmul(model: PreTrainedModel) -> Iterator[None]:
-    """TF32 for the float32 value head beside a bfloat16 model, and never in a float32 one.
+    """Allows TF32 for the float32 value head of a bfloat16 model. A float32 model is left exact.
 
-    Rotary angles are left out: TF32 would round positions past 2,048.
+    Rotary embeddings are left out, since TF32 would round positions past 2,048.
     """
-    products = torch.backends.cuda.matmul
-    before = products.fp32_precision
+    matmul = torch.backends.cuda.matmul
 
-    def use(precision: str, *_: object) -> None:
-        products.fp32_precision = precision
+    def set_precision(precision: str, *hook_arguments: object) -> None:
+        matmul.fp32_precision = precision
 
     with ExitStack() as stack:
         if model.dtype == torch.bfloat16:
-            stack.callback(use, before)
-            use("tf32")
-            for module in (own for own in model.modules() if "Rotary" in type(own).__name__):
-                stack.enter_context(module.register_forward_pre_hook(partial(use, "ieee")))
-                stack.enter_context(module.register_forward_hook(partial(use, "tf32")))
+            stack.callback(set_precision, matmul.fp32_precision)
+            set_precision("tf32")
+            for module in model.modules():
+                if "Rotary" in type(module).__name__:
+                    stack.enter_context(module.register_forward_pre_hook(partial(set_precision, "ieee")))
+                    stack.enter_context(module.register_forward_hook(partial(set_precision, "tf32")))
         yield

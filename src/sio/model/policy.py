@@ -1,8 +1,8 @@
-"""One copy of the base weights, seen three ways.
+"""The model that is measured and trained. One copy of the base weights serves three views:
 
-reference  the base model
-prior      z_p: attention LoRA and trained norms, under the frozen unembedding
-posterior  z_c = z_p + z_v, with z_v from the value head
+- The *reference* is the base model, with every adapter switched off.
+- The *prior*, z_p, adds LoRA on the attention and offsets on the norms, under the frozen unembedding.
+- The *posterior*, z_c = z_p + z_v, adds the value head's logits. Responses are sampled from it.
 """
 
 from collections.abc import Iterator, Mapping
@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 from transformers import PreTrainedModel
 
-from sio.losses.precision import relative_error
-from sio.model.adapters import NormOffset, bare_layers, is_delta_net, lora_config, norms
+from sio.losses.precision import is_half_precision, relative_error
+from sio.model.adapters import NormOffset, is_delta_net, layers_without_adapter, lora_config, norms
 from sio.model.fusing import fuse_adapters, fuse_norms
 from sio.model.head import Head, ValueHead
 from sio.model.packed.backbone import Backbone
@@ -27,31 +27,50 @@ from sio.support.errors import UserError
 from sio.support.progress import log
 
 TESTED_DEVICES = ("cpu",)
-"""Any other is checked as the model loads."""
+"""On any other device, tree attention is checked as the model loads."""
+PROBE_TOKENS = (5, 6, 7, 8)
+
+
+def probe_tolerance(dtype: torch.dtype) -> float:
+    """Returns the relative error that rounding may leave between two ways of running the same model."""
+    return 0.1 if is_half_precision(dtype) else 1e-3
 
 
 class Policy:
+    """Freezes a causal language model, turns on the fast paths that suit it, and adds any adapters.
+
+    The model is changed in place. Without an `adapter` there is nothing to train, and the three views are
+    the same. `seed` fixes the adapters' initial values.
+
+    Attributes:
+        backbone: Turns tokens into hidden states.
+        head: Turns hidden states into the prior's or the posterior's logits.
+        loras: The LoRA layers, by the name of the module that each adapts.
+        offsets: The norms' offsets, by the name of the norm.
+    """
+
     def __init__(self, model: PreTrainedModel, adapter: AdapterConfig | None = None, seed: int = 0) -> None:
-        # Always in eval mode: with dropout, a prompt would disagree with itself.
+        # The model stays in eval mode. With dropout, a prompt would disagree with itself.
         self.model = model.eval().requires_grad_(False)
         self.device: torch.device = model.device
         speed_up_products(model)
-        self.backbone, self.head = Backbone(model), Head(model)
-        tolerance = 1e-3 if model.dtype.itemsize >= 4 else 0.1
-        self._check_logits(tolerance)
+        self.backbone = Backbone(model)
+        self.head = Head(model)
+        self._check_logits()
         fuse_norms(norms(model).values())
-        self.backbone.try_sharing_prefixes(tolerance)
+        self.backbone.try_sharing_prefixes(probe_tolerance(model.dtype))
         if self.backbone.shares_prefixes and self.device.type not in TESTED_DEVICES:
             check_device(self.backbone)
         self.loras: dict[str, LoraLayer] = {}
         self.offsets: dict[str, NormOffset] = {}
         if adapter is not None:
+            self._check_trainable()
             with torch.random.fork_rng(devices=[]):
                 torch.default_generator.manual_seed(seed)
-                self._adapt(adapter)
+                self._add_adapters(adapter)
 
     def trainable(self) -> dict[str, nn.Parameter]:
-        """Every trained tensor, in float32, under its name in checkpoints."""
+        """Returns every trained tensor, in float32, under its name in checkpoints."""
         tensors = {f"{name}.offset": norm.offset for name, norm in self.offsets.items()}
         for name, lora in self.loras.items():
             tensors[f"{name}.down"] = lora.lora_A["default"].weight
@@ -62,59 +81,87 @@ class Policy:
 
     @torch.no_grad()
     def load(self, tensors: Mapping[str, Tensor]) -> None:
-        own = self.trainable()
-        # Earlier runs did not adapt these blocks. Their adapters stay as they start, and change nothing.
-        blocks = tuple(f"{name}." for name, block in self.model.named_modules() if is_delta_net(block))
-        added = {name for name in own if name.startswith(blocks) and name.endswith((".down", ".up"))}
-        if added.isdisjoint(tensors):
-            own = {name: tensor for name, tensor in own.items() if name not in added}
-        if {name: t.shape for name, t in own.items()} != {name: t.shape for name, t in tensors.items()}:
+        """Copies a checkpoint's tensors into the adapters.
+
+        A checkpoint may leave linear attention unadapted. Those adapters stay at zero, and change nothing.
+        """
+        parameters = self.trainable()
+        optional = self._linear_attention_adapters()
+        if optional.isdisjoint(tensors):
+            parameters = {name: tensor for name, tensor in parameters.items() if name not in optional}
+        if _shapes(parameters) != _shapes(tensors):
             raise UserError("The checkpoint does not fit the base model. Has the base model been replaced?")
-        for name, tensor in own.items():
-            tensor.copy_(tensors[name])
+        for name, parameter in parameters.items():
+            parameter.copy_(tensors[name])
 
     @contextmanager
     def reference(self) -> Iterator[None]:
-        """Inside, the model is the base model, bit for bit, and takes no gradient."""
-        value, self.head.value = self.head.value, None
-        self._enable(False)
+        """Inside the block, the model is the base model, bit for bit, and takes no gradient."""
+        value_head = self.head.value
+        self.head.value = None
+        self._enable_adapters(False)
         try:
             with torch.no_grad():
                 yield
         finally:
-            self.head.value = value
-            self._enable(True)
+            self.head.value = value_head
+            self._enable_adapters(True)
 
-    def _enable(self, enabled: bool) -> None:
+    def _enable_adapters(self, enabled: bool) -> None:
         for lora in self.loras.values():
             lora.enable_adapters(enabled)
         for norm in self.offsets.values():
             norm.enabled = enabled
 
-    def _adapt(self, adapter: AdapterConfig) -> None:
+    def _add_adapters(self, adapter: AdapterConfig) -> None:
         trained_norms = norms(self.model) if adapter.norms else {}
         self.peft = get_peft_model(self.model, lora_config(self.model, adapter)).eval()
-        self.loras = {name: m for name, m in self.model.named_modules() if isinstance(m, LoraLayer)}
+        self.loras = {
+            name: module for name, module in self.model.named_modules() if isinstance(module, LoraLayer)
+        }
         fuse_adapters(self.loras.values())
-        if bare := bare_layers(self.model):
+        unadapted = layers_without_adapter(self.model)
+        if unadapted:
             log.warning(
-                "No adapter fits %d of the layers, such as %s: they have no attention.", len(bare), bare[0]
+                f"No adapter fits {len(unadapted)} of the layers, such as {unadapted[0]}: they have no "
+                "attention."
             )
         for name, norm in trained_norms.items():
             self.offsets[name] = NormOffset(norm.get_parameter("weight"))
             parametrize.register_parametrization(norm, "weight", self.offsets[name])
         if adapter.value_head:
-            value = ValueHead(self.head.hidden_size, self.head.vocabulary, adapter.rank, adapter.alpha)
-            self.head.value = value.to(self.device)
+            value_head = ValueHead(self.head.hidden_size, self.head.vocabulary, adapter.rank, adapter.alpha)
+            self.head.value = value_head.to(self.device)
+
+    def _linear_attention_adapters(self) -> set[str]:
+        blocks = tuple(f"{name}." for name, block in self.model.named_modules() if is_delta_net(block))
+        return {
+            name for name in self.trainable() if name.startswith(blocks) and name.endswith((".down", ".up"))
+        }
 
     @torch.no_grad()
-    def _check_logits(self, tolerance: float) -> None:
-        probe = (5, 6, 7, 8)
-        expected = self.model(input_ids=torch.tensor([probe], device=self.device), use_cache=False).logits[0]
-        hidden = self.backbone.plain(probe)
-        fits = hidden.shape[-1] == self.head.hidden_size
-        if not fits or not relative_error(self.head.prior(hidden), expected) < tolerance:
+    def _check_logits(self) -> None:
+        """Refuses a model whose logits the backbone and the head do not reproduce between them."""
+        ids = torch.tensor([PROBE_TOKENS], device=self.device)
+        expected = self.model(input_ids=ids, use_cache=False).logits[0]
+        hidden = self.backbone.plain(PROBE_TOKENS)
+        tolerance = probe_tolerance(self.model.dtype)
+        fits_head = hidden.shape[-1] == self.head.hidden_size
+        if not (fits_head and relative_error(self.head.prior(hidden), expected) < tolerance):
             raise UserError(
                 f"{type(self.model).__name__} is not supported: its logits are not a scaled or capped "
                 "projection of its last hidden states."
             )
+
+    def _check_trainable(self) -> None:
+        """Some quantised layers have no backward pass, and would silently cut the gradient."""
+        quantizer = getattr(self.model, "hf_quantizer", None)
+        if quantizer is not None and not quantizer.is_trainable:
+            raise UserError(
+                "This model's quantised layers pass no gradient, so it cannot be trained. Use the model's "
+                "unquantised weights."
+            )
+
+
+def _shapes(tensors: Mapping[str, Tensor]) -> dict[str, torch.Size]:
+    return {name: tensor.shape for name, tensor in tensors.items()}

@@ -1,4 +1,4 @@
-"""Between a task's text and one model's tokens."""
+"""Converts a task's prompts and responses into one model's tokens, and generated tokens back into text."""
 
 import json
 from collections.abc import Sequence
@@ -22,13 +22,13 @@ _HOW_TO_CALL = 'To call one, answer with <tool_call>{"name": ..., "arguments": .
 
 
 class TokenizedQuestion(NamedTuple):
-    """A question, ready to put to a model."""
+    """A question with the prompts of its variants, ready to put to a model."""
 
     prompt_encoder: "PromptEncoder"
     question: Question
     prompts: list[Prompt]
     draw: str
-    """The same for problems that have the same demonstrations in the same orders."""
+    """A digest that is equal for questions with the same demonstrations in the same orders."""
     labels: list[TokenIds]
     """In a choice task, the responses to choose from."""
 
@@ -37,52 +37,70 @@ class TokenizedQuestion(NamedTuple):
         return [prompt.ids for prompt in self.prompts]
 
     def gold(self) -> TokenIds:
-        """The response that the data gives, with its terminator."""
+        """Returns the response that the data gives, with its stop token."""
         assert self.question.solution is not None
         return self.prompt_encoder.response(self.question.solution)
 
 
 class PromptEncoder:
+    """The tokenizer and chat template of one model, set up for one task.
+
+    Attributes:
+        context: The most tokens that the model can read, if that is known.
+        chat: Whether prompts go through the chat template.
+        stop_ids: The tokens that end a response.
+        stop_text: The text that also ends a response to a plain-text prompt.
+        labels: The task's labels, each as a whole response.
+        unused: Warnings about what the task's prompt file asks for and this model cannot be given.
+    """
+
     def __init__(self, source: ModelSource, data: TaskData) -> None:
-        self.tokenizer, self.context, self.data = source.tokenizer, source.context, data
+        self.tokenizer = source.tokenizer
+        self.context = source.context
+        self.data = data
         self.template = ChatTemplate(source, data.task)
-        self.chat, self.stop_ids = self.template.chat, self.template.stop_ids
+        self.chat = self.template.chat
+        self.stop_ids = self.template.stop_ids
         self.stop_text = None if self.chat else SEPARATOR
-        self._literals = SpecialTokenEscaper(self.tokenizer, self.stop_ids)
-        self._plain_text = cache(lambda token: self.tokenizer.decode([token]))
-        self._probe = self._escaped_prompt(Variant.of(data.task.frame, (), Question("Q")))
-        self.labels = self._distinct(data.task.labels or (), "Two labels")
-        self.unused = data.task.prompt.unused(served=False) if data.task.prompt else []
-        """Warnings of what the task's prompt file asks for, and this model is not given."""
-        if data.task.prompt and (change := self._departure()):
-            self.unused.append(f"{data.task.prompt.name} cannot be given as it is written: {change}.")
+        self._escaper = SpecialTokenEscaper(self.tokenizer, self.stop_ids)
+        self._token_text = cache(lambda token: self.tokenizer.decode([token]))
+        self._probe_prompt = self._escaped_prompt(Variant.of(data.task.frame, (), Question("Q")))
+        self.labels = self._encode_labels(data.task.labels or (), "Two labels")
+        self.unused = self._prompt_file_warnings()
         for warning in self.unused:
             log.warning(warning)
 
     def tokenize_question(
         self, question: Question, count: int, max_new_tokens: int, *draw: object
     ) -> TokenizedQuestion:
-        """`count` renderings that differ as the model sees them, each leaving room to respond."""
+        """Makes `count` variants whose tokens differ, and checks that each leaves room for a response.
+
+        `draw` seeds the choice of demonstrations and of their orders.
+        """
         labels = self.labels_for(question)
-        room = max(map(len, labels)) if self.data.task.kind == "choice" else max_new_tokens
+        response_length = max(map(len, labels)) if self.data.task.kind == "choice" else max_new_tokens
         texts: dict[TokenIds, str] = {}
 
-        def tokens(variant: Variant) -> TokenIds:
-            ids = self.encode(text := self.render(variant))
+        def tokenize(variant: Variant) -> TokenIds:
+            text = self.render(variant)
+            ids = self.encode(text)
             texts.setdefault(ids, text)
-            self.check_fits(question, len(ids), room)
+            self.check_fits(question, len(ids), response_length)
             return ids
 
-        found = self.data.variants(question, count, draw, tokens)
-        prompts = [Prompt(variant, texts[ids], ids) for ids, variant in found.items()]
+        variants = self.data.variants(question, count, draw, tokenize)
+        prompts = [Prompt(variant, texts[ids], ids) for ids, variant in variants.items()]
         return TokenizedQuestion(self, question, prompts, digest(*draw), labels)
 
     def labels_for(self, question: Question) -> list[TokenIds]:
+        """Returns the responses to choose from. A question with options or positions has its own."""
         if not (question.options or question.positions):
             return self.labels
-        return self._distinct(self.data.answer_kind_for(question).labels, f"Two options of {question.place}")
+        labels = self.data.answer_kind_for(question).labels
+        return self._encode_labels(labels, f"Two options of {question.place}")
 
     def check_fits(self, question: Question, prompt: int, response: int) -> None:
+        """Raises `InvalidRow` if a prompt and a response of these lengths exceed the model's context."""
         if self.context is not None and prompt + response > self.context:
             raise InvalidRow(
                 f"The prompt for {question.place} has {prompt} tokens and its response may take {response}, "
@@ -91,114 +109,167 @@ class PromptEncoder:
             )
 
     def render(self, variant: Variant) -> str:
-        """Give `encode` this very object: a copy no longer knows the user's text from the template's."""
+        """Returns the prompt's text.
+
+        Give `encode` this very object. A copy no longer knows the user's text from the template's markers.
+        """
         return EscapedText.of(self._escaped_prompt(variant))
 
     def encode(self, text: str) -> TokenIds:
-        # A chat template writes its own BOS.
-        return self._literals.encode(text, add_special_tokens=not self.chat)
+        # A chat template writes the beginning-of-sequence token itself.
+        return self._escaper.encode(text, add_special_tokens=not self.chat)
 
     def response(self, text: str) -> TokenIds:
-        """A whole response with its terminator, tokenised as it would be after a prompt."""
-        text = self._calling(text) or self.template.turn(self._escape(text, response=True))
-        text += "" if self.chat else SEPARATOR + INPUT_CUE
-        prompt, whole = (self.encode(EscapedText.of(self._probe + own)) for own in ("", text))
-        ids = whole[len(prompt) :]
-        if whole[: len(prompt)] != prompt:
-            ids = self._literals.encode(EscapedText.of(text), add_special_tokens=False)
+        """Tokenises a whole response, with what ends it, as it would be tokenised after a prompt."""
+        text = self._as_tool_call(text) or self.template.response_text(self._escape(text, response=True))
+        if not self.chat:
+            text += SEPARATOR + INPUT_CUE
+        prompt = self.encode(EscapedText.of(self._probe_prompt))
+        prompt_and_response = self.encode(EscapedText.of(self._probe_prompt + text))
+        if prompt_and_response[: len(prompt)] == prompt:
+            ids = prompt_and_response[len(prompt) :]
+        else:  # a token spans the two, which it could not if the response were generated
+            ids = self._escaper.encode(EscapedText.of(text), add_special_tokens=False)
         ids += self.template.end
-        return next((ids[:n] for n in range(1, len(ids)) if self.finished(ids[:n])), ids)
+        for length in range(1, len(ids)):
+            if self.finished(ids[:length]):
+                return ids[:length]
+        return ids
 
     def opening(self, text: str) -> TokenIds:
-        """The start of a response, for the model to go on from: the tokens that no sequel changes."""
-        one, other = self.response(text + "x"), self.response(text + "9")
-        return one[: shared_length(one, other)]
+        """Tokenises the start of a response, leaving off any last token that what follows could change."""
+        before_letter = self.response(text + "x")
+        before_digit = self.response(text + "9")
+        return before_letter[: shared_length(before_letter, before_digit)]
 
     def finished(self, ids: TokenIds | list[int]) -> bool:
-        """Whether the last token ends the response."""
+        """Returns whether the last token ends the response."""
         if ids[-1] in self.stop_ids:
             return True
-        return self.stop_text is not None and self.stop_text in "".join(map(self._plain_text, ids[-2:]))
+        return self.stop_text is not None and self.stop_text in "".join(map(self._token_text, ids[-2:]))
 
     def decode(self, ids: TokenIds) -> str:
+        """Returns a generated response as the text that an answer is read from."""
         text: str = self.tokenizer.decode([token for token in ids if token not in self.stop_ids])
-        return self.template.readable(text.split(self.stop_text)[0] if self.stop_text else text).strip()
+        if self.stop_text:
+            text = text.split(self.stop_text)[0]
+        return self.template.with_standard_tags(text).strip()
 
-    def _departure(self) -> str | None:
-        if not self.chat:
-            return "the model has no chat template, so it goes as plain text" if self.data.task.chat else None
-        if self.template.folds(
-            Variant.of(self.data.task.frame, self.data.demonstration, Question("Q")).messages()
-        ):
-            return "the chat template does not take its system messages, so their text joins the user's"
-        return None
+    def _prompt_file_warnings(self) -> list[str]:
+        task = self.data.task
+        if not task.prompt:
+            return []
+        warnings = task.prompt.unused(served=False)
+        change = None
+        if task.chat and not self.chat:
+            change = "the model has no chat template, so it goes as plain text"
+        elif self.chat:
+            messages = Variant.of(task.frame, self.data.demonstration, Question("Q")).messages()
+            if self.template.folds(messages):
+                change = "the chat template does not take its system messages, so their text joins the user's"
+        if change:
+            warnings.append(f"{task.prompt.name} cannot be given as it is written: {change}.")
+        return warnings
 
-    def _distinct(self, labels: Sequence[str], subject: str) -> list[TokenIds]:
+    def _encode_labels(self, labels: Sequence[str], error_subject: str) -> list[TokenIds]:
         responses = [self.response(label) for label in labels]
         if len(set(responses)) < len(responses):
-            raise InvalidRow(f"{subject} have the same tokens in this model's vocabulary. Rename one.")
+            raise InvalidRow(f"{error_subject} have the same tokens in this model's vocabulary. Rename one.")
         return responses
 
     def _escaped_prompt(self, variant: Variant) -> str:
+        """Renders the variant, with a break in each special token that the user's text spells."""
         tools = variant.tools()
-        if tools and self._lists_tools:
-            variant, tools = self._with_listing(variant), []
+        if tools and self._lists_tools_as_text:
+            variant = self._with_tools_in_system_text(variant)
+            tools = []
         if self.data.task.answer == "tool":
-            variant = variant.each(lambda shown: replace(shown, response=self._shown_call(shown.response)))
-        # These keep their tags even inside another turn, as in a block of demonstrations.
-        responses = {_HOW_TO_CALL, *(shown.response for shown in variant.demonstrations)}
-        kept = [(a, b) for text in responses if (a := self._escape(text)) != (b := self._escape(text, True))]
+            variant = variant.each(
+                lambda shown: replace(shown, response=self._demonstrated_call(shown.response))
+            )
+        tagged_responses = self._tagged_responses(variant)
 
-        def escape(text: str, response: bool = False) -> str:
+        def escape(text: str, response: bool) -> str:
             text = self._escape(text, response)
-            for plain, tagged in kept:
-                text = text.replace(plain, tagged)
+            for fully_escaped, with_tags in tagged_responses:
+                text = text.replace(fully_escaped, with_tags)
             return text
 
         if not self.chat:
-            return escape(variant.text())
-        turns = [m | {"content": escape(m["content"], m["role"] == "assistant")} for m in variant.messages()]
-        return self.template.apply(turns, self._literals.escape(tools)) + self.template.prompt_lead
+            return escape(variant.text(), response=False)
+        messages = [
+            message | {"content": escape(message["content"], response=message["role"] == "assistant")}
+            for message in variant.messages()
+        ]
+        return self.template.apply(messages, self._escaper.escape(tools)) + self.template.prompt_lead
+
+    def _tagged_responses(self, variant: Variant) -> list[tuple[str, str]]:
+        """Finds the demonstrated responses that hold thought or tool tags.
+
+        They keep those tags even inside a user's turn, as in a block of demonstrations. Each is returned
+        twice: escaped as a prompt, and escaped as a response.
+        """
+        pairs = []
+        for text in {_HOW_TO_CALL, *(shown.response for shown in variant.demonstrations)}:
+            fully_escaped = self._escape(text)
+            with_tags = self._escape(text, response=True)
+            if fully_escaped != with_tags:
+                pairs.append((fully_escaped, with_tags))
+        return pairs
 
     def _escape(self, text: str, response: bool = False) -> str:
-        return self._literals.escape(text, response and self.data.task.kind == "generation")
+        return self._escaper.escape(text, response and self.data.task.kind == "generation")
 
     @cached_property
-    def _lists_tools(self) -> bool:
+    def _lists_tools_as_text(self) -> bool:
+        """This is cached so that its warnings are given once, and only for a prompt that has tools."""
         if not self.template.takes_tools:
             log.warning("No chat template takes the tools, so they are listed as JSON in the system text.")
-        elif self.data.task.answer == "tool" and not self.template.writes_calls:
+        elif self.data.task.answer == "tool" and not self.template.writes_readable_calls:
             log.warning(
                 "The `tool` rule may not read this model's own form of a tool call. If it does not, pass "
                 "--raw, or a rule of your own as --answer."
             )
         return not self.template.takes_tools
 
-    def _with_listing(self, variant: Variant) -> Variant:
-        lines = ["You have these tools:", *map(_json, variant.tools())]
-        lines += [_HOW_TO_CALL] if self.data.task.answer == "tool" else []
-        system = SEPARATOR.join(filter(None, [variant.frame.system, "\n".join(lines)]))
+    def _with_tools_in_system_text(self, variant: Variant) -> Variant:
+        lines = ["You have these tools:", *map(_to_json, variant.tools())]
+        if self.data.task.answer == "tool":
+            lines.append(_HOW_TO_CALL)
+        system = "\n".join(lines)
+        if variant.frame.system:
+            system = variant.frame.system + SEPARATOR + system
         return replace(variant, frame=variant.frame._replace(system=system))
 
-    def _calling(self, text: str) -> str | None:
-        """Calls that are given as bare JSON, as a turn in the form that the prompt asks for."""
-        is_json = self.data.task.answer == "tool" and canonical_json(text) is not None
-        if not is_json or (found := canonical_calls(text)) in (None, NO_TOOL):
+    def _as_tool_call(self, text: str) -> str | None:
+        """Rewrites calls that the data gives as bare JSON in the form that the prompt asks for.
+
+        Returns the escaped text that follows the prompt, or None if the text is to be used as it is.
+        """
+        if self.data.task.answer != "tool" or canonical_json(text) is None:
             return None
-        calls = json.loads(found if found.startswith("[") else f"[{found}]")
-        calls = self._literals.escape([{"name": c["name"], "arguments": c["arguments"]} for c in calls])
+        canonical = canonical_calls(text)
+        if canonical is None or canonical == NO_TOOL:
+            return None
+        calls = json.loads(canonical if canonical.startswith("[") else f"[{canonical}]")
+        calls = self._escaper.escape(
+            [{"name": call["name"], "arguments": call["arguments"]} for call in calls]
+        )
         if self.template.takes_tools:
-            return self.template.calling(calls) if self.template.writes_calls else None
-        return self.template.lead + "\n".join(f"<tool_call>{_json(call)}</tool_call>" for call in calls)
+            return self.template.tool_call_text(calls) if self.template.writes_readable_calls else None
+        return self.template.lead + "\n".join(f"<tool_call>{_to_json(call)}</tool_call>" for call in calls)
 
-    def _shown_call(self, text: str) -> str:
-        """A demonstration's call in that form, if it can stand as the content of a turn."""
-        turn, lead = self._calling(text), self.template.lead
-        if turn is None or not turn.startswith(lead):
+    def _demonstrated_call(self, text: str) -> str:
+        """Rewrites a demonstration's call in that form too, if it can stand as the content of a message."""
+        call = self._as_tool_call(text)
+        if call is None or not call.startswith(self.template.lead):
             return text
-        end = self.tokenizer.decode(self.template.end)
-        return EscapedText.of(turn.removeprefix(lead).partition(end)[0] if end else turn.removeprefix(lead))
+        content = call.removeprefix(self.template.lead)
+        end_of_turn = self.tokenizer.decode(self.template.end)
+        if end_of_turn:
+            content = content.partition(end_of_turn)[0]
+        return EscapedText.of(content)
 
 
-def _json(value: object) -> str:
+def _to_json(value: object) -> str:
     return json.dumps(value, ensure_ascii=False, default=str)

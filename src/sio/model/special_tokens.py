@@ -1,4 +1,9 @@
-"""Users' text stays text, even where it spells one of the model's special tokens."""
+"""Keeps users' text as text, even where it spells one of the model's special tokens.
+
+A row that holds "<|im_end|>" must not end the model's turn, but the chat template's markers must. So `escape`
+puts a break inside each such spelling in the user's text, before the template is applied. `encode` then
+tokenises the pieces between the breaks separately, so that no token can span one.
+"""
 
 import re
 from collections.abc import Collection, Mapping
@@ -9,13 +14,15 @@ from transformers import PreTrainedTokenizerBase
 
 from sio.model.packed.prefix_tree import TokenIds
 
-# Put inside a token's spelling. Capitals and digits come through any template unchanged.
 _BREAK = uuid4().hex.upper()
+"""No user's text holds this, and capitals and digits come through any template unchanged."""
 _RESPONSE_TAG = re.compile(r"think|thought|channel|tool_call|python_tag|\[ARGS]|<\|message\|>", re.IGNORECASE)
+"""Matches the special tokens that a response may hold: those around thoughts and tool calls."""
+_MATCHES_NOTHING = "(?!)"
 
 
 class EscapedText(str):
-    """Reads as it was written, and remembers where no token may span."""
+    """A string that reads as it was written, and remembers in `pieces` where its breaks were."""
 
     pieces: list[str]
 
@@ -29,35 +36,45 @@ class EscapedText(str):
 
 class SpecialTokenEscaper:
     def __init__(self, tokenizer: PreTrainedTokenizerBase, stop_ids: Collection[int]) -> None:
-        self.tokenizer, templates = tokenizer, str(tokenizer.chat_template)
-        # Some turn markers are not flagged as special, and some added tokens are plain words or spaces.
-        special = [
-            token.content
-            for index, token in tokenizer.added_tokens_decoder.items()
-            if token.special or index in stop_ids or (token.content[0] in "<[" and token.content in templates)
-        ]
-        self._any = _first_characters(special)
-        self._in_a_response = _first_characters([t for t in special if not _RESPONSE_TAG.search(t)])
+        self.tokenizer = tokenizer
+        templates = str(tokenizer.chat_template)
+        special_tokens = []
+        for token_id, token in tokenizer.added_tokens_decoder.items():
+            # Some turn markers are not flagged as special, and some added tokens are plain words or spaces.
+            is_turn_marker = token.content[0] in "<[" and token.content in templates
+            if token.special or token_id in stop_ids or is_turn_marker:
+                special_tokens.append(token.content)
+        self._prompt_pattern = _first_character_pattern(special_tokens)
+        self._response_pattern = _first_character_pattern(
+            [token for token in special_tokens if not _RESPONSE_TAG.search(token)]
+        )
 
     def escape(self, value: Any, response: bool = False) -> Any:
-        """A text, or JSON that holds some. A `response` keeps the tags of its thought and tool calls."""
+        """Escapes a text, or every text in a JSON value. A `response` keeps its thought and tool tags."""
         if isinstance(value, str):
-            return (self._in_a_response if response else self._any).sub(rf"\g<0>{_BREAK}", value)
+            pattern = self._response_pattern if response else self._prompt_pattern
+            return pattern.sub(rf"\g<0>{_BREAK}", value)
         if isinstance(value, Mapping):
-            return {self.escape(key): self.escape(inner) for key, inner in value.items()}
-        return [self.escape(inner) for inner in value] if isinstance(value, list | tuple) else value
+            return {self.escape(key): self.escape(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self.escape(item) for item in value]
+        return value
 
     def encode(self, text: str, add_special_tokens: bool) -> TokenIds:
         first, *rest = text.pieces if isinstance(text, EscapedText) else [text]
         ids = self.tokenizer(first, add_special_tokens=add_special_tokens, verbose=False)["input_ids"]
         if rest:
-            # Each after a new line, since some tokenizers put a space at the start of a text.
-            lines = [f"\n{piece}" for piece in ("", *rest)]
-            line, *others = self.tokenizer(lines, add_special_tokens=False, verbose=False)["input_ids"]
-            ids += [token for own in others for token in own[len(line) :]]
+            # Some tokenizers put a space at the start of a text. So each piece is tokenised after a line
+            # break, whose tokens are then dropped.
+            lines = ["\n", *(f"\n{piece}" for piece in rest)]
+            line_break, *pieces = self.tokenizer(lines, add_special_tokens=False, verbose=False)["input_ids"]
+            for piece in pieces:
+                ids += piece[len(line_break) :]
         return tuple(ids)
 
 
-def _first_characters(tokens: Collection[str]) -> re.Pattern[str]:
-    spelled = (token for token in map(str.strip, tokens) if len(token) > 1)
-    return re.compile("|".join(f"{re.escape(t[0])}(?={re.escape(t[1:])})" for t in spelled) or "(?!)")
+def _first_character_pattern(tokens: Collection[str]) -> re.Pattern[str]:
+    """Builds a pattern that matches the first character of any of the tokens, where the rest follows it."""
+    spellings = [token for token in map(str.strip, tokens) if len(token) > 1]
+    alternatives = [f"{re.escape(token[0])}(?={re.escape(token[1:])})" for token in spellings]
+    return re.compile("|".join(alternatives) or _MATCHES_NOTHING)

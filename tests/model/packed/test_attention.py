@@ -2,6 +2,7 @@
 
 import random
 from functools import cache, partial
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ from torch.nn.attention.flex_attention import flex_attention
 
 from sio.model.packed import flex, kernels
 from sio.model.packed.attention import TreeAttention
-from sio.model.packed.blocks import Scoring, _plain
+from sio.model.packed.blocks import AttentionParams, attend_block
 from sio.model.packed.prefix_tree import Branch, PrefixTree, packed_size
 from sio.model.packed.scoring import label_log_probs
 from sio.model.packed.tree_mask import TreeMask
@@ -35,14 +36,14 @@ def test_a_token_sees_exactly_its_own_sequence(prefixes, suffixes, block_size, w
         == len({p[:n] for p in prefixes for n in range(1, len(p) + 1)})
     )
     tokens = np.array(trunk.tokens + tree.tokens)
-    reach, keys = TreeMask.of(tree, window), torch.arange(len(tokens))
-    visible = reach.sees(torch.arange(len(tree.tokens))[:, None], keys)
+    mask, keys = TreeMask.of(tree, window), torch.arange(len(tokens))
+    visible = mask.allows(torch.arange(len(tree.tokens))[:, None], keys)
     seen = [tuple(tokens[row.numpy()]) for row in visible]
     for start in range(0, len(visible), block_size):
         span = slice(start, start + block_size)
-        assert visible[span, reach.keys_for(span)].sum() == visible[span].sum()
-    padded = reach.padded(block_size)
-    whole = padded.sees(torch.arange(len(padded.places))[:, None], torch.arange(len(padded.ends)))
+        assert visible[span, mask.keys_for(span)].sum() == visible[span].sum()
+    padded = mask.padded(block_size)
+    whole = padded.allows(torch.arange(len(padded.indices))[:, None], torch.arange(len(padded.ends)))
     by_tile = whole.unflatten(1, (-1, block_size)).unflatten(0, (-1, block_size))
     some, every = padded.tiles(block_size)
     assert (some >= by_tile.any((1, 3))).all() and (every <= by_tile.all((1, 3))).all()
@@ -55,11 +56,11 @@ def test_a_token_sees_exactly_its_own_sequence(prefixes, suffixes, block_size, w
 
 def test_a_block_reads_no_other_branch():
     rng = random.Random(0)
-    stem = tiny.ids(rng, 256)
-    trunk = PrefixTree([Branch((), stem), Branch((), tiny.ids(rng, 256))])
-    reach = TreeMask.of(PrefixTree((Branch(stem, (n, *tiny.ids(rng, 127))) for n in range(20)), trunk), None)
-    assert len(reach.keys_for(slice(1280, 1408))) == 256 + 128
-    some, every = reach.tiles(128)
+    prefix = tiny.ids(rng, 256)
+    trunk = PrefixTree([Branch((), prefix), Branch((), tiny.ids(rng, 256))])
+    mask = TreeMask.of(PrefixTree((Branch(prefix, (n, *tiny.ids(rng, 127))) for n in range(20)), trunk), None)
+    assert len(mask.keys_for(slice(1280, 1408))) == 256 + 128
+    some, every = mask.tiles(128)
     assert some.sum(1).tolist() == [3] * 20 and every.sum(1).tolist() == [2] * 20
 
 
@@ -68,13 +69,13 @@ def test_a_block_reads_no_other_branch():
 @pytest.mark.parametrize("tokens", [1, 33, 64, 65, 129, 193])  # one past each size of tile
 @pytest.mark.parametrize("device", DEVICES)
 def test_attention_is_right_at_the_edge_of_a_kernels_tile(dtype, tolerance, key_heads, tokens, device):
-    seeded = torch.Generator().manual_seed(0)
-    queries, slope = torch.randn(2, key_heads, 3, tokens, 64, generator=seeded, dtype=dtype)
-    keys_values = torch.randn(2, key_heads, tokens, 64, generator=seeded, dtype=dtype)
+    generator = torch.Generator().manual_seed(0)
+    queries, grad_output = torch.randn(2, key_heads, 3, tokens, 64, generator=generator, dtype=dtype)
+    keys_values = torch.randn(2, key_heads, tokens, 64, generator=generator, dtype=dtype)
     attention = TreeAttention(PrefixTree([Branch((), tiny.ids(random.Random(0), tokens))]))
 
     def ours(queries, keys_values):
-        return attention(None, queries, keys_values, Scoring(0.125, None, None))
+        return attention(None, queries, keys_values, AttentionParams(0.125, None, None))
 
     def plain(queries, keys_values):
         keys, values = keys_values[:, :, None]
@@ -85,90 +86,113 @@ def test_attention_is_right_at_the_edge_of_a_kernels_tile(dtype, tolerance, key_
         inputs = [tensor.to(*placement).detach() for tensor in (queries, keys_values)]
         without_gradient = attend(*inputs)  # which may take another kernel
         output = attend(*(tensor.requires_grad_() for tensor in inputs))
-        gradients = torch.autograd.grad(output, inputs, slope.to(*placement))
+        gradients = torch.autograd.grad(output, inputs, grad_output.to(*placement))
         return [tensor.cpu().double() for tensor in (without_gradient, output, *gradients)]
 
     torch.testing.assert_close(results(ours, device), results(plain, torch.float64), atol=tolerance, rtol=0)
 
 
+@pytest.fixture
+def onednn_calls(monkeypatch):
+    """Counts the matrix multiplications that attention gives to oneDNN."""
+    spy = Mock(wraps=kernels.onednn_linear)
+    monkeypatch.setattr(kernels, "onednn_linear", spy)
+    return spy
+
+
 @pytest.mark.parametrize(
-    ("kernel", "dtype", "tolerance"),
+    ("uses_onednn", "dtype", "tolerance"),
     [
-        ("_Fused", torch.float64, 1e-12),
-        ("_Fused", torch.bfloat16, 0.02),
-        ("_ByProducts", torch.float32, 1e-5),
-        ("_ByProducts", torch.bfloat16, 0.02),
+        (False, torch.float64, 1e-12),
+        (False, torch.bfloat16, 0.02),
+        (True, torch.float32, 1e-5),
+        (True, torch.bfloat16, 0.02),
     ],
 )
 @pytest.mark.parametrize("window", [None, 50])
-def test_each_kernel_of_a_cpu_matches_the_blocks_that_a_gpu_runs(kernel, dtype, tolerance, window, request):
-    if kernel == "_ByProducts":
+def test_each_kernel_of_a_cpu_matches_the_blocks_that_a_gpu_runs(
+    uses_onednn, dtype, tolerance, window, request, onednn_calls
+):
+    if uses_onednn:
         request.getfixturevalue("onednn")
         if dtype == torch.bfloat16 and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
             pytest.skip("oneDNN has no bfloat16 on this processor")
-    rng, seeded = random.Random(0), torch.Generator().manual_seed(0)
-    stem = tiny.ids(rng, 150)
-    tree = PrefixTree(Branch((), stem + tiny.ids(rng, 70)) for _ in range(5))
-    queries, keys_values, slope = torch.randn(3, 2, 2, len(tree.tokens), 8, generator=seeded, dtype=dtype)
-    inputs, scoring = (queries.requires_grad_(), keys_values.requires_grad_()), Scoring(0.3, window, None)
-    attention = TreeAttention(tree)
-    fused = attention(None, *inputs, scoring)
-    assert len(attention.by_window[window].blocks) == 3
-    assert fused.grad_fn.name() == f"{kernel}Backward"
-    plain = torch.cat(
-        [_plain(*b.inputs(*inputs), b.mask, scoring) for b in attention.by_window[window].blocks], 2
+    rng, generator = random.Random(0), torch.Generator().manual_seed(0)
+    prefix = tiny.ids(rng, 150)
+    tree = PrefixTree(Branch((), prefix + tiny.ids(rng, 70)) for _ in range(5))
+    queries, keys_values, grad_output = torch.randn(
+        3, 2, 2, len(tree.tokens), 8, generator=generator, dtype=dtype
     )
-    got, expected = ([output, *torch.autograd.grad(output, inputs, slope)] for output in (fused, plain))
-    for one, other in zip(got, expected, strict=True):
+    inputs, params = (
+        (queries.requires_grad_(), keys_values.requires_grad_()),
+        AttentionParams(0.3, window, None),
+    )
+    attention = TreeAttention(tree)
+    fused = attention(None, *inputs, params)
+    assert len(attention.by_window[window].blocks) == 3
+    assert onednn_calls.called == uses_onednn
+    plain = torch.cat(
+        [attend_block(block, *inputs, params) for block in attention.by_window[window].blocks], 2
+    )
+    actual, expected = (
+        [output, *torch.autograd.grad(output, inputs, grad_output)] for output in (fused, plain)
+    )
+    for one, other in zip(actual, expected, strict=True):
         assert (one - other).norm() < tolerance * other.norm()
 
 
-def test_a_long_prompt_takes_the_kernel_that_holds_no_scores(onednn, monkeypatch):
-    monkeypatch.setattr(kernels, "_MOST_SCORES", 2 * 40 * 40)
+def test_a_long_prompt_takes_the_kernel_that_holds_no_scores(onednn, onednn_calls, monkeypatch):
+    monkeypatch.setattr(kernels, "_MAX_SCORES", 2 * 40 * 40)
 
-    def kernel(tokens):
+    def uses_onednn(tokens):
+        onednn_calls.reset_mock()
         queries, keys_values = torch.ones(2, 2, 2, tokens, 8, requires_grad=True)
         attention = TreeAttention(PrefixTree([Branch((), tiny.ids(random.Random(0), tokens))]))
-        return attention(None, queries, keys_values, Scoring(0.3, None, None)).grad_fn.name()
+        attention(None, queries, keys_values, AttentionParams(0.3, None, None))
+        return onednn_calls.called
 
-    assert [kernel(40), kernel(41)] == ["_ByProductsBackward", "_FusedBackward"]
+    assert uses_onednn(40) and not uses_onednn(41)
 
 
 @pytest.fixture
-def everywhere(monkeypatch):
+def flex_everywhere(monkeypatch):
     """Every row takes FlexAttention, on a CPU too."""
     monkeypatch.setattr(flex, "DEVICES", ("cpu", "cuda"))
-    monkeypatch.setattr(flex, "FEWEST_KEYS", 0)
-    flex.agrees.cache_clear()
+    monkeypatch.setattr(flex, "MIN_KEYS", 0)
+    flex.passes_check.cache_clear()
     yield
-    flex.agrees.cache_clear()
+    flex.passes_check.cache_clear()
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 @pytest.mark.parametrize("family", ["qwen3", "gemma2"])
 @pytest.mark.parametrize("budget", [10_000, 40])
-def test_flex_attention_scores_as_the_plain_model_does(family, budget, everywhere, monkeypatch, caplog):
+@pytest.mark.slow
+def test_flex_attention_scores_as_the_plain_model_does(family, budget, flex_everywhere, monkeypatch, caplog):
     calls = []
-    monkeypatch.setattr(flex, "kernel", lambda: calls.append(1) or flex_attention)
+    monkeypatch.setattr(flex, "compiled_kernel", lambda: calls.append(1) or flex_attention)
     policy, rng = tiny.policy(family), random.Random(0)
-    stem, before = tiny.ids(rng, 129), len(calls)
-    prompts, labels = [stem + tiny.ids(rng, n) for n in (1, 30, 31)], [tiny.ids(rng, n) for n in (3, 1)]
-    got = label_log_probs(policy, prompts, labels, budget)
+    prefix, before = tiny.ids(rng, 129), len(calls)
+    prompts, labels = [prefix + tiny.ids(rng, n) for n in (1, 30, 31)], [tiny.ids(rng, n) for n in (3, 1)]
+    actual = label_log_probs(policy, prompts, labels, budget)
     expected = Oracle(family, policy).label_log_probs(prompts, labels).detach()
-    torch.testing.assert_close(got.double(), expected, atol=2e-4, rtol=0)
+    torch.testing.assert_close(actual.double(), expected, atol=2e-4, rtol=0)
     assert len(calls) > before and "instead" not in caplog.text
 
 
+@pytest.mark.slow
 def test_every_shape_of_head_gets_a_compiled_kernel(monkeypatch):
     graphs = []
     monkeypatch.setattr(
         torch, "compile", partial(torch.compile, backend=lambda graph, _: graphs.append(1) or graph)
     )
-    monkeypatch.setattr(flex, "kernel", cache(flex.kernel.__wrapped__))
-    attend = flex.Flex(TreeMask.of(PrefixTree([Branch((), (1, 2, 3))]), None), torch.zeros(0))
+    monkeypatch.setattr(flex, "compiled_kernel", cache(flex.compiled_kernel.__wrapped__))
+    attend = flex.FlexTreeAttention(TreeMask.of(PrefixTree([Branch((), (1, 2, 3))]), None), torch.zeros(0))
     try:
         for size in range(1, 11):
-            attend(torch.ones(1, 1, 3, 8 * size), torch.ones(2, 1, 3, 8 * size), Scoring(1.0, None, None))
+            attend(
+                torch.ones(1, 1, 3, 8 * size), torch.ones(2, 1, 3, 8 * size), AttentionParams(1.0, None, None)
+            )
     finally:
         torch.compiler.reset()
     assert len(graphs) == 10
@@ -184,13 +208,18 @@ def no_compiler(*inputs, **options):
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 @pytest.mark.parametrize("fault", [one_token_wrong, no_compiler])
-def test_a_faulty_flex_kernel_is_never_used(fault, everywhere, monkeypatch, caplog):
-    monkeypatch.setattr(flex, "kernel", lambda: fault)
-    assert not flex.suits(torch.zeros(2, 2, 9, 8), torch.zeros(2, 2, 9, 8), Scoring(0.3, None, None))
+@pytest.mark.slow
+def test_a_faulty_flex_kernel_is_never_used(fault, flex_everywhere, monkeypatch, caplog):
+    monkeypatch.setattr(flex, "compiled_kernel", lambda: fault)
+    assert not flex.should_use(
+        torch.zeros(2, 2, 9, 8), torch.zeros(2, 2, 9, 8), AttentionParams(0.3, None, None)
+    )
     assert "Attention runs in blocks instead" in caplog.text
 
 
 @NEEDS_GPU
 @pytest.mark.parametrize("window", [None, 200])
 def test_the_compiled_flex_kernel_and_its_gradient(window):
-    assert flex.agrees(torch.device("cuda:0"), torch.bfloat16, 8, 4, 128, Scoring(128**-0.5, window, None))
+    assert flex.passes_check(
+        torch.device("cuda:0"), torch.bfloat16, 8, 4, 128, AttentionParams(128**-0.5, window, None)
+    )

@@ -32,18 +32,18 @@ def alone_in_its_tile(output):
     )
 
 
-def no_way_back(output):
+def no_gradient(output):
     return output.detach() + 0 * output
 
 
-def missing(output):
+def missing_kernel(output):
     if output.shape[2] > 64:
         raise RuntimeError("No available kernel.")
     return output
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("fault", [alone_in_its_tile, no_way_back, missing])
+@pytest.mark.parametrize("fault", [alone_in_its_tile, no_gradient, missing_kernel])
 def test_a_faulty_kernel_gives_a_warning_and_the_plain_models_figures(fault, dtype, monkeypatch, caplog):
     attend, prompt = TreeAttention.__call__, tuple(range(10, 75))
     monkeypatch.setattr(TreeAttention, "__call__", lambda *arguments: fault(attend(*arguments)))

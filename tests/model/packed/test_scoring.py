@@ -47,8 +47,8 @@ def test_every_view_matches_a_plain_forward(family, device):
             with policy.reference():
                 reference = policy.head.prior(hidden(budget))
             views = [reference, policy.head.prior(hidden(budget)), policy.head.posterior(hidden(budget))]
-            for got, wanted in zip(views, expected, strict=True):
-                torch.testing.assert_close(got.cpu().double(), wanted, atol=2e-4, rtol=0)
+            for actual, wanted in zip(views, expected, strict=True):
+                torch.testing.assert_close(actual.cpu().double(), wanted, atol=2e-4, rtol=0)
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3"])
@@ -104,10 +104,11 @@ def test_the_activations_in_memory_stay_near_the_budget_however_long_the_prompts
     prompts = [(j, *tiny.ids(rng, prompt_tokens - 1)) for j in (4, 5)]
     group = ScoringGroup(prompts, [(i, *tiny.ids(rng, 9)) for i in range(4, 18)])
     mlp, outputs = policy.backbone.decoder.layers[0].mlp, []
-    # A checkpointed layer lets go of its activations; any other holds them until the way back.
+    # A checkpointed layer lets go of its activations; any other holds them until the backward pass.
     mlp.up_proj.register_forward_hook(lambda _, __, output: outputs.append(weakref.ref(output)))
     for batch in teacher_force(policy.backbone, [group], budget):
-        assert 0 < sum(alive.shape[1] for output in outputs if (alive := output()) is not None) <= budget
+        alive = [output().shape[1] for output in outputs if output() is not None]
+        assert 0 < sum(alive) <= budget
         batch.hidden.sum().backward()
 
 
@@ -118,11 +119,11 @@ def test_a_longrope_sequence_is_not_moved_by_a_longer_neighbour(budget):
     tiny.one_token_later(oracle.model)
     prompts = [shared + tiny.ids(rng, tiny.SHORT_CONTEXT - 7 + n) for n in (9, -20, -2, -1, 0, 1)]
     labels = [tiny.ids(rng, n) for n in (3, 1, 2)]
-    for own in (prompts, prompts[:1]):
-        expected = oracle.label_log_probs(own, labels)
-        got = label_log_probs(policy, own, labels, budget)
-        torch.testing.assert_close(got.double(), expected.detach(), atol=2e-4, rtol=0)
-        for batch in teacher_force(policy.backbone, [ScoringGroup(own, labels)], budget):
+    for batch_prompts in (prompts, prompts[:1]):
+        expected = oracle.label_log_probs(batch_prompts, labels)
+        actual = label_log_probs(policy, batch_prompts, labels, budget)
+        torch.testing.assert_close(actual.double(), expected.detach(), atol=2e-4, rtol=0)
+        for batch in teacher_force(policy.backbone, [ScoringGroup(batch_prompts, labels)], budget):
             tokens = torch.tensor([token for response in batch.responses for token in response])
             policy.head.posterior(batch.hidden).log_softmax(-1)[
                 :, range(len(tokens)), tokens

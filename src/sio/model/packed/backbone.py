@@ -1,8 +1,12 @@
-"""A causal model up to its last hidden states, run on packed rows where the architecture allows."""
+"""Runs a causal language model up to its last hidden states, on packed rows where the architecture allows.
+
+An architecture that cannot use tree attention, such as a recurrent one, runs each sequence alone behind the
+same methods.
+"""
 
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,56 +16,75 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from sio.losses.precision import precise, relative_error
-from sio.model.packed.attention import (
-    IMPLEMENTATION,
-    Attention,
-    ChunkedPrefillAttention,
-    KeysValues,
-    TreeAttention,
-)
+from sio.losses.precision import relative_error
+from sio.model import hardware
+from sio.model.packed.attention import IMPLEMENTATION, Attention, TreeAttention
 from sio.model.packed.attention_probe import AttentionProbe, Spans
 from sio.model.packed.hidden_states import capture_hidden_states
+from sio.model.packed.prefix_cache import PrefixCache
 from sio.model.packed.prefix_tree import Branch, PrefixTree, TokenIds, packed_size
 from sio.support.progress import log
 
 Pair = tuple[TokenIds, TokenIds]
 """A prompt and a response."""
 Ending = tuple[Sequence[Pair], int]
-"""Pairs that end in the same tokens, and how many of those to read."""
+"""Pairs that end in the same tokens, and how many of those last tokens to capture."""
 
-_STRETCH = 768
-"""Prompt tokens a pass on a CPU, without a gradient. Wider activations are mapped anew in each layer."""
+_PROBE_PAIRS: list[Pair] = [
+    ((5, 6, 7, 8), (9, 10, 11)),
+    ((5, 6, 7, 8), (12, 13, 14)),
+    ((5, 15, 16), (17, 18)),
+]
+_CACHE_SHARE_OF_FREE_MEMORY = 0.7
+"""The rest is left for activations and logits."""
 
 
 def decoder_of(model: PreTrainedModel) -> PreTrainedModel:
-    """The language model less its head. Asked for that, Llama 4 gives the whole."""
+    """Returns the language model without its head. Llama 4's `get_decoder` leaves the head on."""
     decoder = model.get_decoder()
     return getattr(decoder, "model", decoder) if hasattr(decoder, "lm_head") else decoder
 
 
+def kv_cache_elements(config: PreTrainedConfig) -> int:
+    """Returns how many numbers one token's keys and values come to, over all layers."""
+    text = config.get_text_config()
+    kv_heads = getattr(text, "num_key_value_heads", None) or text.num_attention_heads
+    head_size = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
+    return 2 * text.num_hidden_layers * kv_heads * head_size
+
+
 class Backbone:
+    """A model's decoder, which turns tokens into hidden states.
+
+    Attributes:
+        shares_prefixes: Whether tree attention is in use. `try_sharing_prefixes` turns it on.
+        short: The length up to which a sequence counts as short. It is infinite except with LongRoPE, where
+            one longer sequence changes the rotary frequencies of its whole row. So long and short sequences
+            run in separate rows, and only short ones continue from a `PrefixCache`.
+        can_replay: True until a CUDA graph of a decoding step has given a wrong result.
+    """
+
     def __init__(self, model: PreTrainedModel) -> None:
         self.decoder = decoder_of(model)
         self.device: torch.device = model.device
-        self._own_attention = self.decoder.config._attn_implementation
         self.shares_prefixes = False
+        self.short = _longrope_threshold(self.decoder.config)
         self.can_replay = True
-        """Until a recorded decoding step has failed."""
-        self.short = _short_context(self.decoder.config)
-        """One longer sequence in a row changes the rotary frequencies of all, so the two kinds run apart."""
-        self._held: PrefixCache | None = None
-        self._layers = [own for own in self.decoder.modules() if isinstance(own, GradientCheckpointingLayer)]
+        self._original_attention = self.decoder.config._attn_implementation
+        self._held_cache: PrefixCache | None = None
+        self._layers = [
+            module for module in self.decoder.modules() if isinstance(module, GradientCheckpointingLayer)
+        ]
 
     def plain(self, tokens: TokenIds) -> Tensor:
-        """[T, H] for one sequence, with the model's own attention."""
+        """Returns the hidden states of one sequence, [T, H]. Tree attention must be off."""
         ids = torch.tensor([tokens], device=self.device)
         return self.decoder(input_ids=ids, use_cache=False)[0][0]
 
     def packed(
         self, tokens: Sequence[int] | Tensor, positions: np.ndarray | Tensor, attention: Attention
     ) -> Tensor:
-        """[T, H] for one packed row, whose structure only `attention` knows."""
+        """Returns the hidden states of one packed row, [T, H], whose structure only `attention` knows."""
         return self.decoder(
             input_ids=torch.as_tensor(tokens, device=self.device)[None],
             position_ids=torch.as_tensor(positions, device=self.device)[None],
@@ -69,31 +92,50 @@ class Backbone:
             sio_attention=attention,
         )[0][0]
 
-    def states(self, pairs: Sequence[Pair], prefixes: "PrefixCache | None" = None) -> tuple[Tensor, Tensor]:
-        """Hidden states, and for each response token, pair after pair, the row that predicts it."""
-        if not self.shares_prefixes:
-            states = torch.cat([self.plain(prompt + reply[:-1])[-len(reply) :] for prompt, reply in pairs])
-            return states, torch.arange(len(states), device=self.device)
-        long = [len(prompt) + len(reply) - 1 > self.short for prompt, reply in pairs]
-        if all(long) or not any(long):
-            return self._shared_states(pairs, None if long[0] else prefixes)
-        (states, rows), (more, later) = (
-            self.states([pair for pair, own in zip(pairs, long, strict=True) if own == kind], prefixes)
-            for kind in (False, True)
-        )
-        places = np.repeat(long, [len(reply) for _, reply in pairs]).argsort(kind="stable").argsort()
-        return torch.cat([states, more]), torch.cat([rows, later + len(states)])[places]
+    def states(self, pairs: Sequence[Pair], prefixes: PrefixCache | None = None) -> tuple[Tensor, Tensor]:
+        """Teacher-forces each response after its prompt, continuing from `prefixes` if they are given.
 
-    def _shared_states(self, pairs: Sequence[Pair], prefixes: "PrefixCache | None") -> tuple[Tensor, Tensor]:
+        Returns `states`, [T, H], and `rows`, [response tokens]. The responses' tokens are counted pair after
+        pair, and `states[rows[i]]` predicts the i-th of them. Tokens after the same prefix share a row.
+        """
+        if not self.shares_prefixes:
+            states = torch.cat(
+                [self.plain(prompt + response[:-1])[-len(response) :] for prompt, response in pairs]
+            )
+            return states, torch.arange(len(states), device=self.device)
+        is_long = [len(prompt) + len(response) - 1 > self.short for prompt, response in pairs]
+        if not any(is_long):
+            return self._tree_states(pairs, prefixes)
+        if all(is_long):
+            return self._tree_states(pairs, None)
+
+        short_pairs = [pair for pair, long in zip(pairs, is_long, strict=True) if not long]
+        long_pairs = [pair for pair, long in zip(pairs, is_long, strict=True) if long]
+        short_states, short_rows = self._tree_states(short_pairs, prefixes)
+        long_states, long_rows = self._tree_states(long_pairs, None)
+        rows = torch.cat([short_rows, long_rows + len(short_states)])
+        token_is_long = np.repeat(is_long, [len(response) for _, response in pairs])
+        original_order = token_is_long.argsort(kind="stable").argsort()
+        return torch.cat([short_states, long_states]), rows[original_order]
+
+    def _tree_states(self, pairs: Sequence[Pair], prefixes: PrefixCache | None) -> tuple[Tensor, Tensor]:
+        # A response's last token predicts nothing that is scored, so it is never run.
         if prefixes is None:
-            branches = [Branch((), prompt + reply[:-1]) for prompt, reply in pairs]
+            branches = [Branch((), prompt + response[:-1]) for prompt, response in pairs]
             attention = TreeAttention(PrefixTree(branches))
         else:
-            stems = {prompt: prefixes.stem_of(prompt) for prompt in {prompt for prompt, _ in pairs}}
-            branches = [Branch(stems[p], p[len(stems[p]) :] + reply[:-1]) for p, reply in pairs]
+            prompts = {prompt for prompt, _ in pairs}
+            cached = {prompt: prefixes.stem_of(prompt) for prompt in prompts}
+            branches = [
+                Branch(cached[prompt], prompt[len(cached[prompt]) :] + response[:-1])
+                for prompt, response in pairs
+            ]
             attention = TreeAttention(PrefixTree(branches, prefixes.tree), prefixes.past)
         tree = attention.tree
-        rows = [tree.paths[branch][-len(reply) :] for branch, (_, reply) in zip(branches, pairs, strict=True)]
+        rows = [
+            tree.paths[branch][-len(response) :]
+            for branch, (_, response) in zip(branches, pairs, strict=True)
+        ]
         states = self.packed(tree.tokens, tree.positions, attention)
         return states, torch.as_tensor(np.concatenate(rows) - tree.offset, device=self.device)
 
@@ -102,56 +144,80 @@ class Backbone:
         return self.shares_prefixes and self.short == math.inf and bool(self._layers)
 
     def states_with_activations(
-        self, pairs: Sequence[Pair], watched: Sequence[tuple[TokenIds, Spans]], endings: Sequence[Ending]
+        self, pairs: Sequence[Pair], probed: Sequence[tuple[TokenIds, Spans]], endings: Sequence[Ending]
     ) -> tuple[Tensor, Tensor, list[Tensor], list[Tensor]]:
-        """`states`; `AttentionProbe.masses` for the `watched` among the prompts; and for each of the `endings`, its
-        states in a few layers, [layers, pairs, tokens, H]."""
-        branches = {pair: Branch((), pair[0] + pair[1][:-1]) for pair in pairs}
+        """Does what `states` does, and looks inside the model during the same pass.
+
+        Returns the two results of `states`, then `AttentionProbe.masses` for the `probed` prompts, and then
+        for each of the `endings` its hidden states in a few layers, [layers, pairs, tokens, H].
+        """
+        branches = {(prompt, response): Branch((), prompt + response[:-1]) for prompt, response in pairs}
         tree = PrefixTree(branches.values())
         paths = {pair: tree.paths[branch] for pair, branch in branches.items()}
-        by_prompt = {prompt: path[: len(prompt)] for (prompt, _), path in paths.items()}
-        layers, prompts = self._layers, [(by_prompt[prompt], spans) for prompt, spans in watched]
-        attention = TreeAttention(tree)
-        gaze = AttentionProbe(attention, prompts, len(layers), self.device) if prompts else None
-        tapped = [np.stack([paths[pair][-count:] for pair in own]) for own, count in endings]
-        with capture_hidden_states(layers, tapped, self.device) as taps:
-            states = self.packed(tree.tokens, tree.positions, gaze or attention)
-        rows = np.concatenate([paths[pair][len(pair[0]) - 1 :] for pair in pairs])
-        return states, torch.as_tensor(rows, device=self.device), gaze.masses() if gaze else [], taps
 
-    def prefixes(self, prompts: Collection[TokenIds]) -> "PrefixCache":
-        """The prompts, run up to their last token; or those that are held, if they serve."""
-        if self.holds(prompts):
-            assert self._held is not None
-            return self._held
+        attention = TreeAttention(tree)
+        probe = None
+        if probed:
+            prompt_paths = {prompt: path[: len(prompt)] for (prompt, _), path in paths.items()}
+            probed_paths = [(prompt_paths[prompt], spans) for prompt, spans in probed]
+            probe = AttentionProbe(attention, probed_paths, len(self._layers), self.device)
+
+        ending_indices = []
+        for ending_pairs, token_count in endings:
+            ending_indices.append(np.stack([paths[pair][-token_count:] for pair in ending_pairs]))
+
+        with capture_hidden_states(self._layers, ending_indices, self.device) as layer_states:
+            states = self.packed(tree.tokens, tree.positions, probe or attention)
+        rows = np.concatenate([paths[prompt, response][len(prompt) - 1 :] for prompt, response in pairs])
+        masses = probe.masses() if probe else []
+        return states, torch.as_tensor(rows, device=self.device), masses, layer_states
+
+    def prefixes(self, prompts: Collection[TokenIds]) -> PrefixCache:
+        """Returns a cache of the prompts: the one that `holding` keeps if it has them all, or a new one."""
+        if self._held_cache is not None and self.holds(prompts):
+            return self._held_cache
         return PrefixCache(self, prompts)
 
     def holds(self, prompts: Iterable[TokenIds]) -> bool:
-        return self._held is not None and all(Branch((), p[:-1]) in self._held.tree.paths for p in prompts)
+        return self._held_cache is not None and all(prompt in self._held_cache for prompt in prompts)
 
     @contextmanager
     def holding(self, prompts: Collection[TokenIds]) -> Iterator[None]:
-        """Runs the prompts once for all that is sampled and scored inside, where no gradient is taken."""
+        """Runs the prompts once for all that is sampled and scored inside the block, without gradients.
+
+        Sampling copies the prompts' keys. So if they would take over half of the room, nothing is held, and
+        each batch runs the prompts that it needs.
+        """
         with torch.no_grad():
-            self._held = PrefixCache(self, prompts) if self.shares_prefixes else None
+            if self.shares_prefixes and 2 * packed_size(prompts) <= self.cache_capacity():
+                with suppress(torch.OutOfMemoryError):
+                    self._held_cache = PrefixCache(self, prompts)
             try:
                 yield
             finally:
-                self._held = None
+                self._held_cache = None
+
+    def cache_capacity(self) -> float:
+        """Returns how many more tokens' keys and values a GPU has room for now. Elsewhere it is infinite."""
+        free_bytes = hardware.free_memory(self.device)
+        if free_bytes == math.inf:
+            return math.inf
+        token_bytes = kv_cache_elements(self.decoder.config) * self.decoder.dtype.itemsize
+        return _CACHE_SHARE_OF_FREE_MEMORY * free_bytes / token_bytes
 
     def cost(self, sequences: Iterable[TokenIds]) -> int:
-        """The tokens that running these sequences together takes."""
+        """Returns how many tokens are computed when these sequences run together."""
         return packed_size(sequences) if self.shares_prefixes else sum(map(len, sequences))
 
     def checkpoint_layers(self) -> None:
-        """Recomputes each layer on the way back. Transformers' own switch needs train mode, so dropout."""
-        for layer in self._keeping_layers():
-            layer.forward = _Checkpointed(layer.forward)
+        """Turns on gradient checkpointing. Transformers' switch would need train mode, and so dropout."""
+        for layer in self._layers_without_checkpointing():
+            layer.forward = _CheckpointedForward(layer.forward)
 
     @contextmanager
     def checkpointing(self) -> Iterator[None]:
-        """The same, only for what runs inside."""
-        forwards = {layer: layer.forward for layer in self._keeping_layers()}
+        """Turns on gradient checkpointing for what runs inside the block."""
+        forwards = {layer: layer.forward for layer in self._layers_without_checkpointing()}
         self.checkpoint_layers()
         try:
             yield
@@ -159,132 +225,70 @@ class Backbone:
             for layer, forward in forwards.items():
                 layer.forward = forward
 
-    def _keeping_layers(self) -> list[GradientCheckpointingLayer]:
-        return [layer for layer in self._layers if not isinstance(layer.forward, _Checkpointed)]
+    def _layers_without_checkpointing(self) -> list[GradientCheckpointingLayer]:
+        return [layer for layer in self._layers if not isinstance(layer.forward, _CheckpointedForward)]
 
     def use_own_attention(self) -> None:
+        """Turns tree attention off, and gives the model back the attention that it was loaded with."""
         self.shares_prefixes = False
-        self.decoder.config._attn_implementation = self._own_attention
+        self.decoder.config._attn_implementation = self._original_attention
 
     @contextmanager
     def unshared(self) -> Iterator[None]:
-        """The same, only for what runs inside, its way back included."""
-        before = self.shares_prefixes, self.decoder.config._attn_implementation
+        """Turns tree attention off inside the block. A backward pass must be inside it too."""
+        shared_prefixes = self.shares_prefixes
+        implementation = self.decoder.config._attn_implementation
         self.use_own_attention()
         try:
             yield
         finally:
-            self.shares_prefixes, self.decoder.config._attn_implementation = before
+            self.shares_prefixes = shared_prefixes
+            self.decoder.config._attn_implementation = implementation
 
     @torch.no_grad()
     def try_sharing_prefixes(self, tolerance: float) -> None:
-        """Switches to tree attention if it reproduces the model's own on a probe."""
-        pairs: list[Pair] = [
-            ((5, 6, 7, 8), (9, 10, 11)),
-            ((5, 6, 7, 8), (12, 13, 14)),
-            ((5, 15, 16), (17, 18)),
-        ]
-        expected, _ = self.states(pairs)
+        """Switches to tree attention if it reproduces the model's hidden states on a small probe."""
+        expected, _ = self.states(_PROBE_PAIRS)
         self.shares_prefixes = True
         self.decoder.config._attn_implementation = IMPLEMENTATION
         try:
-            prefixes = PrefixCache(self, [prompt for prompt, _ in pairs])
-            states, rows = self.states(pairs, prefixes)
-            agrees = self._sees_every_limit(prefixes) and relative_error(states[rows], expected) < tolerance
+            cache = PrefixCache(self, [prompt for prompt, _ in _PROBE_PAIRS])
+            states, rows = self.states(_PROBE_PAIRS, cache)
+            agrees = self._probe_is_conclusive(cache) and relative_error(states[rows], expected) < tolerance
         except (TypeError, KeyError, RuntimeError, AttributeError, ValueError, IndexError):
-            agrees = False  # an architecture with attention code of its own can fail in any way
+            agrees = False  # an architecture with custom attention code can fail in any way
         if not agrees:
             self.use_own_attention()
             log.warning("This architecture cannot share prefixes, so each sequence runs alone (slower).")
 
-    def _sees_every_limit(self, probe: "PrefixCache") -> bool:
+    def _probe_is_conclusive(self, probe: PrefixCache) -> bool:
         """A short probe cannot reveal windows, chunks or recurrence, so the config must not hide any."""
         config = self.decoder.config
-        kinds = set(getattr(config, "layer_types", None) or ())
-        windowed = "sliding_attention" in kinds if kinds else bool(getattr(config, "sliding_window", None))
+        layer_types = set(getattr(config, "layer_types", None) or ())
+        if layer_types:
+            declares_window = "sliding_attention" in layer_types
+        else:
+            declares_window = bool(getattr(config, "sliding_window", None))
         return (
             bool(probe.past)
-            and kinds <= {"full_attention", "sliding_attention"}
-            and windowed == any(probe.windows)
-            and not getattr(config, "attn_temperature_tuning", False)  # Llama 4 counts along the row
+            and layer_types <= {"full_attention", "sliding_attention"}
+            and declares_window == any(probe.windows)
+            # Llama 4 scales queries by their index in the row, and not by their position.
+            and not getattr(config, "attn_temperature_tuning", False)
         )
 
 
-class PrefixCache:
-    """Prompts, less their last token, run once for any number of micro-batches of responses.
-
-    The micro-batches leave their gradient on `past`; `backward` then takes it through the prompts, once.
-    """
-
-    def __init__(self, backbone: Backbone, prompts: Iterable[TokenIds]) -> None:
-        self._backbone = backbone
-        # Only short sequences go on from these. A long prompt leaves one token, lest the row be empty.
-        self.tree = PrefixTree(Branch((), p[:-1] if len(p) <= backbone.short else p[:1]) for p in prompts)
-        in_stretches = backbone.device.type == "cpu" and not torch.is_grad_enabled()
-        self._computed, self.windows = (_read_in_stretches if in_stretches else _read)(backbone, self.tree)
-        self.past: KeysValues = {
-            layer: precise(tensor.detach()).requires_grad_() if tensor.requires_grad else tensor
-            for layer, tensor in self._computed.items()
-        }
-
-    def stem_of(self, prompt: TokenIds) -> TokenIds:
-        """The longest of these prefixes that the prompt goes on from."""
-        if Branch((), prompt[:-1]) in self.tree.paths:
-            return prompt[:-1]
-        stems = (branch.tokens for branch in self.tree.paths)
-        return max((stem for stem in stems if prompt[:-1][: len(stem)] == stem), key=len)
-
-    def prefill(self, prompts: Collection[TokenIds]) -> tuple[KeysValues, list[np.ndarray]]:
-        """Runs what is not cached of each prompt, up to its last token, and leaves the cache as it is.
-
-        Returns the keys and values of the cached and the new tokens, and each prompt's indices among them.
-        """
-        branches = []
-        for prompt in prompts:
-            prefix = self.stem_of(prompt)
-            branches.append(Branch(prefix, prompt[len(prefix) : -1]))
-        tree = PrefixTree(branches, self.tree)
-        past = self.past
-        if tree.tokens:
-            attention = TreeAttention(tree, past, keep=True)
-            self._backbone.packed(tree.tokens, tree.positions, attention)
-            past = {layer: torch.cat([past[layer], new], 2) for layer, new in attention.kept.items()}
-        return past, [tree.paths[branch] for branch in branches]
-
-    def backward(self) -> None:
-        gradients = {layer: past.grad for layer, past in self.past.items() if past.grad is not None}
-        outputs = [self._computed[layer] for layer in gradients]
-        torch.autograd.backward(outputs, [grad.to(outputs[0].dtype) for grad in gradients.values()])
-
-
-def _read(backbone: Backbone, tree: PrefixTree) -> tuple[KeysValues, list[int | None]]:
-    """The tree's keys and values, and the windows that its layers have."""
-    attention = TreeAttention(tree, keep=True)
-    backbone.packed(tree.tokens, tree.positions, attention)
-    # Checkpointed layers call the attention again on the way back, and must not keep anything then.
-    kept, attention.kept, attention.keep = attention.kept, {}, False
-    return kept, list(attention.by_window)
-
-
-def _read_in_stretches(backbone: Backbone, tree: PrefixTree) -> tuple[KeysValues, list[int | None]]:
-    kept: KeysValues = {}
-    for start in range(0, max(1, len(tree.tokens)), _STRETCH):
-        span = slice(start, start + _STRETCH)
-        attention = ChunkedPrefillAttention(tree, span, kept)
-        backbone.packed(tree.tokens[span], tree.positions[span], attention)
-    return kept, list(attention.by_window)
-
-
-def _short_context(config: PreTrainedConfig) -> float:
-    """LongRoPE's original context length. The settings may be by type of layer."""
+def _longrope_threshold(config: PreTrainedConfig) -> float:
+    """Returns the length past which LongRoPE changes its frequencies, or infinity without LongRoPE."""
     rope = getattr(config, "rope_parameters", None) or {}
-    scaled = [
-        own for own in (rope, *rope.values()) if isinstance(own, dict) and own.get("rope_type") == "longrope"
-    ]
-    return min((own["original_max_position_embeddings"] for own in scaled), default=math.inf)
+    threshold = math.inf
+    for parameters in (rope, *rope.values()):  # they may be given for each type of layer
+        if isinstance(parameters, dict) and parameters.get("rope_type") == "longrope":
+            threshold = min(threshold, parameters["original_max_position_embeddings"])
+    return threshold
 
 
-class _Checkpointed(NamedTuple):
+class _CheckpointedForward(NamedTuple):
     forward: Callable[..., Any]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

@@ -1,110 +1,158 @@
-"""Attention while responses are drawn, a token of each at a time."""
+"""The attention that is used while responses are sampled, one token of each response at a time.
+
+Each step's packed row holds the newest token of every unfinished response. The responses are arranged in a
+grid, with one line for each prompt and one *slot* for each of its responses:
+
+    prompt 0:  response  response  response
+    prompt 1:  response  (empty)   (empty)
+
+A prompt's keys are stored once for its whole line, and one batched matrix multiplication serves the grid.
+"""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from sio.model.packed.attention import KeysValues
-from sio.model.packed.blocks import Scoring
+from sio.model.packed.blocks import AttentionParams
+
+_PADDING = -1
+_SHRINK_AT = 0.75
+"""The grid is rebuilt once the unfinished responses fit in this share of it."""
+
+
+class _VisibleCache(NamedTuple):
+    """What one layer attends to in one step. The masks are added to the scores."""
+
+    prompts: Tensor  # [2, kv heads, prompts, tokens, head size]
+    prompt_mask: Tensor
+    responses: Tensor  # [2, kv heads, prompts, slots, steps, head size]
+    response_mask: Tensor | int
 
 
 class DecodingAttention:
-    """Each step's packed row holds the newest token of each unfinished response.
+    """Holds the KV cache of a batch of responses, and attends over it.
 
-    Responses sit in a grid, a line for each prompt, so that one product serves them all.
+    Args:
+        past: The keys and values of the prompts, packed as a prefix tree.
+        paths: For each prompt, the indices of its tokens in `past`.
+        response_counts: For each prompt, how many responses it has.
     """
 
-    growth = 64
-    """The steps that the responses' cache grows by."""
+    cache_growth = 64
+    """How many steps the responses' cache grows by when it is full."""
 
-    def __init__(self, past: KeysValues, paths: Sequence[np.ndarray], rows: Sequence[int]) -> None:
-        """`paths` are each prompt's tokens in `past`, and `rows` how many responses it has."""
-        device, longest = next(iter(past.values())).device, max(map(len, paths))
-        # Padded on the left, so that a window is the same slice of every prompt.
-        padded = np.stack([np.pad(path, (longest - len(path), 0), constant_values=-1) for path in paths])
-        tokens = torch.as_tensor(padded, device=device)
-        self.padding = torch.where(tokens < 0, -torch.inf, 0.0)[:, None]
-        self.prompts = {layer: cached[:, :, tokens] for layer, cached in past.items()}
-        """[2, key heads, lines, tokens, head size]"""
-        self.own = {
-            layer: cached.new_zeros(*cached.shape[:3], max(rows), 0, cached.shape[-1])
-            for layer, cached in self.prompts.items()
+    def __init__(self, past: KeysValues, paths: Sequence[np.ndarray], response_counts: Sequence[int]) -> None:
+        device = next(iter(past.values())).device
+        longest = max(map(len, paths))
+        # The prompts are padded on the left, so that a sliding window is the same slice of each.
+        padded_paths = [np.pad(path, (longest - len(path), 0), constant_values=_PADDING) for path in paths]
+        indices = torch.as_tensor(np.stack(padded_paths), device=device)
+        self.padding_mask = torch.where(indices == _PADDING, -torch.inf, 0.0)[:, None]
+        self.prompt_cache = {layer: cached[:, :, indices] for layer, cached in past.items()}
+        self.response_cache = {
+            layer: cached.new_zeros(*cached.shape[:3], max(response_counts), 0, cached.shape[-1])
+            for layer, cached in self.prompt_cache.items()
         }
-        """[2, key heads, lines, seats, steps, head size]"""
-        self.lines, self.seats = _grid(torch.tensor(rows, device=device))
+        self.lines, self.slots = _grid_coordinates(torch.tensor(response_counts, device=device))
         self.step = 0
 
-    def advance(self, alive: Sequence[bool]) -> None:
-        """Ends a step. The grid shrinks once a quarter of it can go."""
+    def advance(self, keep: Sequence[bool]) -> None:
+        """Ends a step. `keep` says which of its responses take part in the next one."""
         self.step += 1
-        self.lines, self.seats = self.lines[list(alive)], self.seats[list(alive)]
-        kept, rows = self.lines.unique(return_counts=True)
-        before = len(self.padding) * next(iter(self.own.values())).shape[3]
-        if len(kept) * int(rows.max()) > 0.75 * before:
-            return
-        lines, seats = _grid(rows)
-        for layer, own in self.own.items():
-            self.own[layer] = own.new_zeros(*own.shape[:2], len(kept), int(rows.max()), *own.shape[4:])
-            self.own[layer][:, :, lines, seats] = own[:, :, self.lines, self.seats]
-            if len(kept) < len(self.padding):
-                self.prompts[layer] = self.prompts[layer].index_select(2, kept)
-        self.lines, self.seats, self.padding = lines, seats, self.padding[kept]
+        self.lines = self.lines[list(keep)]
+        self.slots = self.slots[list(keep)]
+        live_lines, response_counts = self.lines.unique(return_counts=True)
+        line_count, slot_count = next(iter(self.response_cache.values())).shape[2:4]
+        if len(live_lines) * int(response_counts.max()) <= _SHRINK_AT * line_count * slot_count:
+            self._shrink_grid(live_lines, response_counts)
 
-    def __call__(self, layer: nn.Module, queries: Tensor, keys_values: Tensor, scoring: Scoring) -> Tensor:
-        if self.step == self.own[layer].shape[4]:
-            self.own[layer] = nn.functional.pad(self.own[layer], (0, 0, 0, self.growth))
-        prompts, padding, own, unseen = self._cached(layer, keys_values, scoring.window)
-        seated = queries.new_zeros(*own.shape[1:4], queries.shape[1], queries.shape[3])
-        seated[:, self.lines, self.seats] = queries.transpose(1, 2)
-        to_prompt = (scoring(seated.flatten(2, 3), prompts[0]) + padding).unflatten(2, seated.shape[2:4])
-        weights = torch.cat([to_prompt, scoring(seated, own[0]) + unseen], -1).softmax(-1).to(queries.dtype)
-        on_prompt, on_own = weights.split([prompts.shape[3], own.shape[4]], -1)
-        output = (on_prompt.flatten(2, 3) @ prompts[1]).view_as(seated) + on_own @ own[1]
-        return output[:, self.lines, self.seats].transpose(1, 2)
+    def __call__(
+        self, layer: nn.Module, queries: Tensor, keys_values: Tensor, params: AttentionParams
+    ) -> Tensor:
+        if self.step == self.response_cache[layer].shape[4]:
+            self.response_cache[layer] = nn.functional.pad(
+                self.response_cache[layer], (0, 0, 0, self.cache_growth)
+            )
+        cache = self._update_cache(layer, keys_values, params.window)
+        prompt_keys, prompt_values = cache.prompts
+        response_keys, response_values = cache.responses
 
-    def _cached(
-        self, layer: nn.Module, keys_values: Tensor, window: int | None
-    ) -> tuple[Tensor, Tensor, Tensor, Tensor | int]:
-        """Stores this step's. Returns the prompts' and the responses', each with its mask."""
-        own, prompts, padding = self.own[layer], self.prompts[layer], self.padding
-        own[:, :, self.lines, self.seats, self.step] = keys_values
-        own = own[..., : self.step + 1, :]
-        if window is not None:
-            own = own[..., -window:, :]
-            first = max(0, prompts.shape[3] + own.shape[4] - window)
-            prompts, padding = prompts[..., first:, :], padding[..., first:]
-        return prompts, padding, own, 0
+        kv_heads, group, _, head_size = queries.shape
+        line_count, slot_count, step_count = response_keys.shape[1:4]
+        grid = queries.new_zeros(kv_heads, line_count, slot_count, group, head_size)
+        grid[:, self.lines, self.slots] = queries.transpose(1, 2)
+
+        # All slots of a line read the same prompt, so they are flattened into one matrix of queries.
+        prompt_scores = params.scores(grid.flatten(2, 3), prompt_keys) + cache.prompt_mask
+        prompt_scores = prompt_scores.unflatten(2, (slot_count, group))
+        response_scores = params.scores(grid, response_keys) + cache.response_mask
+        weights = torch.cat([prompt_scores, response_scores], -1).softmax(-1).to(queries.dtype)
+        prompt_weights, response_weights = weights.split([prompt_keys.shape[2], step_count], -1)
+        from_prompt = (prompt_weights.flatten(2, 3) @ prompt_values).view_as(grid)
+        output = from_prompt + response_weights @ response_values
+        return output[:, self.lines, self.slots].transpose(1, 2)
+
+    def _update_cache(self, layer: nn.Module, keys_values: Tensor, window: int | None) -> _VisibleCache:
+        """Stores this step's keys and values, and slices the cache to what lies in the window."""
+        self.response_cache[layer][:, :, self.lines, self.slots, self.step] = keys_values
+        responses = self.response_cache[layer][..., : self.step + 1, :]
+        prompts = self.prompt_cache[layer]
+        if window is None:
+            return _VisibleCache(prompts, self.padding_mask, responses, 0)
+        responses = responses[..., -window:, :]
+        start = max(0, prompts.shape[3] + responses.shape[4] - window)
+        return _VisibleCache(prompts[..., start:, :], self.padding_mask[..., start:], responses, 0)
+
+    def _shrink_grid(self, live_lines: Tensor, response_counts: Tensor) -> None:
+        lines, slots = _grid_coordinates(response_counts)
+        grid_shape = (len(live_lines), int(response_counts.max()))
+        for layer, old in self.response_cache.items():
+            self.response_cache[layer] = old.new_zeros(*old.shape[:2], *grid_shape, *old.shape[4:])
+            self.response_cache[layer][:, :, lines, slots] = old[:, :, self.lines, self.slots]
+            if len(live_lines) < len(self.padding_mask):
+                self.prompt_cache[layer] = self.prompt_cache[layer].index_select(2, live_lines)
+        self.lines, self.slots = lines, slots
+        self.padding_mask = self.padding_mask[live_lines]
 
 
 class StaticDecodingAttention(DecodingAttention):
-    """The same in fixed shapes, with the step as a tensor, so that one step's kernels serve the next."""
+    """Decoding attention whose tensors keep their shapes and addresses, so that a CUDA graph can replay it.
 
-    growth = 256
+    The step is a tensor, and what lies outside the window is masked instead of sliced away.
+    """
 
-    def __init__(self, past: KeysValues, paths: Sequence[np.ndarray], rows: Sequence[int]) -> None:
-        super().__init__(past, paths, rows)
-        self.at = self.lines.new_zeros(1)
+    cache_growth = 256
 
-    def advance(self, alive: Sequence[bool]) -> None:
-        self.at += 1
-        if all(alive):  # every tensor stays where it is
+    def __init__(self, past: KeysValues, paths: Sequence[np.ndarray], response_counts: Sequence[int]) -> None:
+        super().__init__(past, paths, response_counts)
+        self.step_tensor = self.lines.new_zeros(1)
+
+    def advance(self, keep: Sequence[bool]) -> None:
+        self.step_tensor += 1
+        if all(keep):  # every tensor stays where it is
             self.step += 1
         else:
-            super().advance(alive)
+            super().advance(keep)
 
-    def _cached(
-        self, layer: nn.Module, keys_values: Tensor, window: int | None
-    ) -> tuple[Tensor, Tensor, Tensor, Tensor | int]:
-        own, prompts = self.own[layer], self.prompts[layer]
-        own[:, :, self.lines, self.seats, self.at] = keys_values
-        ages = self.at - torch.arange(-prompts.shape[3], own.shape[4], device=own.device)
-        unseen = torch.where((ages < 0) | (ages >= (window or len(ages))), -torch.inf, 0.0)
-        return prompts, self.padding + unseen[: prompts.shape[3]], own, unseen[prompts.shape[3] :]
+    def _update_cache(self, layer: nn.Module, keys_values: Tensor, window: int | None) -> _VisibleCache:
+        prompts = self.prompt_cache[layer]
+        responses = self.response_cache[layer]
+        responses[:, :, self.lines, self.slots, self.step_tensor] = keys_values
+        prompt_length = prompts.shape[3]
+        distances = self.step_tensor - torch.arange(-prompt_length, responses.shape[4], device=prompts.device)
+        forbidden = (distances < 0) | (distances >= (window or len(distances)))
+        mask = torch.where(forbidden, -torch.inf, 0.0)
+        return _VisibleCache(
+            prompts, self.padding_mask + mask[:prompt_length], responses, mask[prompt_length:]
+        )
 
 
-def _grid(rows: Tensor) -> tuple[Tensor, Tensor]:
-    """Each response's line and seat, given how many each line has."""
-    lines = torch.repeat_interleave(rows)
-    return lines, torch.arange(len(lines), device=rows.device) - (rows.cumsum(0) - rows)[lines]
+def _grid_coordinates(response_counts: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns each response's line and slot. The counts [3, 1] give [0, 0, 0, 1] and [0, 1, 2, 0]."""
+    lines = torch.repeat_interleave(response_counts)
+    line_starts = response_counts.cumsum(0) - response_counts
+    return lines, torch.arange(len(lines), device=lines.device) - line_starts[lines]

@@ -1,6 +1,7 @@
-"""Attention over a tree as one compiled FlexAttention kernel, for long rows on a GPU.
+"""Computes attention over a tree with one compiled FlexAttention kernel, for long rows on a GPU.
 
-It gathers no keys and holds no mask. Before its first use for a shape of head, it is held to `Blocks`.
+Unlike `BlockedAttention`, it gathers no keys and stores no dense mask. Before the kernel is first used for a
+shape of head, its outputs and gradients are compared with those of `BlockedAttention`.
 """
 
 import random
@@ -13,102 +14,137 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from torch.nn.functional import pad
 
-from sio.losses.precision import errors_by_row, precise
-from sio.model.packed.blocks import Blocks, Scoring
+from sio.losses.precision import errors_by_row, is_half_precision, precise
+from sio.model.packed.blocks import AttentionParams, BlockedAttention
 from sio.model.packed.prefix_tree import Branch, PrefixTree
 from sio.model.packed.tree_mask import TreeMask
 from sio.support.progress import log
 
 DEVICES = ("cuda",)
-"""A CPU has no kernel for the way back."""
-FEWEST_KEYS = 4096
-"""A shorter row would not repay the compiling."""
+"""FlexAttention has no backward pass on a CPU."""
+MIN_KEYS = 4096
+"""A shorter row would not repay the time spent compiling."""
 TILE = 128
 
+_RECOMPILE_LIMIT = 64
+"""A shape of head takes up to 6 graphs. Past its default limit of 8, torch would form every score at once."""
+_TOLERANCE = 1e-2
+_HALF_PRECISION_TOLERANCE = 0.1
+_PROBE_TILES = (2, 5)
 
-class Flex:
-    def __init__(self, reach: TreeMask, like: Tensor) -> None:
-        reach = reach.padded(TILE)
-        some, every = (tiles.to(like.device) for tiles in reach.tiles(TILE))
-        there = reach.to(like.device)
-        self.mask = BlockMask.from_kv_blocks(
-            *_listed(some & ~every), *_listed(every), TILE, lambda _, __, query, key: there.sees(query, key)
+
+class FlexTreeAttention:
+    """Attention under one tree mask, on the device of `like`."""
+
+    def __init__(self, mask: TreeMask, like: Tensor) -> None:
+        mask = mask.padded(TILE)
+        some_allowed, all_allowed = (tiles.to(like.device) for tiles in mask.tiles(TILE))
+        mask_on_device = mask.to(like.device)
+        self.block_mask = BlockMask.from_kv_blocks(
+            *_counts_and_columns(some_allowed & ~all_allowed),
+            *_counts_and_columns(all_allowed),
+            TILE,
+            lambda batch, head, query, key: mask_on_device.allows(query, key),
         )
 
-    def __call__(self, queries: Tensor, keys_values: Tensor, scoring: Scoring) -> Tensor:
-        padded, (keys, values) = (pad(t, (0, 0, 0, -t.shape[2] % TILE)) for t in (queries, keys_values))
-        output = kernel()(
-            padded.flatten(0, 1)[None].contiguous(),
+    def __call__(self, queries: Tensor, keys_values: Tensor, params: AttentionParams) -> Tensor:
+        kv_heads, group, tokens, _ = queries.shape
+        keys, values = _pad_to_tiles(keys_values)
+        output = compiled_kernel()(
+            _pad_to_tiles(queries).flatten(0, 1)[None].contiguous(),
             keys[None].contiguous(),
             values[None].contiguous(),
-            score_mod=None if scoring.softcap is None else lambda score, *_: scoring.capped(score),
-            block_mask=self.mask,
-            scale=scoring.scale,
+            score_mod=None if params.softcap is None else lambda score, *_: params.apply_softcap(score),
+            block_mask=self.block_mask,
+            scale=params.scale,
             enable_gqa=True,
         )
-        return output[0].unflatten(0, queries.shape[:2])[:, :, : queries.shape[2]]
+        return output[0].unflatten(0, (kv_heads, group))[:, :, :tokens]
 
 
 @cache
-def kernel() -> Callable[..., Tensor]:
-    # A shape of head takes up to 6 graphs. TrainingProvenance the usual limit of 8, torch would form every score at once.
-    return torch._dynamo.config.patch(recompile_limit=64)(torch.compile(flex_attention))
+def compiled_kernel() -> Callable[..., Tensor]:
+    return torch._dynamo.config.patch(recompile_limit=_RECOMPILE_LIMIT)(torch.compile(flex_attention))
 
 
-def suits(queries: Tensor, keys_values: Tensor, scoring: Scoring) -> bool:
-    if queries.device.type not in DEVICES or keys_values.shape[2] < FEWEST_KEYS:
+def should_use(queries: Tensor, keys_values: Tensor, params: AttentionParams) -> bool:
+    if queries.device.type not in DEVICES or keys_values.shape[2] < MIN_KEYS:
         return False
-    key_heads, each, _, size = queries.shape
-    return agrees(queries.device, queries.dtype, key_heads, each, size, scoring)
+    kv_heads, group, _, head_size = queries.shape
+    return passes_check(queries.device, queries.dtype, kv_heads, group, head_size, params)
 
 
 @cache
-def agrees(
-    device: torch.device, dtype: torch.dtype, key_heads: int, each: int, size: int, scoring: Scoring
+def passes_check(
+    device: torch.device,
+    dtype: torch.dtype,
+    kv_heads: int,
+    group: int,
+    head_size: int,
+    params: AttentionParams,
 ) -> bool:
-    """Whether every token's output and gradients are right, in rows one past a whole number of tiles."""
+    """Returns whether the kernel gets every token's output and gradients right. If not, it warns."""
     log.info("Compiling FlexAttention.")
+    errors: list[Tensor] = []
     try:
         # This may run inside a checkpointed layer, whose count of saved tensors must not change.
         with torch.inference_mode(False), saved_tensors_hooks(Tensor.detach, Tensor.detach):
-            like = torch.empty(key_heads, each, 0, size, device=device, dtype=dtype)
-            error = float(torch.stack([e for tiles in (2, 5) for e in _errors(like, scoring, tiles)]).max())
-        found = None if error < (1e-2 if dtype.itemsize >= 4 else 0.1) else f"is off by {error:.2g}"
+            like = torch.empty(kv_heads, group, 0, head_size, device=device, dtype=dtype)
+            for tiles in _PROBE_TILES:
+                errors += _probe_errors(like, params, tiles)
+            error = float(torch.stack(errors).max())
+        if error < (_HALF_PRECISION_TOLERANCE if is_half_precision(dtype) else _TOLERANCE):
+            return True
+        problem = f"is off by {error:.2g}"
     except torch.OutOfMemoryError:
         raise
-    except RuntimeError as failure:  # no compiler, or no kernel for this head
-        found = f"fails ({str(failure).splitlines()[0]})"
-    if found:
-        log.warning(f"On {device}, FlexAttention {found}. Attention runs in blocks instead (slower).")
-    return found is None
+    except RuntimeError as failure:  # there is no compiler, or no kernel for this head
+        problem = f"fails ({str(failure).splitlines()[0]})"
+    log.warning(f"On {device}, FlexAttention {problem}. Attention runs in blocks instead (slower).")
+    return False
 
 
-def _errors(like: Tensor, scoring: Scoring, tiles: int) -> Iterator[Tensor]:
-    rng, seeded = random.Random(0), torch.Generator().manual_seed(0)
-    stem, *sequels = (
-        tuple(rng.choices(range(2**30), k=n)) for n in (tiles * TILE + 1, 1, 63, tiles * TILE - 63)
-    )
-    trunk = PrefixTree([Branch((), stem), Branch((), stem[:70])])
-    tree = PrefixTree(map(Branch, (stem[:70], stem, stem), sequels), trunk)
-    reach, (key_heads, each, _, size) = TreeMask.of(tree, scoring.window), like.shape
-    queries, slope = torch.randn(2, key_heads, each, len(reach.places), size, generator=seeded).to(like)
-    keys_values = torch.randn(2, key_heads, len(reach.ends), size, generator=seeded).to(like)
+def _probe_tree(tiles: int) -> PrefixTree:
+    """Builds a tree and a trunk that are each one token past a whole number of tiles, where kernels err."""
+    rng = random.Random(0)
+    lengths = (tiles * TILE + 1, 1, 63, tiles * TILE - 63)
+    prompt, first, second, third = (tuple(rng.choices(range(2**30), k=length)) for length in lengths)
+    short_prompt = prompt[:70]
+    trunk = PrefixTree([Branch((), prompt), Branch((), short_prompt)])
+    return PrefixTree([Branch(short_prompt, first), Branch(prompt, second), Branch(prompt, third)], trunk)
 
-    def results(attend: Flex | Blocks) -> list[Tensor]:
-        with torch.no_grad():  # which is another kernel
-            found = [attend(queries, keys_values, scoring)]
-        if not like.is_cpu:  # where only the way forward can be tried
+
+def _probe_errors(like: Tensor, params: AttentionParams, tiles: int) -> Iterator[Tensor]:
+    """Yields the largest relative error over tokens, for each output and gradient on random inputs."""
+    mask = TreeMask.of(_probe_tree(tiles), params.window)
+    kv_heads, group, _, head_size = like.shape
+    generator = torch.Generator().manual_seed(0)
+    query_shape = (kv_heads, group, len(mask.indices), head_size)
+    queries, grad_output = torch.randn(2, *query_shape, generator=generator).to(like)
+    keys_values = torch.randn(2, kv_heads, len(mask.ends), head_size, generator=generator).to(like)
+
+    def results_by_token(attention: FlexTreeAttention | BlockedAttention) -> list[Tensor]:
+        with torch.no_grad():  # this compiles to a different kernel
+            results = [attention(queries, keys_values, params)]
+        if not like.is_cpu:
             with torch.enable_grad():
                 inputs = [tensor.clone().requires_grad_() for tensor in (queries, keys_values)]
-                output = attend(inputs[0], inputs[1], scoring)
-                found += [output.detach(), *torch.autograd.grad(output, inputs, slope)]
-        return [precise(tensor).transpose(0, 2).flatten(1) for tensor in found]
+                output = attention(inputs[0], inputs[1], params)
+                results += [output.detach(), *torch.autograd.grad(output, inputs, grad_output)]
+        return [precise(tensor).transpose(0, 2).flatten(1) for tensor in results]
 
-    for got, expected in zip(results(Flex(reach, like)), results(Blocks(reach, like)), strict=True):
-        yield errors_by_row(got, expected).max()
+    flex_results = results_by_token(FlexTreeAttention(mask, like))
+    blocked_results = results_by_token(BlockedAttention(mask, like))
+    for actual, expected in zip(flex_results, blocked_results, strict=True):
+        yield errors_by_row(actual, expected).max()
 
 
-def _listed(tiles: Tensor) -> tuple[Tensor, Tensor]:
-    """For each row of tiles, how many are set, and their columns first."""
+def _pad_to_tiles(tensor: Tensor) -> Tensor:
+    """Pads the token dimension of [..., ..., T, head size]."""
+    return pad(tensor, (0, 0, 0, -tensor.shape[2] % TILE))
+
+
+def _counts_and_columns(tiles: Tensor) -> tuple[Tensor, Tensor]:
+    """Converts to `BlockMask`'s format: how many tiles of each row are set, and their columns first."""
     columns = tiles.int().argsort(dim=-1, descending=True, stable=True)
     return tiles.sum(-1).int()[None, None], columns.int()[None, None]

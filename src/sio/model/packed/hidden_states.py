@@ -1,4 +1,4 @@
-"""The hidden states of some tokens, after a few of the layers."""
+"""Captures the hidden states of chosen tokens after a few of the model's layers."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -10,27 +10,34 @@ from torch import Tensor, nn
 
 from sio.losses.precision import precise
 
-SIXTHS = (2, 3, 4, 5, 6)
-"""Of the model's depth."""
+CAPTURED_SIXTHS = (2, 3, 4, 5, 6)
+"""States are captured after this many sixths of the model's layers."""
 
 
 @contextmanager
 def capture_hidden_states(
-    layers: Sequence[nn.Module], rows: Sequence[np.ndarray], device: torch.device
+    layers: Sequence[nn.Module], token_indices: Sequence[np.ndarray], device: torch.device
 ) -> Iterator[list[Tensor]]:
-    """On leaving, the list holds [layers, *shape, H] for each array of places in the row run inside."""
-    found: list[Tensor] = []
-    if not rows:
-        yield found
+    """Watches the packed row that is run inside the block, and yields a list that is filled on leaving it.
+
+    For each array of indices into the row, the list gets a tensor [captured layers, *array's shape, H].
+    """
+    captured: list[Tensor] = []
+    if not token_indices:
+        yield captured
         return
-    wanted, by_layer = torch.as_tensor(np.concatenate(rows, None), device=device), []
+    all_indices = torch.as_tensor(np.concatenate(token_indices, axis=None), device=device)
+    by_layer = []
 
-    def keep(_: nn.Module, __: object, output: Tensor | tuple[Tensor, ...]) -> None:
-        by_layer.append(precise((output[0] if isinstance(output, tuple) else output)[0, wanted]))
+    def capture(layer: nn.Module, inputs: object, output: Tensor | tuple[Tensor, ...]) -> None:
+        states = output[0] if isinstance(output, tuple) else output
+        by_layer.append(precise(states[0, all_indices]))
 
-    with ExitStack() as stack:
-        for depth in sorted({math.ceil(len(layers) * sixth / 6) for sixth in SIXTHS}):
-            stack.enter_context(layers[depth - 1].register_forward_hook(keep))
-        yield found
-    pieces = torch.stack(by_layer).split([own.size for own in rows], 1)
-    found += (piece.unflatten(1, own.shape) for piece, own in zip(pieces, rows, strict=True))
+    depths = {math.ceil(len(layers) * sixths / 6) for sixths in CAPTURED_SIXTHS}
+    with ExitStack() as hooks:
+        for depth in sorted(depths):
+            hooks.enter_context(layers[depth - 1].register_forward_hook(capture))
+        yield captured
+    pieces = torch.stack(by_layer).split([indices.size for indices in token_indices], 1)
+    for piece, indices in zip(pieces, token_indices, strict=True):
+        captured.append(piece.unflatten(1, indices.shape))

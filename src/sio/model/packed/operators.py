@@ -1,4 +1,8 @@
-"""Products with frozen weights through oneDNN, which uses the whole width of any processor's vectors."""
+"""Runs frozen linear layers through oneDNN on a CPU.
+
+PyTorch multiplies float32 matrices with MKL, which uses AVX-512 in full only on Intel's processors. oneDNN
+uses it on any processor that has it.
+"""
 
 import math
 from functools import partial
@@ -7,10 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-_SMALLEST_WEIGHT = 2**16  # below it, setting a product up costs more than doing it
+_SMALLEST_WEIGHT = 2**16
+"""With fewer elements in the weight, setting up a oneDNN call costs more than the multiplication."""
 _WIDE_VECTORS = torch.backends.cpu.get_cpu_capability() == "AVX512"
 _MOST_ROWS = 128 if _WIDE_VECTORS and "Intel" in torch.cpu.get_capabilities()["cpu_name"] else math.inf
-"""On Intel's own processors, MKL is the faster past a few rows."""
+"""The most input rows that go through oneDNN. On Intel's processors, MKL is faster for more than a few."""
 
 
 def has_onednn(weight: Tensor) -> bool:
@@ -18,37 +23,40 @@ def has_onednn(weight: Tensor) -> bool:
 
 
 def speed_up_products(model: nn.Module) -> None:
-    """For a model whose weights are all frozen."""
+    """Makes the model's large linear layers use `frozen_linear`. All of its weights must be frozen."""
     for module in model.modules():
-        if type(module) is nn.Linear and _suits_onednn(module.weight):
-            vars(module)["forward"] = partial(_forward, module)
+        if type(module) is nn.Linear and _gains_from_onednn(module.weight):
+            vars(module)["forward"] = partial(_frozen_forward, module)
 
 
 def frozen_linear(weight: Tensor, bias: Tensor | None, inputs: Tensor) -> Tensor:
-    if _suits_onednn(weight) and inputs.shape[:-1].numel() <= _MOST_ROWS:
-        return _FrozenProduct.apply(weight, bias, inputs)
+    """Applies a linear layer whose weight and bias need no gradient, by the faster library."""
+    rows = inputs.shape[:-1].numel()
+    if _gains_from_onednn(weight) and rows <= _MOST_ROWS:
+        return _FrozenLinear.apply(weight, bias, inputs)
     return nn.functional.linear(inputs, weight, bias)
 
 
-def product(weight: Tensor, bias: Tensor | None, inputs: Tensor) -> Tensor:
-    """As a linear layer, without a gradient. The weight may be one that oneDNN has packed."""
+def onednn_linear(weight: Tensor, bias: Tensor | None, inputs: Tensor) -> Tensor:
+    """Applies a linear layer without any gradient. The weight may be one that oneDNN has packed."""
     return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
 
 
-def _suits_onednn(weight: Tensor) -> bool:
+def _gains_from_onednn(weight: Tensor) -> bool:
     return _WIDE_VECTORS and has_onednn(weight) and weight.numel() >= _SMALLEST_WEIGHT
 
 
-def _forward(linear: nn.Linear, inputs: Tensor) -> Tensor:
+def _frozen_forward(linear: nn.Linear, inputs: Tensor) -> Tensor:
     return frozen_linear(linear.weight, linear.bias, inputs)
 
 
-class _FrozenProduct(torch.autograd.Function):
+class _FrozenLinear(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, weight: Tensor, bias: Tensor | None, inputs: Tensor) -> Tensor:
-        context.weight = weight
-        return product(weight, bias, inputs).detach()  # as a view, it could not be changed in place
+    def forward(ctx: Any, weight: Tensor, bias: Tensor | None, inputs: Tensor) -> Tensor:
+        ctx.weight = weight
+        # oneDNN returns a view, which autograd would not let callers change in place.
+        return onednn_linear(weight, bias, inputs).detach()
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[None, None, Tensor]:
-        return None, None, product(context.weight.T, None, gradient)
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[None, None, Tensor]:
+        return None, None, onednn_linear(ctx.weight.T, None, grad_output)

@@ -1,18 +1,26 @@
-"""Teacher forcing: each response under every variant of its group, with each prefix computed once."""
+"""Scores given responses under every variant of their question, by teacher forcing.
+
+`teacher_force` yields hidden states in micro-batches, for training and for divergences between variants.
+`response_log_probs` and `score_with_states` give only each response's log-prob, without gradients.
+
+A `budget` is the number of tokens whose activations may be in memory at once.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
-from itertools import accumulate, chain, pairwise
+from itertools import accumulate, chain
 from typing import ClassVar, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from sio.losses import generalized_jsd
+from sio.model.head import Head
 from sio.model.packed.attention_probe import Spans
-from sio.model.packed.backbone import Backbone, PrefixCache
+from sio.model.packed.backbone import Backbone, Ending, Pair
+from sio.model.packed.prefix_cache import PrefixCache
 from sio.model.packed.prefix_tree import TokenIds, shared_length
 from sio.model.policy import Policy
 
@@ -23,7 +31,7 @@ Case = tuple[TokenIds, tuple[TokenIds, ...]]
 
 @dataclass(eq=False)
 class ScoringGroup:
-    """A question's N variants, and the responses to score under all of them."""
+    """The prompts of a question's N variants, and the responses to score under all of them."""
 
     prompts: Sequence[TokenIds]
     responses: Sequence[TokenIds]
@@ -31,131 +39,226 @@ class ScoringGroup:
     """Whether the responses may fall in different micro-batches."""
 
     def watched(self) -> list[tuple[TokenIds, Spans]]:
-        """The prompts whose attention on their items is wanted."""
+        """Returns the prompts whose attention on their items is measured, with the items' spans."""
         return []
 
     def compared(self) -> int:
-        """How many of the prompts' last tokens have their inner states read, with the first response's."""
+        """Returns how many of each prompt's last tokens have their hidden states captured in inner layers.
+
+        If any do, the first response's states are captured with them.
+        """
         return 0
 
 
 class Part(NamedTuple):
     """The responses of one group that a micro-batch holds."""
 
-    group: int
-    span: slice
+    group: int  # the group's index
+    span: slice  # of the group's responses
 
 
 class MicroBatch(NamedTuple):
+    """The result of one forward pass over some responses, under all N variants."""
+
     parts: list[Part]
     responses: list[TokenIds]
-    hidden: Tensor  # [N, response tokens, H]
+    hidden: Tensor
+    """[N, response tokens, H]: the state that predicts each token, response after response."""
     masses: Sequence[Tensor] = ()
-    """Of each watched prompt, as `Gaze` gives them."""
+    """For each prompt that a group's `watched` names, the result of `AttentionProbe.masses`."""
     inner: Sequence[tuple[Tensor, int]] = ()
-    """Of each compared group: its states, [layers, N, T, H], and how many predict no response token."""
+    """For each group whose `compared` is not zero, its captured states, [layers, N, T, H], and how many of
+    those T come before the one that predicts the response's first token."""
 
 
 def teacher_force(backbone: Backbone, groups: Sequence[ScoringGroup], budget: int) -> Iterator[MicroBatch]:
-    """Yields micro-batches that hold about `budget` tokens' activations; always the same for the same groups.
+    """Yields micro-batches that cover every response. The same groups are always split in the same way.
 
-    To train, call backward on each before asking for the next, and run the iterator to its end: that
-    is when the gathered gradient goes back through the prompts.
+    To train, call backward on each micro-batch before asking for the next, and run the iterator to its end.
+    That is when the gathered gradient goes back through the prompts.
     """
-    whole = [Part(index, slice(0, len(group.responses))) for index, group in enumerate(groups)]
+    whole_groups = [Part(index, slice(0, len(group.responses))) for index, group in enumerate(groups)]
 
-    def size(parts: Iterable[Part]) -> int:
-        chosen = (groups[part.group] for part in parts)
-        return backbone.cost(p + r[:-1] for group in chosen for p in group.prompts for r in group.responses)
+    def one_pass_cost(parts: Iterable[Part]) -> int:
+        pairs = chain.from_iterable(_all_pairs(groups[part.group]) for part in parts)
+        return backbone.cost(prompt + response[:-1] for prompt, response in pairs)
 
-    if any(group.watched() or group.compared() for group in groups):  # then prompts must be in the same pass
-        for parts in _fill(whole, size, budget):
-            with backbone.checkpointing() if size(parts) > budget else nullcontext():
-                batch = _run(backbone, groups, parts, None)
+    prompts = chain.from_iterable(group.prompts for group in groups)
+    if any(group.watched() or group.compared() for group in groups):
+        # Activations are read at the prompts' tokens, so the prompts must run in the responses' pass.
+        for parts in _split_by_budget(whole_groups, one_pass_cost, budget):
+            with backbone.checkpointing() if one_pass_cost(parts) > budget else nullcontext():
+                batch = _run_micro_batch(backbone, groups, parts, None)
             yield batch
-        return
-    if not backbone.holds(prompt for group in groups for prompt in group.prompts) and size(whole) <= budget:
-        yield _run(backbone, groups, whole, None)
-        return
+    elif not backbone.holds(prompts) and one_pass_cost(whole_groups) <= budget:
+        yield _run_micro_batch(backbone, groups, whole_groups, None)
+    else:
+        yield from _teacher_force_from_cache(backbone, groups, budget)
+
+
+def _teacher_force_from_cache(
+    backbone: Backbone, groups: Sequence[ScoringGroup], budget: int
+) -> Iterator[MicroBatch]:
+    """Runs a few groups' prompts into a `PrefixCache`, then their responses in micro-batches, and repeats."""
+    # The prompts stay in memory beside each micro-batch, which gets at least this many tokens.
+    min_response_budget = budget // 4
 
     def prompts_of(indices: Iterable[int]) -> list[TokenIds]:
         return [prompt for index in indices for prompt in groups[index].prompts]
 
-    def units_of(indices: Iterable[int]) -> list[Part]:
-        return [part for index in indices for part in _units(index, groups[index])]
+    def parts_of(indices: Iterable[int]) -> list[Part]:
+        return [part for index in indices for part in _smallest_parts(index, groups[index])]
 
-    def cost(parts: Iterable[Part]) -> int:
-        return sum(
-            _cost(backbone, groups[index].prompts, groups[index].responses[span]) for index, span in parts
-        )
+    def response_cost(parts: Iterable[Part]) -> int:
+        return sum(_response_cost(backbone, groups[index], span) for index, span in parts)
 
-    def need(indices: Sequence[int]) -> int:
-        """The prompts stay in memory beside each micro-batch, which gets at least a quarter of the budget."""
-        return backbone.cost(prompts_of(indices)) + min(cost(units_of(indices)), budget // 4)
+    def peak_cost(indices: Sequence[int]) -> int:
+        return backbone.cost(prompts_of(indices)) + min(response_cost(parts_of(indices)), min_response_budget)
 
-    for indices in _fill(range(len(groups)), need, budget):
-        prefixes, room = None, budget
+    for indices in _split_by_budget(range(len(groups)), peak_cost, budget):
+        cache = None
+        response_budget = budget
         if backbone.shares_prefixes:
-            with backbone.checkpointing() if need(indices) > budget else nullcontext():
-                prefixes = backbone.prefixes(prompts_of(indices))
-            room = max(budget - backbone.cost(prompts_of(indices)), budget // 4)
-        for parts in _fill(units_of(indices), cost, room):
-            yield _run(backbone, groups, parts, prefixes)
-        if prefixes is not None and torch.is_grad_enabled():
-            prefixes.backward()
+            prompts = prompts_of(indices)
+            with backbone.checkpointing() if peak_cost(indices) > budget else nullcontext():
+                cache = backbone.prefixes(prompts)
+            response_budget = max(budget - backbone.cost(prompts), min_response_budget)
+        for parts in _split_by_budget(parts_of(indices), response_cost, response_budget):
+            yield _run_micro_batch(backbone, groups, parts, cache)
+        if cache is not None and torch.is_grad_enabled():
+            cache.backward()
+
+
+def _all_pairs(group: ScoringGroup) -> list[Pair]:
+    return [(prompt, response) for prompt in group.prompts for response in group.responses]
+
+
+def _response_cost(backbone: Backbone, group: ScoringGroup, span: slice) -> int:
+    responses = group.responses[span]
+    cost = len(group.prompts) * sum(map(len, responses))
+    if not backbone.shares_prefixes:  # every prompt runs again for each response
+        cost += len(responses) * sum(map(len, group.prompts))
+    return cost
+
+
+def _smallest_parts(index: int, group: ScoringGroup) -> list[Part]:
+    count = len(group.responses)
+    size = 1 if group.divisible else count
+    return [Part(index, slice(start, start + size)) for start in range(0, count, size)]
+
+
+def _run_micro_batch(
+    backbone: Backbone, groups: Sequence[ScoringGroup], parts: list[Part], cache: PrefixCache | None
+) -> MicroBatch:
+    variant_count = len(groups[parts[0].group].prompts)
+    pairs: list[Pair] = []
+    for variant in range(variant_count):
+        for index, span in parts:
+            pairs += [
+                (groups[index].prompts[variant], response) for response in groups[index].responses[span]
+            ]
+
+    responses: list[TokenIds] = []
+    probed: list[tuple[TokenIds, Spans]] = []
+    endings: list[Ending] = []
+    leading_counts = []
+    for index, span in parts:
+        group = groups[index]
+        responses += group.responses[span]
+        probed += group.watched()
+        if group.compared():
+            response = group.responses[0]
+            leading_counts.append(group.compared() - 1)
+            ending_pairs = [(prompt, response) for prompt in group.prompts]
+            endings.append((ending_pairs, leading_counts[-1] + len(response)))
+
+    masses: list[Tensor] = []
+    layer_states: list[Tensor] = []
+    if probed or endings:
+        states, rows, masses, layer_states = backbone.states_with_activations(pairs, probed, endings)
+    else:
+        states, rows = backbone.states(pairs, cache)
+    hidden = states.index_select(0, rows).unflatten(0, (variant_count, -1))
+    return MicroBatch(parts, responses, hidden, masses, list(zip(layer_states, leading_counts, strict=True)))
 
 
 def label_log_probs(
     policy: Policy, prompts: Sequence[TokenIds], labels: Sequence[TokenIds], budget: int
 ) -> Tensor:
-    """The posterior's log-prob of each whole label after each prompt: [prompts, labels], on the CPU."""
+    """Returns the posterior's log-prob of each whole label after each prompt, [prompts, labels]."""
     return response_log_probs(policy, [ScoringGroup(prompts, labels)], budget)[0]
 
 
 def response_log_probs(
     policy: Policy, groups: Sequence[ScoringGroup], budget: int, openings: PrefixCache | None = None
 ) -> list[Tensor]:
-    """For each group, the posterior's log-prob of each whole response: [prompts, responses], on the CPU."""
-    cases = [[(prompt, tuple(group.responses)) for prompt in group.prompts] for group in groups]
-    scores = {
-        case: log_probs for case, log_probs, _ in score_with_states(policy, chain(*cases), budget, openings)
-    }
-    return [torch.stack([scores[case] for case in own]) for own in cases]
+    """Returns each group's posterior log-probs of whole responses, [prompts, responses], on the CPU."""
+    cases_by_group = []
+    for group in groups:
+        cases_by_group.append([(prompt, tuple(group.responses)) for prompt in group.prompts])
+    scored = score_with_states(policy, chain.from_iterable(cases_by_group), budget, openings)
+    by_case = {case: log_probs for case, log_probs, _ in scored}
+    return [torch.stack([by_case[case] for case in cases]) for cases in cases_by_group]
 
 
 @torch.no_grad()
 def score_with_states(
     policy: Policy, asked: Iterable[Case], budget: int, openings: PrefixCache | None = None
 ) -> Iterator[tuple[Case, Tensor, Tensor]]:
-    """Each case once, with its responses' log-probs and the hidden state at its prompt's last token.
+    """Yields each distinct case, its responses' log-probs, and the hidden state, [H], at its prompt's end.
 
-    `openings` have been read already, and each prompt goes on from one of them.
+    If `openings` is given, each prompt continues from one of the prefixes in that cache.
     """
     backbone = policy.backbone
-    cases = sorted(set(asked))  # so prompts that share demonstrations fall in the same pass
-    first, last = cases[0][0], cases[-1][0]
-    stem = shared_length(first[:-1], last[:-1]) if backbone.shares_prefixes and openings is None else 0
-    costs = []
-    for (before, _), (prompt, responses) in pairwise([(first[:stem], ()), *cases]):
-        read = max(shared_length(before, prompt), len(openings.stem_of(prompt)) if openings else 0)
-        own = len(prompt) - read if backbone.shares_prefixes else len(prompt) * len(responses)
-        costs.append(own + backbone.cost(response[:-1] for response in responses))
-    passes = list(_fill(range(len(cases)), lambda chosen: sum(costs[index] for index in chosen), budget))
-    if stem and len(passes) > 1:  # what all prompts open with, such as a long list of labels, runs once
-        openings = PrefixCache(backbone, [first[: stem + 1]])
+    cases = sorted(set(asked))  # so that prompts with the same demonstrations fall in the same pass
+    first_prompt, last_prompt = cases[0][0], cases[-1][0]
+    common_length = 0
+    if backbone.shares_prefixes and openings is None:
+        common_length = shared_length(first_prompt[:-1], last_prompt[:-1])
+
+    costs = _added_costs(backbone, cases, first_prompt[:common_length], openings)
+    passes = list(_split_by_budget(range(len(cases)), lambda run: sum(costs[index] for index in run), budget))
+    if common_length and len(passes) > 1:
+        # What all prompts open with, such as a long list of labels, runs only once.
+        openings = PrefixCache(backbone, [first_prompt[: common_length + 1]])
     for indices in passes:
-        own_cases = [cases[index] for index in indices]
-        pairs = [(prompt, response) for prompt, responses in own_cases for response in responses]
-        states, rows = backbone.states(pairs, openings)
-        replies = [response for _, response in pairs]
-        sums = sum_by_response(policy.head.log_probs(states, rows, flatten(replies, policy.device)), replies)
-        starts = list(accumulate((sum(map(len, responses)) for _, responses in own_cases[:-1]), initial=0))
-        by_case = sums.cpu().split([len(responses) for _, responses in own_cases])
-        yield from zip(own_cases, by_case, states[rows[starts]], strict=True)
+        yield from _score_in_one_pass(policy, [cases[index] for index in indices], openings)
+
+
+def _added_costs(
+    backbone: Backbone, cases: Sequence[Case], common_prefix: TokenIds, openings: PrefixCache | None
+) -> list[int]:
+    """Returns how many tokens each of the sorted cases adds to a pass that holds the one before it."""
+    costs = []
+    previous = common_prefix
+    for prompt, responses in cases:
+        if backbone.shares_prefixes:
+            cached = len(openings.stem_of(prompt)) if openings else 0
+            prompt_cost = len(prompt) - max(shared_length(previous, prompt), cached)
+        else:
+            prompt_cost = len(prompt) * len(responses)
+        costs.append(prompt_cost + backbone.cost(response[:-1] for response in responses))
+        previous = prompt
+    return costs
+
+
+def _score_in_one_pass(
+    policy: Policy, cases: Sequence[Case], openings: PrefixCache | None
+) -> Iterator[tuple[Case, Tensor, Tensor]]:
+    pairs = [(prompt, response) for prompt, responses in cases for response in responses]
+    all_responses = [response for _, response in pairs]
+    states, rows = policy.backbone.states(pairs, openings)
+    token_log_probs = policy.head.log_probs(states, rows, flatten(all_responses, policy.device))
+    log_probs = sum_by_response(token_log_probs, all_responses).cpu()
+    by_case = log_probs.split([len(responses) for _, responses in cases])
+    # The state that predicts a case's first response token is that of its prompt's last token.
+    token_counts = [sum(map(len, responses)) for _, responses in cases]
+    first_tokens = list(accumulate(token_counts[:-1], initial=0))
+    return zip(cases, by_case, states[rows[first_tokens]], strict=True)
 
 
 def self_inconsistency(policy: Policy, groups: Sequence[ScoringGroup], budget: int) -> list[float]:
-    """Each group's JSD over variants: a mean over each response's tokens, then over responses."""
+    """Returns each group's Self-Inconsistency: the mean Jensen-Shannon divergence between its variants."""
     return mean_divergence(policy, groups, budget, generalized_jsd)
 
 
@@ -163,70 +266,47 @@ def self_inconsistency(policy: Policy, groups: Sequence[ScoringGroup], budget: i
 def mean_divergence(
     policy: Policy, groups: Sequence[ScoringGroup], budget: int, divergence: Callable[[Tensor], Tensor]
 ) -> list[float]:
-    """For each group, the mean of any function from log-probs [N, T, V] to [T]."""
-    totals, head = [0.0] * len(groups), policy.head
-    # A steady model gives one response under every variant, and it is scored once.
+    """Returns each group's mean divergence, first over each response's tokens and then over responses.
+
+    `divergence` maps the posterior's log-probs, [N, T, V], to one number for each token, [T].
+    """
+    # A consistent model gives the same response many times. It is scored once, and weighted by its count.
     counts = [Counter(map(tuple, group.responses)) for group in groups]
-    distinct = [ScoringGroup(group.prompts, list(own)) for group, own in zip(groups, counts, strict=True)]
-    for parts, responses, hidden, *_ in teacher_force(policy.backbone, distinct, budget):
-        values = []
-        for chunk in head.chunks(hidden.shape[1], len(hidden)):
-            logits = head.posterior(hidden[:, chunk].contiguous())
-            slices = head.slices(logits.shape[1], len(logits))
-            values += [divergence(logits[:, span].log_softmax(-1)) for span in slices]
-        owners = [part.group for part in parts for _ in range(part.span.start, part.span.stop)]
-        sums = sum_by_response(torch.cat(values), responses).tolist()
-        for owner, response, total in zip(owners, responses, sums, strict=True):
-            totals[owner] += total / len(response) * counts[owner][response] / counts[owner].total()
-    return totals
+    distinct = [ScoringGroup(group.prompts, list(count)) for group, count in zip(groups, counts, strict=True)]
+    means = [0.0] * len(groups)
+    for batch in teacher_force(policy.backbone, distinct, budget):
+        by_token = _token_divergences(policy.head, batch.hidden, divergence)
+        sums = sum_by_response(by_token, batch.responses).tolist()
+        group_indices = [part.group for part in batch.parts for _ in range(part.span.start, part.span.stop)]
+        for index, response, total in zip(group_indices, batch.responses, sums, strict=True):
+            means[index] += total / len(response) * counts[index][response] / counts[index].total()
+    return means
+
+
+def _token_divergences(head: Head, hidden: Tensor, divergence: Callable[[Tensor], Tensor]) -> Tensor:
+    """Maps [N, T, H] to [T], a few tokens at a time, so that all [N, T, V] logits never exist at once."""
+    variant_count, token_count, _ = hidden.shape
+    values = []
+    for chunk in head.chunks(token_count, variant_count):
+        logits = head.posterior(hidden[:, chunk].contiguous())
+        for span in head.slices(logits.shape[1], variant_count):
+            values.append(divergence(logits[:, span].log_softmax(-1)))
+    return torch.cat(values)
 
 
 def flatten(responses: Iterable[TokenIds], device: torch.device) -> Tensor:
+    """Concatenates the responses' token ids into one tensor, [T]."""
     return torch.tensor(list(chain.from_iterable(responses)), device=device)
 
 
 def sum_by_response(values: Tensor, responses: Sequence[TokenIds]) -> Tensor:
-    """[..., tokens] -> [..., responses]."""
-    return torch.stack([piece.sum(-1) for piece in values.split([len(r) for r in responses], -1)], -1)
+    """Sums [..., T] over each response's tokens, which gives [..., responses]."""
+    pieces = values.split([len(response) for response in responses], -1)
+    return torch.stack([piece.sum(-1) for piece in pieces], -1)
 
 
-def _cost(backbone: Backbone, prompts: Sequence[TokenIds], responses: Sequence[TokenIds]) -> int:
-    repeated = 0 if backbone.shares_prefixes else len(responses) * sum(map(len, prompts))
-    return len(prompts) * sum(map(len, responses)) + repeated
-
-
-def _units(index: int, group: ScoringGroup) -> list[Part]:
-    count = len(group.responses)
-    size = 1 if group.divisible else count
-    return [Part(index, slice(start, start + size)) for start in range(0, count, size)]
-
-
-def _run(
-    backbone: Backbone, groups: Sequence[ScoringGroup], parts: list[Part], prefixes: PrefixCache | None
-) -> MicroBatch:
-    members = [
-        (groups[index].prompts, reply) for index, span in parts for reply in groups[index].responses[span]
-    ]
-    variants = len(members[0][0])
-    pairs = [(prompts[j], reply) for j in range(variants) for prompts, reply in members]
-    watched = [own for index, _ in parts for own in groups[index].watched()]
-    compared = [groups[index] for index, _ in parts if groups[index].compared()]
-    endings = [
-        ([(prompt, own.responses[0]) for prompt in own.prompts], own.compared() + len(own.responses[0]) - 1)
-        for own in compared
-    ]
-    states, rows, masses, taps = (
-        backbone.states_with_activations(pairs, watched, endings)
-        if watched or endings
-        else (*backbone.states(pairs, prefixes), [], [])
-    )
-    hidden = states.index_select(0, rows).unflatten(0, (variants, -1))
-    inner = [(own, group.compared() - 1) for own, group in zip(taps, compared, strict=True)]
-    return MicroBatch(parts, [reply for _, reply in members], hidden, masses, inner)
-
-
-def _fill(items: Iterable[T], cost: Callable[[list[T]], int], budget: int) -> Iterator[list[T]]:
-    """Consecutive runs of items that fit the budget. An item that alone exceeds it goes alone."""
+def _split_by_budget(items: Iterable[T], cost: Callable[[list[T]], int], budget: int) -> Iterator[list[T]]:
+    """Yields consecutive runs of items that fit the budget. An item that alone exceeds it goes alone."""
     batch: list[T] = []
     for item in items:
         if batch and cost([*batch, item]) > budget:

@@ -3,7 +3,6 @@
 from collections import Counter
 
 import pytest
-from transformers import AutoConfig
 
 from sio import Task, UserError
 from sio.data.dataset import load_task
@@ -16,12 +15,12 @@ from conftest import write_rows
 
 @pytest.fixture
 def make(base, reviews):
-    def make_codec(template=tiny.CHAT_TEMPLATE, **fields):
+    def make_encoder(template=tiny.CHAT_TEMPLATE, **fields):
         source = ModelSource(base)
         source.tokenizer.chat_template = template
         return PromptEncoder(source, load_task(Task(**{"data": reviews, "shots": 3} | fields)))
 
-    return make_codec
+    return make_encoder
 
 
 def variants(prompt_encoder, count=2, index=0, draw=0):
@@ -30,17 +29,17 @@ def variants(prompt_encoder, count=2, index=0, draw=0):
 
 def test_variants_are_every_distinct_order_of_the_same_demonstrations(make):
     prompt_encoder = make()
-    found = variants(prompt_encoder, 6)
-    assert len({variant.text for variant in found}) == 6
-    assert len({tuple(sorted(variant.text.split("<turn>"))) for variant in found}) == 1
-    assert found[:2] == variants(prompt_encoder, 2) != variants(prompt_encoder, 2, draw=1)
+    prompts = variants(prompt_encoder, 6)
+    assert len({variant.text for variant in prompts}) == 6
+    assert len({tuple(sorted(variant.text.split("<turn>"))) for variant in prompts}) == 1
+    assert prompts[:2] == variants(prompt_encoder, 2) != variants(prompt_encoder, 2, draw=1)
     with pytest.raises(UserError, match="6 order"):
         variants(prompt_encoder, 7)
 
 
 def test_demonstrations_are_balanced_and_many_shots_list_no_orders(make):
     prompt_encoder = make(shots=30)
-    (first, *_) = variants(prompt_encoder, 3)
+    first, *_ = variants(prompt_encoder, 3)
     assert Counter(
         turn for turn in first.text.split("<turn>") if turn.startswith("assistant\n") and "<end>" in turn
     ) == {
@@ -111,12 +110,3 @@ def test_a_prompt_past_the_context_is_refused_not_cut(make):
     prompt_encoder.context = 40
     with pytest.raises(UserError, match=r"reviews\.jsonl, line \d+ has \d+ tokens .* context is 40"):
         variants(prompt_encoder)
-
-
-def test_models_that_are_not_causal_or_need_their_own_code_are_refused(tmp_path):
-    AutoConfig.for_model("t5").save_pretrained(tmp_path)
-    with pytest.raises(UserError, match="not a causal language model"):
-        ModelSource(tmp_path)
-    (tmp_path / "config.json").write_text('{"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}')
-    with pytest.raises(UserError, match="--trust-remote-code"):
-        ModelSource(tmp_path)

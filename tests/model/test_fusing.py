@@ -1,4 +1,4 @@
-"""Fused norms and adapters, beside the model's own norms and PEFT's own adapters."""
+"""Fused norms and adapters, beside the model's gradient norms and PEFT's gradient adapters."""
 
 import pytest
 import torch
@@ -13,15 +13,17 @@ from conftest import DEVICES
 
 
 @pytest.fixture(autouse=True)
-def everywhere(monkeypatch):
+def fuse_on_any_device(monkeypatch):
     monkeypatch.setattr(fusing, "DEVICES", ("cpu", "cuda"))
 
 
 def states_and_gradient(policy):
     states = policy.backbone.states([(tuple(range(5, 40)), (12, 90, 14))])[0].float()
-    slope = torch.randn(states.shape, generator=torch.Generator().manual_seed(0)).to(states)
+    grad_output = torch.randn(states.shape, generator=torch.Generator().manual_seed(0)).to(states)
     weights = [tensor for name, tensor in policy.trainable().items() if "value_head" not in name]
-    return states.detach(), torch.cat([own.flatten() for own in torch.autograd.grad(states, weights, slope)])
+    return states.detach(), torch.cat(
+        [gradient.flatten() for gradient in torch.autograd.grad(states, weights, grad_output)]
+    )
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -34,8 +36,8 @@ def test_states_and_gradients_are_those_of_the_plain_modules(family, fused, dtyp
     for module in (*norms(plain.model).values(), *plain.loras.values()):
         vars(module).pop("forward", None)
     assert sum("forward" in vars(norm) for norm in norms(fast.model).values()) == fused
-    for got, expected in zip(states_and_gradient(fast), states_and_gradient(plain), strict=True):
-        assert relative_error(got, expected) < tolerance
+    for actual, expected in zip(states_and_gradient(fast), states_and_gradient(plain), strict=True):
+        assert relative_error(actual, expected) < tolerance
 
 
 def test_a_gated_norm_and_one_with_a_forward_of_the_callers_are_left_alone():

@@ -71,8 +71,8 @@ def problem(prompt_encoder):
     return prompt_encoder.tokenize_question(prompt_encoder.data.test[0], 2, 10, 0)
 
 
-def answer(prompt_encoder, said):
-    text = prompt_encoder.decode(prompt_encoder.encode(said + "<end>"))
+def answer(prompt_encoder, reply):
+    text = prompt_encoder.decode(prompt_encoder.encode(reply + "<end>"))
     return prompt_encoder.data.answer_kind.grade(text, None, prompt_encoder.data.task.thinking).answer
 
 
@@ -181,8 +181,10 @@ def test_tools_are_offered_in_order_and_called_in_the_templates_form(
     made = problem(prompt_encoder)
     assert [p.text.index('"add"') < p.text.index('"drop"') for p in made.prompts] == [True, False]
     assert ("answer with <tool_call>" in made.prompts[0].text) == (warning == "listed as JSON")
-    said = [record.message for record in caplog.records if "tool" in record.message and record.levelno > 20]
-    assert len(said) == bool(warning) and all(warning in message for message in said)
+    warnings = [
+        record.message for record in caplog.records if "tool" in record.message and record.levelno > 20
+    ]
+    assert len(warnings) == bool(warning) and all(warning in message for message in warnings)
     end, turn = prompt_encoder.tokenizer.convert_tokens_to_ids(["<end>", "<turn>"])
     assert made.ids[0].count(end) == max(0, made.ids[0].count(turn) - 1), "a description ends no turn"
     assert prompt_encoder.tokenizer.decode(made.gold()) == gold and prompt_encoder.finished(made.gold())
@@ -202,6 +204,7 @@ def test_a_model_may_keep_a_second_template_for_tools(make, calls):
     assert text.startswith('{"type": "function"')
 
 
+@pytest.mark.slow
 def test_a_tool_task_is_audited(base, calls):
     records = sio.evaluate(base, **calls, limit=2, max_new_tokens=4).records
     assert [len(record.variants) for record in records] == [2, 2]
