@@ -6,7 +6,9 @@ import time
 import pytest
 
 from sio.answers.kinds import ANSWER_KINDS, THOUGHTS
+from sio.answers.inference import infer_from_replies
 from sio.answers.maths import looks_like_math
+from sio.answers.references import ShownItems
 
 PIECES = [
     *" \t\n\r*_`\"'$\\{}[]()<>#.,:;!?/-=^%|10aAB²°\u0301\u0316\uff9e",
@@ -28,11 +30,16 @@ PIECES = [
     *(r"\boxed", r"\boxed{", r"\text{", r"\frac", r"\sqrt", r"\pi", r"\[", r"^\circ", "$$", " (both"),
     *("The answer is ", "Final Answer", "Verdict: ", "Response ", "B is better", "if ", "[[", "(A)", "A. "),
     *("<tool_call>", "[TOOL_CALLS]", "<function=", "to=functions.", '{"name": ', '{"name": "f"}', '{"a":'),
+    *("[1]", "[2] > ", "1. ", "Passage 2", ", ", "(Doc 1)", "Score: ", "8/10", "Ranking: ", "A>B"),
+    *("f(", "f(a=1)", "<function=f>", "<parameter=a>", "</parameter>", "</function>"),
     *(tag for pair in THOUGHTS for tag in pair),
 ]
+SHOWN = ShownItems((1, 0), ("first", "second"))
 READERS = [looks_like_math]
-for rule in (kind(["A", "B", "tie"]) for kind in ANSWER_KINDS.values()):
-    READERS += [rule.gold, lambda text, rule=rule: rule.grade(text, None)]
+for name in ANSWER_KINDS:
+    kind = ANSWER_KINDS[name](["A", "B", "tie"])
+    READERS += [kind.gold, lambda text, kind=kind: kind.grade(text, None, shown=SHOWN)]
+READERS.append(lambda text: infer_from_replies(text, [(text, SHOWN)], [], "text", [], False))
 
 
 def repetitive(rng, size):
@@ -49,6 +56,7 @@ def slowest(text):
     return max(map(seconds, READERS))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("size", "count"), [(60, 300), (450, 200), (60_000, 30)])
 def test_random_repeats(size, count):
     rng = random.Random(size)

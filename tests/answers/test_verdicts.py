@@ -1,8 +1,9 @@
 import pytest
 
 from sio.answers.kinds import make_answer_kind
+from sio.answers.references import ShownItems
 
-RULE = make_answer_kind("verdict", ["A", "B", "tie"])
+KIND = make_answer_kind("verdict", ["A", "B", "tie"])
 
 
 @pytest.mark.parametrize(
@@ -36,7 +37,7 @@ RULE = make_answer_kind("verdict", ["A", "B", "tie"])
     ],
 )
 def test_verdicts(response):
-    assert RULE.extract(response) == "B"
+    assert KIND.extract(response) == "B"
 
 
 @pytest.mark.parametrize(
@@ -59,23 +60,73 @@ def test_verdicts(response):
     ],
 )
 def test_no_verdict(response):
-    assert RULE.extract(response) is None
+    assert KIND.extract(response) is None
 
 
 def test_labels_that_are_words_or_numbers():
-    said = ("The answer is A because it is exact.", "Verdict: A", "Verdict: a tie", "Verdict: Tie.")
-    assert [RULE.extract(text) for text in said] == ["A", "A", "tie", "tie"]
-    rule = make_answer_kind("verdict", ["1", "2", "no", "no idea"])
-    said = (
+    texts = ("The answer is A because it is exact.", "Verdict: A", "Verdict: a tie", "Verdict: Tie.")
+    assert [KIND.extract(text) for text in texts] == ["A", "A", "tie", "tie"]
+    kind = make_answer_kind("verdict", ["1", "2", "no", "no idea"])
+    texts = (
         "Response 2 is better.",
         "Answer: 1.5",
         "Answer: 12",
         "The answer is no longer 1",
         "Verdict: no idea",
     )
-    assert [rule.extract(text) for text in said] == ["2", None, None, None, "no idea"]
+    assert [kind.extract(text) for text in texts] == ["2", None, None, None, "no idea"]
 
 
 def test_the_gold_is_what_the_instruction_asks_for():
-    assert RULE.gold("B") == ("B", "Verdict: B") and RULE.gold("C") is None
-    assert "Verdict: <label>" in RULE.instruction() and "A, B, tie" in RULE.instruction()
+    assert KIND.gold("B") == ("B", "Verdict: B") and KIND.gold("C") is None
+    assert "Verdict: <label>" in KIND.instruction() and "A, B, tie" in KIND.instruction()
+
+
+@pytest.mark.parametrize(
+    ("response", "verdict"),
+    [
+        ("My final verdict is tie: [[A=B]]", "tie"),
+        ("My final verdict is Assistant A is significantly better: [[A>>B]]", "A"),
+        ("[[A<B]]", "B"),
+        ("Verdict: B > A", "B"),
+        ("So [[B>>A]]. Assistant A is better formatted.", "B"),
+        ("Neither stands out. [[C]]", "tie"),
+        ("It is a tie.", "tie"),
+        ("Both outputs are equally good.", "tie"),
+        ('{"winner": "draw"}', "tie"),
+        ("{'winner': 'B'}", "B"),
+        ("model_b", "B"),
+        ('{"winner": "model_b"}', "B"),
+        ("Fine. [RESULT] B", "B"),
+        ("[[A]]\nFor brevity, Response B is better, and I prefer B there.", "A"),
+        ("Verdict: A. Both say that the answer is B.", "A"),
+        ("Conclusion: Response A is longer, but Response B is better.", "B"),
+        ("Output (b) is better as it is exact. Output (a) is wrong.", "B"),
+        ("Output (a) is too long.", None),
+    ],
+)
+def test_judges_conventions(response, verdict):
+    assert KIND.extract(response) == verdict
+
+
+def test_a_tie_is_no_win_where_there_is_no_tie_label():
+    kind = make_answer_kind("verdict", ["A", "B"])
+    assert [kind.extract(text) for text in ("[[A=B]]", "A is better. [[C]]", "A is better. [[tie]]")] == [None] * 3
+
+
+def test_a_label_may_be_written_without_its_noun():
+    kind = make_answer_kind("verdict", ["Output (a)", "Output (b)"])
+    assert {kind.extract(text) for text in ("So Output (b) is better.", "[[B]]")} == {"Output (b)"}
+
+
+def test_letters_go_back_to_their_items():
+    swapped = ShownItems((1, 0), ("yes", "no"), ("A", "B"))
+    assert KIND.grade("[[A]]", "B", shown=swapped)[:2] == ("B", True)
+    assert (KIND.write("B", swapped), KIND.write("tie", swapped)) == ("Verdict: A", "Verdict: tie")
+    twins = ShownItems((1, 0), ("yes", "yes"), ("A", "B"))
+    assert [KIND.grade("[[A]]", target, shown=twins).answer for target in (None, "A", "B")] == ["A", "A", "B"]
+
+
+def test_an_even_split_is_a_tie():
+    assert [KIND.combine(answers) for answers in (["A", "B"], ["A", "B", "B"], [])] == ["tie", "B", None]
+    assert make_answer_kind("verdict", ["A", "B"]).combine(["B", "A"]) == "B"

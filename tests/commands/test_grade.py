@@ -11,19 +11,19 @@ from conftest import write_rows
 
 @pytest.fixture
 def grade(tmp_path):
-    def grade(said, gold, **options):
-        file = write_rows(tmp_path / "in.jsonl", [{"said": said, "gold": gold}])
-        return sio.grade(file, response="said", target="gold", **options)
+    def grade(reply, gold, **options):
+        file = write_rows(tmp_path / "in.jsonl", [{"reply": reply, "gold": gold}])
+        return sio.grade(file, response="reply", target="gold", **options)
 
     return grade
 
 
 def test_grade_writes_each_row_back(tmp_path):
     rows = [
-        {"model": {"said": said}, "gold": "#### 7"} for said in ("A: 7", "A: 8", "no idea", r"\boxed{7.0}")
+        {"model": {"reply": reply}, "gold": "#### 7"} for reply in ("A: 7", "A: 8", "no idea", r"\boxed{7.0}")
     ]
     result = sio.grade(
-        write_rows(tmp_path / "a.jsonl", rows), response="model.said", target="gold", out=tmp_path / "b"
+        write_rows(tmp_path / "a.jsonl", rows), response="model.reply", target="gold", out=tmp_path / "b"
     )
     assert (result.share_correct, result.unparsable) == (0.5, 1)
     assert read_jsonl(tmp_path / "b")[1][1] == rows[1] | {"extracted": "8", "correct": False}
@@ -32,15 +32,15 @@ def test_grade_writes_each_row_back(tmp_path):
 def test_each_response_of_a_list_is_graded(grade):
     result = grade([rf"\boxed{{{n}}}" for n in (1, 2, 3, 4)], "4")
     assert result.share_correct == 0.25
-    last = {"said": r"\boxed{4}", "gold": "4", "response_index": 3, "extracted": "4", "correct": True}
+    last = {"reply": r"\boxed{4}", "gold": "4", "response_index": 3, "extracted": "4", "correct": True}
     assert result.rows[3] == last
     assert grade([], "4").unparsable == 1
 
 
 @pytest.mark.parametrize("cell", ["\"['A: 3', 'A: 4']\"", '"[""A: 3"", ""A: 4""]"'])
 def test_a_list_in_a_spreadsheet(tmp_path, cell):
-    (tmp_path / "in.csv").write_text(f"said,gold\n{cell},4\n")
-    rows = sio.grade(tmp_path / "in.csv", response="said", target="gold").rows
+    (tmp_path / "in.csv").write_text(f"reply,gold\n{cell},4\n")
+    rows = sio.grade(tmp_path / "in.csv", response="reply", target="gold").rows
     assert [row["correct"] for row in rows] == [False, True]
 
 
@@ -61,13 +61,13 @@ def test_a_list_of_targets_is_the_accepted_answers(grade):
 
 
 def test_out_replaces_an_earlier_grading(grade, tmp_path):
-    for said in ("A: 3", "A: 3", "A: 4"):
-        grade(said, "4", out=tmp_path / "out.jsonl")
+    for reply in ("A: 3", "A: 3", "A: 4"):
+        grade(reply, "4", out=tmp_path / "out.jsonl")
     assert [row["correct"] for _, row in read_jsonl(tmp_path / "out.jsonl")] == [True]
 
 
 @pytest.mark.parametrize(
-    "content", [b"notes", b"", b"\xff", b'{"said": 1, "gold": 1}\n', b'{"extracted": "1", "correct": true}\n']
+    "content", [b"notes", b"", b"\xff", b'{"reply": 1, "gold": 1}\n', b'{"extracted": "1", "correct": true}\n']
 )
 def test_out_leaves_other_files_alone(grade, tmp_path, content):
     (tmp_path / "mine").write_bytes(content)
@@ -83,4 +83,31 @@ def test_out_is_never_the_input(grade, tmp_path, link):
     getattr(alias, link)(graded)
     for out in (graded, alias, tmp_path / "missing" / ".." / "graded.jsonl"):
         with pytest.raises(UserError, match="the file being graded"):
-            sio.grade(graded, response="said", target="gold", out=out)
+            sio.grade(graded, response="reply", target="gold", out=out)
+
+
+@pytest.mark.parametrize(
+    ("kind", "right", "wrong", "target"),
+    [
+        ("label", "Good.", "bad", ["good"]),
+        ("verdict", "Both do. [[A=B]]", "[[B]]", "tie"),
+        ("score", "Score: 8/10", "[[7]]", 8),
+        ("ranking", "[2] > [1]", [1, 2], [0, 1]),
+        ("span", "urn", "pot", {"aliases": ["kettle", "urn"]}),
+    ],
+)
+def test_every_kind(grade, kind, right, wrong, target):
+    assert [row["correct"] for row in grade([right, wrong], target, answer=kind).rows] == [True, False]
+
+
+def test_a_ranking_gets_its_ndcg(grade):
+    assert grade([3, 1, 2], [0, 1, 0], answer="ranking").ndcg == 0.5
+
+
+def test_labels_that_no_target_has(grade):
+    assert grade("bad", "good", answer="label", labels="good,bad").rows[0]["extracted"] == "bad"
+
+
+def test_a_column_of_aliases(tmp_path):
+    file = write_rows(tmp_path / "in.jsonl", [{"reply": "urn", "gold": "kettle", "aliases": ["pot", "urn"]}])
+    assert sio.grade(file, response="reply", target="gold,aliases", answer="span").share_correct == 1

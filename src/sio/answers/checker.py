@@ -1,6 +1,6 @@
-"""math-verify, in a process of its own.
+"""Runs math-verify in a worker process, which is this file run as a script.
 
-Its own time limit is a signal, which works on the main thread only and cannot stop one long
+math-verify's time limit is a signal, which works on the main thread only and cannot stop one long
 multiplication. A process can always be killed.
 """
 
@@ -12,7 +12,8 @@ import threading
 from functools import lru_cache
 from typing import Any
 
-SECONDS = 5.0
+TIMEOUT_SECONDS = 5.0
+_DECIMALS_COMPARED = 15
 
 _lock = threading.Lock()
 _worker: subprocess.Popen[str] | None = None
@@ -20,12 +21,14 @@ _worker: subprocess.Popen[str] | None = None
 
 @lru_cache(maxsize=2**16)
 def verify(answer: str, target: str) -> bool | None:
-    """Whether two LaTeX answers are equal. None if that could not be decided in time."""
+    """Says whether two LaTeX answers are equal. Returns None if that could not be decided in time."""
     global _worker
     with _lock:
-        _worker = worker = _worker or _start()
+        if _worker is None:
+            _worker = _start()
+        worker = _worker
         assert worker.stdin and worker.stdout
-        timer = threading.Timer(SECONDS, worker.kill)
+        timer = threading.Timer(TIMEOUT_SECONDS, worker.kill)
         timer.start()
         try:
             print(json.dumps([answer, target]), file=worker.stdin, flush=True)
@@ -56,6 +59,7 @@ def _stop() -> None:
 
 
 def _serve() -> None:
+    """Answers each line of JSON on the standard input with one on the standard output."""
     import dataclasses
     import logging
     import signal
@@ -66,28 +70,32 @@ def _serve() -> None:
     logging.disable()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to report
 
-    # Left to itself it reads `3t` as 3 tons, and takes any two tiny numbers for equal.
+    # By default math-verify reads `3t` as 3 tons, and takes any two tiny numbers for equal.
     keep_symbols = dataclasses.replace(math_verify.LatexExtractionConfig().normalization_config, units=False)
-    reading = [math_verify.LatexExtractionConfig(normalization_config=keep_symbols)]
-    close = math_verify.grader.sympy_numeric_eq
+    extraction = [math_verify.LatexExtractionConfig(normalization_config=keep_symbols)]
+    approximately_equal = math_verify.grader.sympy_numeric_eq
 
-    def equal(a: Any, b: Any, *precision: int) -> bool:
-        if not close(a, b, *precision):
+    def exactly_equal(a: Any, b: Any, *precision: int) -> bool:
+        if not approximately_equal(a, b, *precision):
             return False
-        if a == b or a.is_Matrix:  # whose entries have come through here
+        if a == b or a.is_Matrix:  # a matrix's entries have been compared here already
             return True
-        a, b = (x.xreplace({f: sympy.Rational(str(f)) for f in x.atoms(sympy.Float)}) for x in (a, b))
-        return (a - b).doit().equals(0) is not False
+        difference = without_floats(a) - without_floats(b)
+        return difference.doit().equals(0) is not False
 
-    math_verify.grader.sympy_numeric_eq = equal
+    def without_floats(expression: Any) -> Any:
+        rationals = {number: sympy.Rational(str(number)) for number in expression.atoms(sympy.Float)}
+        return expression.xreplace(rationals)
+
+    math_verify.grader.sympy_numeric_eq = exactly_equal
 
     def parse(latex: str) -> list[object]:
-        return math_verify.parse(rf"$\boxed{{{latex}}}$", reading, parsing_timeout=None)
+        return math_verify.parse(rf"$\boxed{{{latex}}}$", extraction, parsing_timeout=None)
 
     def check(answer: str, target: str) -> bool | None:
         try:
             return math_verify.verify(
-                parse(target), parse(answer), float_rounding=15, timeout_seconds=None, raise_on_error=True
+                parse(target), parse(answer), float_rounding=_DECIMALS_COMPARED, timeout_seconds=None, raise_on_error=True
             )
         except Exception:  # SymPy raises many kinds; the caller counts them apart from wrong answers
             return None

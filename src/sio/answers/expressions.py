@@ -1,4 +1,4 @@
-"""Deciding whether two mathematical answers are one."""
+"""Puts mathematical answers in canonical form, and decides whether two are equal."""
 
 import re
 from fractions import Fraction
@@ -8,74 +8,86 @@ from sio.answers.units import compatible, split_unit
 
 _DECIMAL = r"(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d*)?|\.\d+"
 _DEGREES = r"(?:\^\{?\\circ\}?|°)"
-_DECORATION = re.compile(
+_LAYOUT_AND_SIGNS = re.compile(
     rf"\\(?:left|right|displaystyle)(?![a-zA-Z])|(?<!\\)\\[!,;: ]|\\?[$%]|{_DEGREES}|[€£~]"
 )
 _TEXT = re.compile(r"\\(?:text(?:bf|rm|it|normal|sf|tt|up)?|mathrm|mathbf|mbox)\s*\{([^{}]*)\}")
 _TEMPERATURE = re.compile(rf"{_DEGREES}\s*+(?:\\(?:text|mathrm)\{{ ?([CF])\}}|([CF])\b)")
+_EITHER_INTEGER = re.compile(r"\d+ or \d+")
 _CLOCK = re.compile(r"(\d{1,2})((?::[0-5]\d){1,2})")
 
 
 def canonical(answer: str) -> str | None:
-    """A number becomes an integer or a lowest fraction, and anything else tidied LaTeX.
+    """Returns a number as an integer or a fraction in lowest terms, and anything else as tidied LaTeX.
 
     A unit of measure follows in one spelling, as in `5\\text{ cm}`.
     """
-    text, unit = _tidy(answer)
+    text, unit = _value_and_unit(answer)
     number = _number(text)
     value = text if number is None else str(number)
     return rf"{value}\text{{ {unit}}}" if unit else value or None
 
 
 def is_number(answer: str) -> bool:
-    return _number(_tidy(answer)[0]) is not None
+    value, _ = _value_and_unit(answer)
+    return _number(value) is not None
 
 
 def without_unit(answer: str) -> str:
-    """A canonical answer's value. The half of the day is part of it."""
-    value, unit = _parts(answer)
+    """Returns a canonical answer's value, of which `am` or `pm` is a part."""
+    value, unit = _split_canonical(answer)
     return answer if unit in ("am", "pm") else value
 
 
 def equivalent(answer: str, target: str) -> bool | None:
-    """For canonical answers. None when the checker fails or runs out of time."""
-    (answer, unit), (target, target_unit) = _parts(answer), _parts(target)
+    """Compares two canonical answers. Returns None if the checker fails or runs out of time."""
+    answer, unit = _split_canonical(answer)
+    target, target_unit = _split_canonical(target)
     if not compatible(unit, target_unit):
         return False
-    if answer == target or (
-        answer.isdigit() and re.fullmatch(r"\d+ or \d+", target) and answer in target.split()
-    ):
+    if answer == target:
+        return True
+    if _EITHER_INTEGER.fullmatch(target) and answer in target.split(" or "):
         return True
     if _CLOCK.fullmatch(answer) or _CLOCK.fullmatch(target):  # 1:15 may be 1/15, but it is not 2:30
-        return _as_written(answer) == _as_written(target)
+        return _clock_key(answer) == _clock_key(target)
     if _number(answer) is not None and _number(target) is not None:
         return False
-    answer, target = _listed(answer), _listed(target)
-    # math-verify would drop the word from `5 million`.
-    return not (_has_words(answer) or _has_words(target)) and verify(answer, target)
+
+    answer = _as_list(answer)
+    target = _as_list(target)
+    if _has_words(answer) or _has_words(target):  # math-verify would drop the word from `5 million`
+        return False
+    return verify(answer, target)
 
 
-def _tidy(answer: str) -> tuple[str, str]:
-    """The value, and its unit."""
-    text = _TEMPERATURE.sub(
-        lambda m: " degrees " + ("celsius" if "C" in m.groups() else "fahrenheit"), answer
-    )
-    text = _DECORATION.sub("", text).replace("{,}", ",").replace("\N{MINUS SIGN}", "-")
-    prose = re.findall(r"[a-z]+", " ".join(_TEXT.findall(text)).lower())
+def _value_and_unit(answer: str) -> tuple[str, str]:
+    text = _TEMPERATURE.sub(_spell_temperature, answer)
+    text = _LAYOUT_AND_SIGNS.sub("", text).replace("{,}", ",").replace("\N{MINUS SIGN}", "-")
+    text_words = re.findall(r"[a-z]+", " ".join(_TEXT.findall(text)).lower())
+    value, unit = split_unit(_tidy_latex(text), text_words)
+    if re.fullmatch(r"[a-zA-Z ]{3,}", value):  # an answer in words, such as a name
+        return value.lower(), unit
+    # A space counts only between two letters or digits: `1 2` is not 12, and `\pi r` is not `\pir`.
+    return re.sub(r"(?<!\w) | (?!\w)", "", value), unit
+
+
+def _spell_temperature(match: re.Match[str]) -> str:
+    return " degrees celsius" if "C" in match.groups() else " degrees fahrenheit"
+
+
+def _tidy_latex(text: str) -> str:
+    """Removes text commands and math delimiters, and gives fractions and roots one spelling."""
     text = _TEXT.sub(r" \1 ", text).strip().removesuffix(".").strip()
     text = re.sub(r"(?s)^\\[(\[](.*)\\[)\]]$", r"\1", text).strip()
     text = re.sub(r"^\\\(([^()]*)\\\)(?= [a-zA-Z ]+$)", r"\1", text)
     text = re.sub(r"\\[dt]frac", r"\\frac", text)
     text = re.sub(r"\\frac\s*(\d|\{\d+\})\s*(\d|\{\d+\})", _brace_fraction, text)
     text = re.sub(r"\\sqrt\s*(\w)", r"\\sqrt{\1}", text)
-    text, unit = split_unit(" ".join(text.split()), prose)
-    if re.fullmatch(r"[a-zA-Z ]{3,}", text):
-        return text.lower(), unit
-    # A space counts only between two letters or digits: `1 2` is not 12, and `\pi r` is not `\pir`.
-    return re.sub(r"(?<!\w) | (?!\w)", "", text), unit
+    return " ".join(text.split())
 
 
-def _parts(answer: str) -> tuple[str, str]:
+def _split_canonical(answer: str) -> tuple[str, str]:
     value, _, unit = answer.partition("\\text{ ")
     return value, unit.removesuffix("}")
 
@@ -85,6 +97,7 @@ def _brace_fraction(match: re.Match[str]) -> str:
 
 
 def _number(text: str) -> Fraction | None:
+    """Reads a decimal, a fraction or a mixed number such as `1 1/2`."""
     text = re.sub(r"\\frac\{(-?\d+)\}\{(\d+)\}", r" \1/\2", text).replace("- ", "-").strip()
     try:
         if match := re.fullmatch(rf"([+-]?)({_DECIMAL})(?:/(\d+))?", text):
@@ -98,12 +111,12 @@ def _number(text: str) -> Fraction | None:
     return -value if match[1] == "-" else value
 
 
-def _as_written(time: str) -> str:
+def _clock_key(time: str) -> str:
     return time.removesuffix(":00").lstrip("0").replace(":", "/")
 
 
-def _listed(text: str) -> str:
-    """`6 and 9` as a list. Between inequalities, `and` and `or` say more than a comma."""
+def _as_list(text: str) -> str:
+    """Writes `6 and 9` as a list. Between inequalities, `and` and `or` say more than a comma."""
     return text if re.search(r"[<>]|\\[lg]e", text) else re.sub(r",?\b(?:and|or)\b", ";", text)
 
 

@@ -1,50 +1,55 @@
-"""Answers in JSON, compared field by field. Each is canonical text, or None where there was no JSON."""
+"""Compares JSON answers field by field. An answer is canonical text, or None where there was no JSON."""
 
 import json
 from collections.abc import Collection, Mapping
 from functools import lru_cache
 
 WHOLE = "(whole)"
-"""The one field of a value that is not an object."""
+"""The name of the one field of a value that is not an object."""
 
 
 @lru_cache(maxsize=2**12)
 def fields_of(answer: str | None) -> Mapping[str, str]:
-    """Each value as JSON, by its dotted path. A list is one value, and so is an empty object."""
+    """Returns each value as JSON, by its dotted path. A list is one value, and so is an empty object."""
     if answer is None:
         return {}
     try:
         value = json.loads(answer)
-        return _leaves(value, "") if isinstance(value, dict) else {WHOLE: answer}
+        return _flatten(value, prefix="") if isinstance(value, dict) else {WHOLE: answer}
     except RecursionError:
         return {WHOLE: answer}
 
 
 def right_fields(answer: str | None, target: str) -> dict[str, bool]:
-    """Over the fields that either has, so one that is missing is wrong, and so is one that is made up."""
-    said, due = fields_of(answer), fields_of(target)
-    return {name: said.get(name) == due.get(name) for name in (*due, *said)}
+    """Says whether each field of the answer or the target is right. A missing or made-up one is wrong."""
+    actual = fields_of(answer)
+    expected = fields_of(target)
+    return {name: actual.get(name) == expected.get(name) for name in (*expected, *actual)}
 
 
 def share_right(answer: str | None, target: str) -> float:
-    """1 only for the target itself."""
-    right = right_fields(answer, target)
-    return sum(right.values()) / len(right) if right else float(answer == target)
+    """Returns the share of fields that are right, which is 1 only for the target itself."""
+    is_right = right_fields(answer, target)
+    return sum(is_right.values()) / len(is_right) if is_right else float(answer == target)
 
 
 def changed_fields(answers: Collection[str | None]) -> dict[str, bool]:
-    """Over the fields that any has: whether some two differ in its value, or in having it."""
-    each = list(map(fields_of, answers))
-    return {name: len({own.get(name) for own in each}) > 1 for fields in each for name in fields}
+    """Says for each field of any answer whether two answers differ in its value, or in having it."""
+    flattened = [fields_of(answer) for answer in answers]
+    changed = {}
+    for name in dict.fromkeys(name for fields in flattened for name in fields):
+        values = {fields.get(name) for fields in flattened}
+        changed[name] = len(values) > 1
+    return changed
 
 
-def _leaves(value: dict[str, object], path: str) -> dict[str, str]:
-    leaves: dict[str, str] = {}
+def _flatten(value: dict[str, object], prefix: str) -> dict[str, str]:
+    fields: dict[str, str] = {}
     for key, inner in value.items():
-        plain = key and key != WHOLE and not {".", '"'} & set(key)  # or two paths could read the same
-        name = path + (key if plain else json.dumps(key, ensure_ascii=False))
+        needs_quotes = key in ("", WHOLE) or "." in key or '"' in key  # or two paths could read the same
+        path = prefix + (json.dumps(key, ensure_ascii=False) if needs_quotes else key)
         if isinstance(inner, dict) and inner:
-            leaves |= _leaves(inner, f"{name}.")
+            fields |= _flatten(inner, prefix=f"{path}.")
         else:
-            leaves[name] = json.dumps(inner, ensure_ascii=False)
-    return leaves
+            fields[path] = json.dumps(inner, ensure_ascii=False)
+    return fields

@@ -1,6 +1,6 @@
-"""Finding the final answer in a worked solution.
+"""Finds the final answer in a worked solution.
 
-Patterns that see the whole text never rescan it. The others see a piece of bounded length.
+To keep the time linear, patterns that see the whole text never rescan it, and the others see a short piece.
 """
 
 import re
@@ -19,7 +19,7 @@ _MARKER = re.compile(
 )
 _STATEMENT = re.compile(r"\$\$[^$]+\$\$|\\\[(?s:.+?)\\\]|.*")  # a displayed formula, or a line
 _PRODUCT_OR_EMPHASIS = re.compile(r"((?<=[\w)}])( ?)\*\*?\2(?=[\w(\\-]))|[*`]+|(?<![\w}])_+|_++(?![\w{(\\])")
-_CLAUSE = re.compile(
+_TRAILING_CLAUSE = re.compile(
     r"</answer>|(?<=[\d$])\.\s|\.\s+(?![a-z])|(?<=[a-z]{2})!|(?<=!)\s+[A-Z]"
     r"|(?:[,;:]\s|\s[-(]|\s?[\u2013\u2014])\s*+(?!and\W+\d)(?:I|i\.e|[A-Za-z][a-z]+)[\s,.']"
     r"|\s\((?=[^()]*=)|\s(?:because|since|which|as|so|when|after|given|but|for)\s"
@@ -30,15 +30,15 @@ _SECOND_GUESS = re.compile(
     re.IGNORECASE,
 )
 _SENTENCE_WITH_A_NUMBER = re.compile(
-    r"(about|approximately|exactly|[a-zA-Z][a-zA-Z' ,\u2019]* [a-z]{2,})"  # but not `March 5`
-    r" (?:\\\(|\\?\$)*+(-?\d[\d,./]*+)(?:\\?[%$)])*((?: [a-zA-Z' ]+)?)\.?"
+    r"(?:about|approximately|exactly|[a-zA-Z][a-zA-Z' ,\u2019]* [a-z]{2,})"  # but not `March 5`
+    r" (?:\\\(|\\?\$)*+(?P<number>-?\d[\d,./]*+)(?:\\?[%$)])*(?P<unit>(?: [a-zA-Z' ]+)?)\.?"
 )
-_CALCULATOR_NOTE = re.compile(r"<<[^<>]*>>")
+_CALCULATOR_NOTE = re.compile(r"<<[^<>]*>>")  # as in GSM8K
 
 
 def last_box(text: str) -> str | None:
-    """What the last \\boxed holds; None if it is empty or never closes."""
-    opening = _last(_BOX, text)
+    """Returns what the last \\boxed holds, or None if it is empty or never closes."""
+    opening = _last_match(_BOX, text)
     rest = text[opening.end() :] if opening else ""
     if not rest.startswith("{"):
         bare = re.match(r"\w+(?=\$)", rest)  # $\boxed 2$
@@ -52,15 +52,18 @@ def last_box(text: str) -> str | None:
 
 
 def final_answer(response: str) -> str | None:
-    """The last box; without one, what follows the last marker, such as `####` or `answer is`;
-    without that, the response itself if it is one number. Numbers in running text earn nothing."""
+    """Returns the last box, or else what follows the last marker, such as `####` or `answer is`.
+
+    Without either, the response must be one number. Numbers in running text earn nothing.
+    """
     if _BOX.search(response):
         answer = last_box(response)
-    elif marker := _last(_MARKER, response):
-        answer = _stated(response[marker.end() :]).rstrip("!")  # a factorial would be in a formula
+    elif marker := _last_match(_MARKER, response):
+        answer = _opening_answer(response[marker.end() :]).rstrip("!")  # a factorial would be in a formula
     else:
         answer = response.strip(" *_`\n")
-        answer = answer if len(answer) <= _LONGEST_ANSWER and is_number(answer) else None
+        if len(answer) > _LONGEST_ANSWER or not is_number(answer):
+            return None
     return answer if answer and len(answer) <= _LONGEST_ANSWER else None
 
 
@@ -69,13 +72,14 @@ def looks_like_math(cell: str) -> bool:
 
 
 def boxed_solution(cell: str) -> str:
-    """A gold solution, or a bare answer, in the rewarded format. Stored runs hold a digest of it."""
+    """Rewrites a gold solution or a bare answer in the rewarded format. Stored runs hold a digest of it."""
     cell = re.sub(r"\n\s*\n", "\n", _CALCULATOR_NOTE.sub("", cell)).strip()
     if _BOX.search(cell):
         return cell
-    steps, _, answer = cell.rpartition("\n")
-    if marker := _last(_MARKER, answer):
-        before, answer = answer[: marker.start()], _stated(answer[marker.end() :])
+    steps, _, last_line = cell.rpartition("\n")
+    if marker := _last_match(_MARKER, last_line):
+        answer = _opening_answer(last_line[marker.end() :])
+        before = last_line[: marker.start()]
         sentences = before[: before.rfind(". ") + 1]
         if marker[0] == "####":
             steps += f"\n{before}"
@@ -83,22 +87,24 @@ def boxed_solution(cell: str) -> str:
             steps += f"\n{sentences}"
     elif steps:
         return cell
+    else:
+        answer = last_line
     return f"{steps.strip()}\nThe answer is \\boxed{{{answer.strip().rstrip('.')}}}.".lstrip()
 
 
-def _stated(text: str) -> str:
-    """The answer that a text opens with, without emphasis or what is said about it. Empty for a hedge."""
+def _opening_answer(text: str) -> str:
+    """Returns the answer that a text opens with, without emphasis or comment. A hedge gives nothing."""
     line = _STATEMENT.findall(text.lstrip(" \t\r\n*_")[: 2 * _LONGEST_ANSWER])[0]
     line = _PRODUCT_OR_EMPHASIS.sub(lambda match: match[1] or "", line).strip()
-    if clause := _CLAUSE.search(line):
-        line, rest = line[: clause.start()], line[clause.start() :]
-        if _SECOND_GUESS.search(rest):
+    if clause := _TRAILING_CLAUSE.search(line):
+        if _SECOND_GUESS.search(line[clause.start() :]):
             return ""
+        line = line[: clause.start()]
     sentence = _SENTENCE_WITH_A_NUMBER.fullmatch(line)
     if sentence and not CHANGES_A_NUMBER.search(line):
-        return sentence[2] + sentence[3]
+        return sentence["number"] + sentence["unit"]
     return line.strip()
 
 
-def _last(pattern: re.Pattern[str], text: str) -> re.Match[str] | None:
+def _last_match(pattern: re.Pattern[str], text: str) -> re.Match[str] | None:
     return max(pattern.finditer(text), key=re.Match.start, default=None)

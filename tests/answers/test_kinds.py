@@ -3,7 +3,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from sio.answers import checker
-from sio.answers.kinds import ANSWER_KINDS, THOUGHTS, AnswerKind, Grade, JsonKind, LabelKind, MathKind
+from sio.answers.kinds import ANSWER_KINDS, THOUGHTS, AnswerKind, Grade, JsonKind, LabelKind, MathKind, make_answer_kind
+from sio.answers.references import ShownItems
+from sio.support.functions import name_of
 
 MATH = MathKind()
 
@@ -150,7 +152,7 @@ def test_gold_solutions_are_rewritten_into_the_rewarded_format():
 
 def test_the_checker_is_bounded_off_the_main_thread_and_recovers(monkeypatch):
     assert checker.verify("y+1", "1+y")
-    monkeypatch.setattr(checker, "SECONDS", 0.5)
+    monkeypatch.setattr(checker, "TIMEOUT_SECONDS", 0.5)
     with ThreadPoolExecutor() as pool:
         grade = pool.submit(graded, r"\boxed{9^{9^{9^9}}}", "7").result()
     assert (grade.correct, grade.checker_failed) == (False, True)
@@ -162,7 +164,7 @@ def test_an_escape_for_half_a_character_leaves_an_answer_that_can_be_stored():
     assert JsonKind().extract(r'{"a": "x\ud83d"}').encode() == b'{"a": "x?"}'
 
 
-def test_the_other_rules():
+def test_the_other_kinds():
     labels = LabelKind(["good", "not good"])
     assert [labels.extract(text) for text in ("**Not  good.**\nBecause", "good or not good")] == [
         "not good",
@@ -174,7 +176,7 @@ def test_the_other_rules():
 
 
 def test_a_unit_tells_answers_apart_only_when_it_is_the_mistake():
-    answers = [graded(rf"\boxed{{{said}}}", "5 cm").answer for said in ("6", "6 cm", "5 km")]
+    answers = [graded(rf"\boxed{{{written}}}", "5 cm").answer for written in ("6", "6 cm", "5 km")]
     assert answers == ["6", "6", r"5\text{ km}"]
     assert MATH.gold(r"21\text{ dogs}")[0] == "21"
 
@@ -225,12 +227,31 @@ def test_spans():
 
 
 def test_a_letter_may_bring_its_punctuation_and_its_option():
-    rule = LabelKind(["A", "B"])
-    assert {rule.extract(text) for text in ("B.", "B)", "(B)", "B. A cat", "**B.** cat", "(b) cat")} == {"B"}
-    assert {rule.extract(text) for text in ("A cat", "(A) or (B)", "A.B.", "C. cat")} == {None}
+    kind = LabelKind(["A", "B"])
+    assert {kind.extract(text) for text in ("B.", "B)", "(B)", "B. A cat", "**B.** cat", "(b) cat")} == {"B"}
+    assert {kind.extract(text) for text in ("A cat", "(A) or (B)", "A.B.", "C. cat")} == {None}
     assert [LabelKind(["TT", "Tt", "tt"]).extract(text) for text in ("TT", "Tt.")] == ["TT", "Tt"]
 
 
 def test_a_fence_inside_a_json_string():
     value = '{"reply": "Run:\\n```sh\\nls\\n```"}'
     assert JsonKind().extract(value) == JsonKind().extract(f"Here:\n```json\n{value}\n```") == value
+
+
+def test_the_commonest_answer_wins_and_then_the_earliest():
+    assert [AnswerKind().combine(list(answers)) for answers in ("abb", "ba", "")] == ["b", "b", None]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda response, order: "AB"[order["AB".index(response)]],
+        lambda response, *, shown: shown.to_given(response),
+        lambda response: response,
+        lambda response, strict=False: None if strict else response,
+    ],
+)
+def test_a_users_function_may_take_the_order(function):
+    kind = make_answer_kind(name_of(function))
+    swapped = ShownItems((1, 0), ("yes", "no"), ("A", "B"))
+    assert kind.grade("A", kind.gold("B")[0], shown=swapped)[:2] == ("B", True)
