@@ -140,20 +140,30 @@ def test_accepted_values_and_optional_arguments(response, is_right):
 
 
 @pytest.mark.parametrize(
-    "cell", [repr(json.loads(CALL)), f'{{"weather": {ARGUMENTS}}}', json.dumps([PYTHON]), '["weather"]', PYTHON]
+    "cell",
+    [repr(json.loads(CALL)), f'{{"weather": {ARGUMENTS}}}', json.dumps([PYTHON]), '["weather"]', PYTHON],
 )
 def test_other_forms_of_a_target(cell):
     assert TOOL.grade(CALL, TOOL.gold(cell)[0]).correct
 
 
 @pytest.mark.parametrize(
-    "cell", ['{"tool": "weather", "city": "Oslo"}', "[1, 2]", "weather(Oslo)", "<call>weather</call>", "get_a, get_b"]
+    "cell",
+    [
+        '{"tool": "weather", "city": "Oslo"}',
+        "[1, 2]",
+        "weather(Oslo)",
+        "<call>weather</call>",
+        "get_a, get_b",
+    ],
 )
 def test_an_unreadable_target_is_never_no_tool(cell):
     assert TOOL.gold(cell) is None
 
 
-@pytest.mark.parametrize("cell", ["[]", "None", "Sorry, I cannot.", '{"role": "assistant", "content": "Hi."}'])
+@pytest.mark.parametrize(
+    "cell", ["[]", "None", "Sorry, I cannot.", '{"role": "assistant", "content": "Hi."}']
+)
 def test_a_target_may_call_nothing(cell):
     assert TOOL.gold(cell)[0] == "no tool"
 

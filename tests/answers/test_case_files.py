@@ -38,7 +38,10 @@ def test_a_ranker_gives_one_answer_in_every_order():
     for row in rows("ranking"):
         for order in permutations(range(3)):
             reply = " > ".join(f"[{order.index(item) + 1}]" for item in (1, 0, 2))
-            assert RankingKind().grade(reply, None, shown=ShownItems(order, row["docs"])).answer == "[2] > [1] > [3]"
+            assert (
+                RankingKind().grade(reply, None, shown=ShownItems(order, row["docs"])).answer
+                == "[2] > [1] > [3]"
+            )
 
 
 def test_a_cited_span_is_right_in_every_order():

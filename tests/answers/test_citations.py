@@ -115,7 +115,14 @@ def test_what_is_written_for_an_order_reads_back(order):
 
 
 def test_citations_in_json_are_renumbered():
-    reply = {"answer": "blue [2]", "citations": [1, 2], "source": 2, "doors": 2, "documents": 2, "size": [1, 2]}
+    reply = {
+        "answer": "blue [2]",
+        "citations": [1, 2],
+        "source": 2,
+        "doors": 2,
+        "documents": 2,
+        "size": [1, 2],
+    }
     grade = JsonKind().grade(json.dumps(reply), None, shown=SHOWN)
     assert json.loads(grade.answer) == reply | {"answer": "blue [1]", "citations": [1, 3], "source": 1}
     assert grade.citations == (0, 2)

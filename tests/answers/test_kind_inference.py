@@ -31,7 +31,11 @@ def infer(reply, instruction="", shown=PASSAGES, targets=(), current="text", lab
         ("It opened in 1889 [2].", {"current": "math", "targets": ["1889"]}, "meaning"),
         ("It opened in 1889.", {"current": "math", "targets": ["1889"]}, "meaning"),
         ("1889 [2]", {"current": "math", "targets": ["1889"]}, "span"),
-        ("The door is blue.", {"current": "label", "targets": ["blue"], "labels": ["blue", "red"]}, "meaning"),
+        (
+            "The door is blue.",
+            {"current": "label", "targets": ["blue"], "labels": ["blue", "red"]},
+            "meaning",
+        ),
         ("The answer is 3 doors, all of them on the north side [2].", {}, "meaning"),
         ("It covers 2 points.\nScore: 8/10", {}, "score"),
         ("Fine. Rating: [[2]]", {"instruction": "Judge it.", "shown": UNNAMED_PAIR}, "score"),
@@ -76,7 +80,10 @@ def test_the_replies_choose_the_kind(reply, options, name):
 )
 def test_a_kind_that_works_stays(reply, options):
     inferred = infer(reply, **options)
-    assert (inferred.name, list(inferred.labels)) == (options.get("current", "text"), options.get("labels", []))
+    assert (inferred.name, list(inferred.labels)) == (
+        options.get("current", "text"),
+        options.get("labels", []),
+    )
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,16 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from sio.answers import checker
-from sio.answers.kinds import ANSWER_KINDS, THOUGHTS, AnswerKind, Grade, JsonKind, LabelKind, MathKind, make_answer_kind
+from sio.answers.kinds import (
+    ANSWER_KINDS,
+    THOUGHTS,
+    AnswerKind,
+    Grade,
+    JsonKind,
+    LabelKind,
+    MathKind,
+    make_answer_kind,
+)
 from sio.answers.references import ShownItems
 from sio.support.functions import name_of
 

@@ -5,8 +5,8 @@ import time
 
 import pytest
 
-from sio.answers.kinds import ANSWER_KINDS, THOUGHTS
 from sio.answers.inference import infer_from_replies
+from sio.answers.kinds import ANSWER_KINDS, THOUGHTS
 from sio.answers.maths import looks_like_math
 from sio.answers.references import ShownItems
 

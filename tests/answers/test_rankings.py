@@ -59,7 +59,9 @@ def test_every_form_is_one_ranking(response):
     assert (grade.ranking, grade.answer) == ((0, 2, 1), "[1] > [3] > [2]")
 
 
-@pytest.mark.parametrize("response", ["", "[] > []", "[7] > [9]", "I cannot rank 2 of them.", "[1] < [2]", "{}"])
+@pytest.mark.parametrize(
+    "response", ["", "[] > []", "[7] > [9]", "I cannot rank 2 of them.", "[1] < [2]", "{}"]
+)
 def test_no_ranking(response):
     grade = KIND.grade(response, "[1] > [2]", shown=SHOWN)
     assert (grade.answer, grade.correct, grade.ndcg) == (None, False, 0)
@@ -70,7 +72,10 @@ def test_a_ranking_may_be_partial():
 
 
 def test_a_ranker_that_copies_its_input_changes_its_top_item():
-    grades = [KIND.grade("[1] > [2] > [3]", None, shown=ShownItems(order, ITEMS)) for order in permutations(range(3))]
+    grades = [
+        KIND.grade("[1] > [2] > [3]", None, shown=ShownItems(order, ITEMS))
+        for order in permutations(range(3))
+    ]
     assert [grade.ranking for grade in grades] == list(permutations(range(3)))
     assert {KIND.outcome(grade.answer) for grade in grades} == {"[1]", "[2]", "[3]"}
 

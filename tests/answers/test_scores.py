@@ -35,7 +35,9 @@ def test_every_form_is_one_score(response):
     assert KIND.grade(response, KIND.gold("8.0")[0])[:2] == ("8", True)
 
 
-@pytest.mark.parametrize("response", ["", "It has 2 slips.", "Score: 7-8", "Score: 7 or 8", "Score: N/A", "On 3/4/2019"])
+@pytest.mark.parametrize(
+    "response", ["", "It has 2 slips.", "Score: 7-8", "Score: 7 or 8", "Score: N/A", "On 3/4/2019"]
+)
 def test_no_score(response):
     assert KIND.extract(response) is None
 
@@ -46,5 +48,10 @@ def test_signs_and_decimals_count():
 
 
 def test_scores_combine_by_their_mean():
-    assert [KIND.combine(scores) for scores in (["7", "8"], ["1", "1", "2"], ["8"], [])] == ["7.5", "1.3333", "8", None]
+    assert [KIND.combine(scores) for scores in (["7", "8"], ["1", "1", "2"], ["8"], [])] == [
+        "7.5",
+        "1.3333",
+        "8",
+        None,
+    ]
     assert KIND.extract(KIND.write("7.5")) == "7.5"

@@ -111,7 +111,9 @@ def test_judges_conventions(response, verdict):
 
 def test_a_tie_is_no_win_where_there_is_no_tie_label():
     kind = make_answer_kind("verdict", ["A", "B"])
-    assert [kind.extract(text) for text in ("[[A=B]]", "A is better. [[C]]", "A is better. [[tie]]")] == [None] * 3
+    assert [kind.extract(text) for text in ("[[A=B]]", "A is better. [[C]]", "A is better. [[tie]]")] == [
+        None
+    ] * 3
 
 
 def test_a_label_may_be_written_without_its_noun():

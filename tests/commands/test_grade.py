@@ -67,7 +67,8 @@ def test_out_replaces_an_earlier_grading(grade, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "content", [b"notes", b"", b"\xff", b'{"reply": 1, "gold": 1}\n', b'{"extracted": "1", "correct": true}\n']
+    "content",
+    [b"notes", b"", b"\xff", b'{"reply": 1, "gold": 1}\n', b'{"extracted": "1", "correct": true}\n'],
 )
 def test_out_leaves_other_files_alone(grade, tmp_path, content):
     (tmp_path / "mine").write_bytes(content)

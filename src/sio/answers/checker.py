@@ -95,7 +95,11 @@ def _serve() -> None:
     def check(answer: str, target: str) -> bool | None:
         try:
             return math_verify.verify(
-                parse(target), parse(answer), float_rounding=_DECIMALS_COMPARED, timeout_seconds=None, raise_on_error=True
+                parse(target),
+                parse(answer),
+                float_rounding=_DECIMALS_COMPARED,
+                timeout_seconds=None,
+                raise_on_error=True,
             )
         except Exception:  # SymPy raises many kinds; the caller counts them apart from wrong answers
             return None

@@ -40,7 +40,7 @@ _CODE = re.compile(r"```.*?(?:```|\Z)|`[^`\n]*+`", re.DOTALL)
 # These patterns see only a few characters on either side of a reference.
 _CONTEXT = 60
 _ATTRIBUTION_BEFORE = re.compile(
-    r"(?:, )?\b(?:according to|based on|(?:as )?per|see|(?:sources?|references?|citations?):[*\s-]*"
+    r"(?:, |\*\*)?\b(?:according to|based on|(?:as )?per|see|(?:sources?|references?|citations?):[*\s-]*"
     r"|as (?:\w+ed|shown|seen|given|found) (?:in|by))(?: the information (?:provided )?(?:in|from))? ?\Z"
     r"|(?:^|(?<=[.!?] ))(?:in|from) \Z",
     re.IGNORECASE,

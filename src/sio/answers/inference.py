@@ -10,11 +10,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from sio.answers import spans
 from sio.answers.calls import NO_TOOL
 from sio.answers.citations import read_citations
 from sio.answers.json_values import canonical_json
 from sio.answers.kinds import AnswerKind, LabelKind, RankingKind, ScoreKind, ToolKind, VerdictKind
-from sio.answers.maths import final_answer, last_box, looks_like_math
+from sio.answers.maths import final_answer, last_box
 from sio.answers.rankings import find_ranking
 from sio.answers.references import ShownItems
 from sio.answers.scores import find_score, has_marked_score
@@ -25,26 +26,29 @@ TIE = "tie"
 
 _ASKS_FOR_RANKING = re.compile(
     r"\b(?:re-?)?rank(?:s|ed|ing)?\b|\b(?:most|best) to (?:least|worst)|\b(?:sort|order)\b[^.\n]{0,40}\bby\b",
-    re.I,
+    re.IGNORECASE,
 )
 _ASKS_FOR_SCORE = re.compile(
     r"\b(?:rate|score|grade|rating)\b[^\n]{0,120}?(?:\bscale\b|\d ?(?:-|to|and) ?\d|out of \d)"
     r"|\bon a scale\b",
-    re.I,
+    re.IGNORECASE,
 )
-_ASKS_TO_COMPARE = re.compile(r"\b(?:better|best|winner|verdict|prefer\w*|judge|compare)\b", re.I)
+_ASKS_TO_COMPARE = re.compile(r"\b(?:better|best|winner|verdict|prefer\w*|judge|compare)\b", re.IGNORECASE)
 _OFFERS_A_TIE = re.compile(
     r"""\[\[(?:A ?= ?B|tie)\]\]|["'`(\[*]tie["'`)\]*]"""
     r"""|(?:\bor|[,/|]) ?(?:a )?(?:tie|draw)\b(?! \w+ing| an?\b| the)"""
     r"|\b(?:for|is|it's|declare|of) a (?:tie|draw)\b|\b(?:tie|draw),? if\b",
-    re.I,
+    re.IGNORECASE,
 )
-_FORBIDS_A_TIE = re.compile(r"\b(?:no|not|never|avoid|don't|cannot)\b[^.,;\n]{0,30}\b(?:tie|draw)s?\b", re.I)
-_CHAIN = re.compile(r"(?:[\])]|\b[A-Z]|[a-z] ?\d{1,4}) ?> ?[\[(A-Za-z]")
+_FORBIDS_A_TIE = re.compile(r"\b(?:no|not|never|avoid|don't|cannot)\b[^.,;\n]{0,30}\b(?:tie|draw)s?\b", re.IGNORECASE)
+_CHAIN = re.compile(r"(?:[\])]|\b[A-Z]|[a-z] ?\d{1,4}) ?> ?[\[(A-Za-z]|\A\d{1,4} ?> ?\d")
+_ASKS_FOR_A_MARKED_VERDICT = re.compile(r"\[\[(?:\w\]\]|A>)")
+_GIVES_A_RATING = re.compile(r"\bI(?: would|'d)? (?:rate|score)\b|\d ?(?:/|out of) ?(?:5|10|100)\W{0,4}\Z")
+_ARITHMETIC = re.compile(r"=|\d ?[+*\u00d7] ?\d")
 _REASONING_KEY = re.compile(
-    r"score|rating|grade|reason|rationale|expla|feedback|justif|analysis|comment", re.I
+    r"score|rating|grade|reason|rationale|expla|feedback|justif|analysis|comment", re.IGNORECASE
 )
-_VERB = re.compile(r"\b(?:is|are|was|were|has|have|had|does|did|will|can|it|they|he|she)\b|\w's\b", re.I)
+_VERB = re.compile(r"\b(?:is|are|was|were|has|have|had|does|did|will|can|it|they|he|she)\b|\w's\b", re.IGNORECASE)
 _CODE = re.compile(r"```|\A(?:SELECT|INSERT|UPDATE|def|import|function)\b")
 
 _MIN_SENTENCE_WORDS = 3
@@ -119,7 +123,7 @@ def infer_from_replies(
         return InferredKind("tool", (), "the model is offered tools")
     if current not in ("text", "span", "json", "math", "label", "verdict"):
         return unchanged
-    for infer in (_ranking, _label_or_verdict, _pairwise_verdict, _score, _json_or_math, _meaning):
+    for infer in (_ranking, _with_labels, _pairwise_verdict, _score, _json_or_math, _meaning):
         if inferred := infer(evidence):
             return inferred
     return unchanged
@@ -136,47 +140,60 @@ def _ranking(evidence: _Evidence) -> InferredKind | None:
 
     def is_ranking(text: str, shown: ShownItems) -> bool:
         ranked = len(find_ranking(text, shown) or ())
-        is_pairwise_verdict = len(shown.order) == 2 and (shown.positions or "[[" in text or not is_asked_for)
-        lists_numbers = all(item.isdecimal() for item in shown.items)  # or there is no list at all
-        if ranked < 2 or lists_numbers or (is_pairwise_verdict and "] > [" not in text):
+        if ranked < 2 or all(item.isdecimal() for item in shown.items):  # the numbers may be the items
             return False
-        if _CHAIN.search(text) or is_asked_for:
-            return True
-        is_whole = ranked == len(shown.order) and "\n" not in text.strip()
-        return is_whole and (not evidence.targets or "rank" in text.lower())
+        if len(shown.order) == 2:  # `A>B` is a judge's verdict
+            return "] > [" in text or bool(is_asked_for and not shown.positions and "[[" not in text)
+        is_whole = ranked == len(shown.order) and "\n" not in text
+        return bool(is_asked_for or is_whole or _CHAIN.search(text) or _ASKS_FOR_RANKING.search(text))
 
     if not evidence.most(is_ranking):
+        return None
+    if evidence.current == "math" and evidence.most(lambda text, _: final_answer(text)):
         return None
     if evidence.current in ("json", "math", "label") and not evidence.targets_suit(RankingKind()):
         return None
     return InferredKind("ranking", (), "the replies rank the items")
 
 
-def _label_or_verdict(evidence: _Evidence) -> InferredKind | None:
-    """Decides between the two for a task that has labels."""
+def _with_labels(evidence: _Evidence) -> InferredKind | None:
+    """Decides for a task that has labels or positions."""
     positions = next((tuple(shown.positions) for _, shown in evidence.replies), ())
     labels = evidence.labels or positions
     if not labels or (evidence.current not in ("label", "verdict") and not positions):
         return None
-
-    read_as_labels = evidence.share_read_by(LabelKind(labels))
-    if evidence.current != "verdict" and read_as_labels == 1:
-        return InferredKind("label", labels, "the replies are labels")
-    if not positions and all(map(find_score, labels)) and read_as_labels <= 1 / 2 and _gives_scores(evidence):
-        return InferredKind("score", (), "the replies give a score")
-
-    is_pairwise = len(positions) == 2 or (not positions and len(labels) == 2 and len(labels[0]) == 1)
+    is_pairwise = len(positions) == 2 or (not positions and labels == ("A", "B"))
     with_tie = _with_tie(labels, evidence) if is_pairwise else labels
-    read_as_verdicts = evidence.share_read_by(VerdictKind(with_tie))
     if evidence.current == "verdict":
         return InferredKind("verdict", with_tie, "the task asks for a verdict")
-    if evidence.share_read_by(LabelKind(with_tie)) == 1:
-        return InferredKind("label", with_tie, "the replies are labels")
+
+    for candidates in (labels, with_tie):
+        if evidence.share_read_by(LabelKind(candidates)) == 1:
+            return InferredKind("label", candidates, "the replies are labels")
+    read_as_labels = evidence.share_read_by(LabelKind(labels))
+    read_as_verdicts = evidence.share_read_by(VerdictKind(with_tie))
+    if not positions and read_as_labels <= 1 / 2:
+        if all(map(find_score, labels)) and _gives_scores(evidence):
+            return InferredKind("score", (), "the replies give a score")
+        if read_as_verdicts < 1 and _states_labels_in_sentences(evidence):
+            return InferredKind("meaning", (), "the replies are sentences")
     if read_as_verdicts > read_as_labels and read_as_verdicts >= 1 / 2:
         return InferredKind("verdict", with_tie, "the replies reason before they give a label")
-    if not evidence.replies and re.search(r"\[\[\w\]\]|\[\[A>", evidence.instructions):
+    if not evidence.replies and _ASKS_FOR_A_MARKED_VERDICT.search(evidence.instructions):
         return InferredKind("verdict", with_tie, "the prompt asks for a marked verdict")
     return InferredKind(evidence.current, evidence.labels, "the data has labels")
+
+
+def _states_labels_in_sentences(evidence: _Evidence) -> bool:
+    """Answers to questions about a list may recur so often that the data takes them for labels."""
+    labels = [spans.canonical(label) for label in evidence.labels if len(label) > 1]
+
+    def states_a_label(text: str, shown: ShownItems) -> bool:
+        words = spans.canonical(text)
+        is_named = any(spans.contains(words, label) for label in labels)
+        return bool(shown.order) and is_named and "\n" not in text and _is_sentence(text, shown)
+
+    return evidence.share(states_a_label) >= 1 / 2
 
 
 def _pairwise_verdict(evidence: _Evidence) -> InferredKind | None:
@@ -184,11 +201,14 @@ def _pairwise_verdict(evidence: _Evidence) -> InferredKind | None:
     is_pairwise = evidence.most(lambda _, shown: len(shown.order) == 2)
     if not is_pairwise or (evidence.current == "json" and evidence.targets):
         return None
-    if not _ASKS_TO_COMPARE.search(evidence.instructions) and not evidence.most(lambda text, _: "[[" in text):
-        return None
-    for positions in (("A", "B"), ("1", "2")):
-        if positions[0].isdecimal() and _ASKS_FOR_SCORE.search(evidence.instructions):
-            continue
+    is_asked_for = _ASKS_TO_COMPARE.search(evidence.instructions)
+    candidates = []
+    if is_asked_for or evidence.most(lambda text, _: "[[" in text or _ASKS_TO_COMPARE.search(text)):
+        candidates.append(("A", "B"))
+    if is_asked_for and not _ASKS_FOR_SCORE.search(evidence.instructions) and not _gives_scores(evidence):
+        candidates.append(("1", "2"))
+
+    for positions in candidates:
         labels = _with_tie(positions, evidence)
         kind = VerdictKind(labels)
         if evidence.share_read_by(kind) > 1 / 2 and evidence.targets_suit(kind):
@@ -225,7 +245,7 @@ def _gives_scores(evidence: _Evidence) -> bool:
             return False  # the score is one field of a larger answer
         if find_score(text) is None:
             return False
-        return bool(has_marked_score(text) or is_asked_for or re.search(r"\bI(?: would|'d)? rate\b", text))
+        return bool(has_marked_score(text) or is_asked_for or _GIVES_A_RATING.search(text))
 
     return evidence.most(is_score)
 
@@ -240,8 +260,8 @@ def _json_or_math(evidence: _Evidence) -> InferredKind | None:
         return (canonical_json(text) or "").startswith(("{", "[")) and not only_cites
 
     def is_worked_solution(text: str, _: ShownItems) -> bool:
-        ends_in_a_number = looks_like_math(text) and (final_answer(text) or "")[:1].isdecimal()
-        return last_box(text) is not None or (ends_in_a_number and len(text.split()) > _MAX_SPAN_WORDS)
+        ends_in_a_number = (final_answer(text) or "").lstrip("-$")[:1].isdecimal()
+        return last_box(text) is not None or (ends_in_a_number and _ARITHMETIC.search(text) is not None)
 
     if evidence.most(is_json):
         return InferredKind("json", (), "the replies are JSON")
@@ -251,19 +271,17 @@ def _json_or_math(evidence: _Evidence) -> InferredKind | None:
 
 
 def _meaning(evidence: _Evidence) -> InferredKind | None:
-    if evidence.current == "math":  # the targets are numbers, such as years, but the task may be reading
-        cites = evidence.most(
-            lambda text, shown: read_citations(text, shown).items and not final_answer(text)
-        )
-        if not cites:
-            return None
-    elif evidence.current not in ("text", "span"):
+    is_reading_task = evidence.current == "math" and evidence.most(_is_read_from_a_list)
+    if evidence.current not in ("text", "span") and not is_reading_task:
         return None
     if evidence.share(_is_sentence) >= _MIN_SHARE_OF_SENTENCES:
         return InferredKind("meaning", (), "the replies are sentences")
-    if evidence.current == "math":
-        return InferredKind("span", (), "the replies are short and cite the items")
-    return None
+    return InferredKind("span", (), "the replies are short phrases") if is_reading_task else None
+
+
+def _is_read_from_a_list(text: str, shown: ShownItems) -> bool:
+    """Targets such as years suggest math, though the model calculates nothing and boxes nothing."""
+    return bool(shown.order) and final_answer(text) is None and not _ARITHMETIC.search(text)
 
 
 def _is_sentence(text: str, shown: ShownItems) -> bool:

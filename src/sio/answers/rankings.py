@@ -32,7 +32,7 @@ _LIST_ENTRY = re.compile(
     rf"(?P<item>{_MARKED_ITEM}|{_NAME}(?= *+(?:$|[-\u2013:(.])))"
 )
 _MARKER = re.compile(
-    r"<(?:answer|ranking)>|\[rankstart\]|(?<![a-z])(?:ranking|order|answer)(?: is:?| ?:)", re.IGNORECASE
+    r"<(?:answer|ranking)>|\[rankstart\]|(?<![a-z])(?:ranking|order|answer)(?: is:?|\"? ?:)", re.IGNORECASE
 )
 _END_TAG = re.compile(r"</(?:answer|ranking)>|\[rankend\]")
 _RANKING_KEY = re.compile(r"rank|order|sorted|result|top|ids|indices|passages|documents|docs", re.IGNORECASE)
@@ -97,7 +97,7 @@ def _last_list(lines: Sequence[str]) -> list[str]:
 def _bare_items(lines: Sequence[str]) -> list[str]:
     """Returns the items of a text, or else of its last or first line, that holds nothing but items."""
     for candidate in (" ".join(lines), *lines[-1:], *lines[:1]):
-        text = _PLACE_NUMBER.sub("", candidate).strip().removesuffix(".")
+        text = _PLACE_NUMBER.sub("", candidate).strip().rstrip(".}")
         text = text.rpartition(": ")[2] if "," in text else text  # From best to worst: 2, 1, 3
         for run in (text, text.removeprefix("[").removesuffix("]")):
             if _RUN.fullmatch(run):

@@ -8,8 +8,8 @@ import re
 from collections.abc import Sequence
 from enum import IntEnum
 
-TIE_WORDS = ("tie", "tied", "draw", "equal", "same")
-_TIE_LABELS = (*TIE_WORDS, "a=b", "tie (bothbad)", "both", "neither")
+_TIE_WORDS = ("tie", "tied", "draw", "equal", "same")
+_TIE_LABELS = (*_TIE_WORDS, "a=b", "tie (bothbad)", "both", "neither")
 
 _GAP = r"""[\s*_`"'$(\[{]{0,12}+"""
 _CLOSE = r"""[ *_`"'$)\]}]{0,8}+"""
@@ -94,8 +94,8 @@ class VerdictParser:
 
     def find(self, text: str) -> str | None:
         """Returns the verdict, or None if the text gives none or hedges between two."""
-        if self._tie and "c" not in self._labels:
-            text = text.replace("[[C]]", f"[[{self._tie}]]")  # MT-Bench's way to write a tie
+        if "c" not in self._labels:
+            text = text.replace("[[C]]", "[[tie]]")  # MT-Bench's way to write a tie
         lines = [line.strip() for line in text.strip().splitlines()] or [""]
         if last := self._whole_line.fullmatch(lines[-1]):
             previous = self._whole_line.fullmatch(lines[-2]) if len(lines) > 1 else None
@@ -161,9 +161,9 @@ class VerdictParser:
         return self._labels.get(written) or self._labels.get(written.lower())
 
 
-def _spellings(labels: Sequence[str], tie: str | None) -> dict[str, str]:
+def _spellings(labels: Sequence[str], tie: str | None) -> dict[str, str | None]:
     """Maps each way to write a label to the label. Labels may differ in case alone, so exact ones win."""
-    spellings = dict.fromkeys(TIE_WORDS, tie) if tie else {}
+    spellings: dict[str, str | None] = dict.fromkeys(_TIE_WORDS if tie else ["tie"], tie)
     for label in labels:
         if short := _LABEL_WITH_A_NOUN.fullmatch(label):  # `[[A]]` for the label `Response A`
             spellings[short[1].lower()] = label

@@ -185,7 +185,9 @@ def _grade_row(
     row: Row, responses: _Column, targets: Sequence[str], kind: AnswerKind, kind_name: str
 ) -> list[_GradedResponse]:
     def grade_one(response: Any, cells: dict[str, Any]) -> _GradedResponse:
-        return _GradedResponse(row, cells, targets, kind.grade(cell_text(response), targets[0], accepted=targets[1:]))
+        return _GradedResponse(
+            row, cells, targets, kind.grade(cell_text(response), targets[0], accepted=targets[1:])
+        )
 
     cell = responses.read(row)
     if not isinstance(cell, list) or _is_one_answer(cell, targets[0], kind, kind_name):
@@ -197,7 +199,7 @@ def _grade_row(
 
 
 def _is_one_answer(cell: list[Any], target: str, kind: AnswerKind, kind_name: str) -> bool:
-    """A list is several responses, unless it is a list of calls, a ranking, or the JSON that was asked for."""
+    """A list is several responses, unless it is a list of calls, a ranking, or the JSON asked for."""
     if kind_name == "tool":
         return all(isinstance(entry, dict) for entry in cell)
     answers = (kind.extract(cell_text(entry)) or "" for entry in cell if isinstance(entry, str | list))
@@ -210,7 +212,9 @@ def _is_one_answer(cell: list[Any], target: str, kind: AnswerKind, kind_name: st
     return False
 
 
-def _regrade_by_meaning(graded: Sequence[_GradedResponse], questions: _Column | None) -> list[_GradedResponse]:
+def _regrade_by_meaning(
+    graded: Sequence[_GradedResponse], questions: _Column | None
+) -> list[_GradedResponse]:
     from sio.meaning import GradedText, LocalComparer  # loads a model, which no other kind needs
 
     texts = []
