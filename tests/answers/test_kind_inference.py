@@ -26,6 +26,7 @@ def infer(reply, instruction="", shown=PASSAGES, targets=(), current="text", lab
         ("[2, 1, 3]", {"current": "json", "targets": ["[0, 1, 0]"]}, "ranking"),
         ("[2] > [1] > [3]", {"current": "label", "targets": ["1", "2"], "labels": ["1", "2"]}, "ranking"),
         ("The door is blue [2].", {}, "meaning"),
+        ("The door is blue. Sources: [2], [1], [3]", {}, "meaning"),
         ("Blue is its colour.", {"current": "span", "targets": ["blue"]}, "meaning"),
         (["Blue.", "Blue.", "According to the notes, the north door was painted blue."], {}, "meaning"),
         ("It opened in 1889 [2].", {"current": "math", "targets": ["1889"]}, "meaning"),

@@ -64,6 +64,7 @@ def test_random_repeats(size, count):
         assert slowest(text) < 2, text[:60]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("head", ["", "The answer is 1", "Verdict: A", "```"])
 @pytest.mark.parametrize("body", [" ", "1", " apples", "\u0301\u0316"])
 def test_long_runs(head, body):

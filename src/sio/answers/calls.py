@@ -194,7 +194,7 @@ def _is_python(text: str) -> bool:
 
 
 def _parse_python_calls(text: str) -> list[Call]:
-    calls = []
+    calls: list[Call] = []
     for statement in parse_python(text):
         match statement:
             case ast.Expr(ast.List(nodes) | ast.Tuple(nodes)):

@@ -40,7 +40,9 @@ _OFFERS_A_TIE = re.compile(
     r"|\b(?:for|is|it's|declare|of) a (?:tie|draw)\b|\b(?:tie|draw),? if\b",
     re.IGNORECASE,
 )
-_FORBIDS_A_TIE = re.compile(r"\b(?:no|not|never|avoid|don't|cannot)\b[^.,;\n]{0,30}\b(?:tie|draw)s?\b", re.IGNORECASE)
+_FORBIDS_A_TIE = re.compile(
+    r"\b(?:no|not|never|avoid|don't|cannot)\b[^.,;\n]{0,30}\b(?:tie|draw)s?\b", re.IGNORECASE
+)
 _CHAIN = re.compile(r"(?:[\])]|\b[A-Z]|[a-z] ?\d{1,4}) ?> ?[\[(A-Za-z]|\A\d{1,4} ?> ?\d")
 _ASKS_FOR_A_MARKED_VERDICT = re.compile(r"\[\[(?:\w\]\]|A>)")
 _GIVES_A_RATING = re.compile(r"\bI(?: would|'d)? (?:rate|score)\b|\d ?(?:/|out of) ?(?:5|10|100)\W{0,4}\Z")
@@ -48,7 +50,9 @@ _ARITHMETIC = re.compile(r"=|\d ?[+*\u00d7] ?\d")
 _REASONING_KEY = re.compile(
     r"score|rating|grade|reason|rationale|expla|feedback|justif|analysis|comment", re.IGNORECASE
 )
-_VERB = re.compile(r"\b(?:is|are|was|were|has|have|had|does|did|will|can|it|they|he|she)\b|\w's\b", re.IGNORECASE)
+_VERB = re.compile(
+    r"\b(?:is|are|was|were|has|have|had|does|did|will|can|it|they|he|she)\b|\w's\b", re.IGNORECASE
+)
 _CODE = re.compile(r"```|\A(?:SELECT|INSERT|UPDATE|def|import|function)\b")
 
 _MIN_SENTENCE_WORDS = 3
@@ -144,7 +148,8 @@ def _ranking(evidence: _Evidence) -> InferredKind | None:
             return False
         if len(shown.order) == 2:  # `A>B` is a judge's verdict
             return "] > [" in text or bool(is_asked_for and not shown.positions and "[[" not in text)
-        is_whole = ranked == len(shown.order) and "\n" not in text
+        may_list_sources = "\n" in text or ": " in text
+        is_whole = ranked == len(shown.order) and not may_list_sources
         return bool(is_asked_for or is_whole or _CHAIN.search(text) or _ASKS_FOR_RANKING.search(text))
 
     if not evidence.most(is_ranking):

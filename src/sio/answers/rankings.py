@@ -113,10 +113,9 @@ def _name(item: str) -> str:
 def _names_in_json(value: Any) -> list[str]:
     if isinstance(value, dict):
         named = [inner for key, inner in value.items() if _RANKING_KEY.search(key)]
-        rankings = [inner for inner in named or value.values() if isinstance(inner, list | str)]
-        lists = [inner for inner in rankings if isinstance(inner, list)]
+        lists = [inner for inner in named or value.values() if isinstance(inner, list)]
         if not lists:
-            return _names_in_text(rankings[0]) if named and rankings else []
+            return _names_in_text("\n".join(inner for inner in named if isinstance(inner, str)))
         value = max(lists, key=len)
     if not isinstance(value, list):
         return []

@@ -30,7 +30,7 @@ CHANGES_A_NUMBER = re.compile(
 
 
 def _by_spelling(table: str) -> dict[str, str]:
-    units = {}
+    units: dict[str, str] = {}
     for entry in table.split(","):
         spellings = entry.split()
         units |= dict.fromkeys(spellings, spellings[0])
