@@ -104,7 +104,7 @@ def test_items_with_equal_text_are_one_citation():
     assert read_citations("blue [3]", shown).items == read_citations("blue [1]", shown).items == (0,)
 
 
-@pytest.mark.parametrize("order", permutations(range(3)))
+@pytest.mark.parametrize("order", list(permutations(range(3))))
 def test_what_is_written_for_an_order_reads_back(order):
     shown = ShownItems(order, ITEMS)
     text = "It is blue [1], says passage 3 [1, 2]."

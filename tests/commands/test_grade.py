@@ -112,3 +112,13 @@ def test_labels_that_no_target_has(grade):
 def test_a_column_of_aliases(tmp_path):
     file = write_rows(tmp_path / "in.jsonl", [{"reply": "urn", "gold": "kettle", "aliases": ["pot", "urn"]}])
     assert sio.grade(file, response="reply", target="gold,aliases", answer="span").share_correct == 1
+
+
+@pytest.mark.slow
+def test_sentences_are_graded_by_meaning(tmp_path):
+    replies = ["That novel was written by Jane Austen.", "It is by Charles Dickens."]
+    file = write_rows(
+        tmp_path / "in.jsonl", [{"asked": "Who wrote Emma?", "reply": replies, "gold": "Austen"}]
+    )
+    grading = sio.grade(file, response="reply", target="gold", question="asked", answer="meaning")
+    assert [row["correct"] for row in grading.rows] == [True, False]
