@@ -1,4 +1,6 @@
-"""An answer rule, a perturbation, a reward and a loss of your own: python examples/own_functions.py [MODEL]
+"""Trains with an answer rule, a perturbation, a reward and a loss of your own.
+
+    python examples/own_functions.py [MODEL]
 
 The command line takes the same functions by name, as in --answer examples/own_functions.py:last_word.
 """
@@ -12,23 +14,23 @@ import sio
 
 
 def last_word(response):
-    """An answer rule: from a response, or a target, to its answer. None if it has none."""
+    """An answer rule takes a response or a target, and returns its answer, or None if it has none."""
     words = response.lower().strip(" .").split()
     return words[-1] if words else None
 
 
 def drop_punctuation(text, rng):
-    """A perturbation: from the input of a question or a demonstration to a variant of it."""
+    """A perturbation takes the input of a question or a demonstration, and returns a variant of it."""
     return text.rstrip("?") if rng.random() < 0.5 else text
 
 
 def brevity(completion_ids, **columns):
-    """A reward, with TRL's signature."""
+    """A reward has TRL's signature, and returns a number for each completion."""
     return [-0.02 * len(ids) for ids in completion_ids]
 
 
 def entropy(posterior, prior, reference, ids):
-    """A loss for each token. The three views are log-probs of shape [variants, tokens, vocabulary]."""
+    """A loss returns a value for each token. The views are log-probs: [variants, tokens, vocabulary]."""
     return -(posterior.exp() * posterior).sum(-1).mean(0)
 
 
@@ -47,10 +49,10 @@ def main(model="HuggingFaceTB/SmolLM2-135M-Instruct"):
             "rollout.max_new_tokens": 12,
             "validation.max_new_tokens": 12,
         }
-        run = sio.train(model, task=task, limit=8, settings=settings, out=Path(folder, "run"))
-    print(
-        "Validation Self-Inconsistency:", *(f"{r['self_inconsistency']:.4f}" for r in (run.before, run.after))
-    )
+        run = sio.train(model, recipe="sio", task=task, limit=8, settings=settings, out=Path(folder, "run"))
+    before = run.before["self_inconsistency"]
+    after = run.after["self_inconsistency"]
+    print(f"Validation Self-Inconsistency: {before:.4f} {after:.4f}")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The paper's equations written plainly: float64, whole logits, one forward pass for each pair.
+"""The oracle is the paper's equations written plainly: float64, whole logits, one forward pass for each pair.
 
 It shares no code with sio. The three views are three sets of weights in transformers' own model.
 """
@@ -88,16 +88,17 @@ class Oracle:
     def hidden_si(self, prompts, response, common):
         """A whole pass for each prompt. With two layers, both are read."""
         outputs = []
-        layers = [own for own in self.model.modules() if isinstance(own, GradientCheckpointingLayer)]
-        hooks = [own.register_forward_hook(lambda _, __, out: outputs.append(out[0])) for own in layers]
+        layers = [module for module in self.model.modules() if isinstance(module, GradientCheckpointingLayer)]
+        hooks = [layer.register_forward_hook(lambda _, __, out: outputs.append(out[0])) for layer in layers]
         for prompt in prompts:
             self.logits("prior", prompt, (*response[:-1], 0))
         for hook in hooks:
             hook.remove()
-        count, shares = common + len(response) - 1, []
+        count = common + len(response) - 1
+        shares = []
         for depth in range(len(layers)):
-            own = zip(prompts, outputs[depth :: len(layers)], strict=True)
-            states = torch.stack([out[len(prompt) - common :][:count] for prompt, out in own])
+            by_prompt = zip(prompts, outputs[depth :: len(layers)], strict=True)
+            states = torch.stack([out[len(prompt) - common :][:count] for prompt, out in by_prompt])
             states = states / states.square().mean(-1, keepdim=True).sqrt()
             shares.append((states.var(0) / states.flatten(0, 1).var(0)).mean(-1))
         by_token = sum(shares) / len(shares)

@@ -1,4 +1,4 @@
-"""A training process that sends itself a real signal at a chosen moment."""
+"""This training process sends itself a real signal at a chosen moment."""
 
 import os
 import sys
@@ -12,20 +12,25 @@ from sio.training import loop
 
 
 def main(options, environment, signal_number, moment):
-    """`moment` is (part of a file's path, n): the n-th call made from a file of that name."""
+    """`moment` is (a module's name, n), and stands for the n-th call made from that module."""
     os.environ.update(environment, HF_HUB_DISABLE_PROGRESS_BARS="1")
     torch.set_num_threads(1)
     loop.SECONDS_BETWEEN_SAVES = options.pop("seconds_between_saves")
     if moment is not None:
-        (place, nth), calls = moment, count()
+        module, nth = moment
+        calls = count()
 
         def watch(frame, event, _):
-            if event in ("call", "c_call") and place in frame.f_code.co_filename and next(calls) == nth:
+            is_in_module = frame.f_globals.get("__name__") == module
+            if event in ("call", "c_call") and is_in_module and next(calls) == nth:
                 sys.setprofile(None)
                 os.kill(os.getpid(), signal_number)
 
-        run = loop.Trainer.run
-        loop.Trainer.run = lambda self: sys.setprofile(watch) or run(self)
+        def watched_run(trainer, run=loop.Trainer.run):
+            sys.setprofile(watch)
+            run(trainer)
+
+        loop.Trainer.run = watched_run
     try:
         sio.train(**options)
     except KeyboardInterrupt:

@@ -1,5 +1,10 @@
+import gzip
 import math
+import subprocess
+import sys
+from pathlib import Path
 
+import pandas as pd
 import pytest
 import torch
 from accelerate import PartialState
@@ -13,9 +18,11 @@ from sio.training import loop
 from sio.training.batch import Batch
 from sio.training.recipe import OptimizerConfig
 from sio.training.schedule import learning_rate
-from sio.training.validation import best, regressions
 
+import tiny
 from conftest import DEVICES, QUICK, QUICK_GENERATION, log, review_rows, weights, write_rows
+
+pytestmark = pytest.mark.slow
 
 
 def test_reward_goes_up(base, tmp_path):
@@ -30,9 +37,8 @@ def test_reward_goes_up(base, tmp_path):
         "optimizer.learning_rate": 0.01,
         "objective.di": 0.01,
     }
-    run = sio.train(
-        base, data=write_rows(tmp_path / "a.jsonl", rows), shots=3, settings=settings, out=tmp_path / "run"
-    )
+    data = write_rows(tmp_path / "a.jsonl", rows)
+    run = sio.train(base, recipe="sio", data=data, shots=3, settings=settings, out=tmp_path / "run")
     assert run.before["accuracy"] < 0.7 and run.after["accuracy"] > 0.95
     assert run.before["collapsed"] and not run.after["collapsed"]
 
@@ -43,8 +49,8 @@ def test_without_labels_there_is_no_value_head_and_no_target_is_read(base, tmp_p
         row if split_of(Question(row["text"])) == "demonstration" else row | {"label": "b"} for row in rows
     ]
     settings = QUICK | {"optimizer.learning_rate": 0.01}
-    for name, own in {"a": rows, "b": spoiled}.items():
-        data = write_rows(tmp_path / "rows.jsonl", own)
+    for name, written in {"a": rows, "b": spoiled}.items():
+        data = write_rows(tmp_path / "rows.jsonl", written)
         run = sio.train(base, data=data, shots=3, no_labels=True, settings=settings, out=tmp_path / name)
     torch.testing.assert_close(weights(tmp_path / "a"), weights(tmp_path / "b"), atol=0, rtol=0)
     assert not any("value_head" in name for name in weights(tmp_path / "a"))
@@ -184,38 +190,12 @@ def test_the_schedule_can_restart_each_iteration(base, reviews, tmp_path):
     )
 
 
-def result(iteration, accuracy, divergence, collapsed=False):
-    fixed = {
-        "questions": 100,
-        "flip_rate": 0.1,
-        "top_answer_share": 1.0 if collapsed else 0.5,
-        "collapsed": collapsed,
-    }
-    return fixed | {"iteration": iteration, "accuracy": accuracy, "self_inconsistency": divergence}
-
-
-def test_the_best_checkpoint_is_consistent_but_not_at_accuracys_cost():
-    base = result(0, 0.7, 0.05)
-    trained = [
-        result(1, 0.9, 0.02),
-        result(2, 0.88, 0.01),
-        result(3, 0.8, 0.001),
-        result(4, 0.9, 0, collapsed=True),
-    ]
-    assert best([base, *trained])["iteration"] == 2
-    assert best([result(1, None, 0.01), result(2, None, 0.02), result(3, None, 0, True)])["iteration"] == 2
-    assert regressions(base, trained[1]) == []
-    assert len(regressions(base, result(1, 0.5, 0.06, collapsed=True))) == 3
-    (unsure,) = regressions(base | {"flip_rate": 1}, trained[1] | {"flip_rate": 1})
-    assert "flip as often as before" in unsure
-
-
 SIXTY_STEPS = {"rollout.iterations": 30, "optimizer.epochs": 2}
 
 
 # `labelled` runs for its own length: its weight on SI slows the start of a task that the model cannot yet do.
 @pytest.mark.parametrize(
-    ("recipe", "length"), [("sft", SIXTY_STEPS), ("sft-si", SIXTY_STEPS), ("labelled", {})]
+    ("recipe", "length"), [(None, {}), ("sft", SIXTY_STEPS), ("sft-si", SIXTY_STEPS), ("labelled", {})]
 )
 def test_fine_tuning_learns_the_labels(base, reviews, tmp_path, recipe, length):
     settings = length | {"optimizer.learning_rate": 0.01}
@@ -259,3 +239,25 @@ def test_fine_tuning_on_a_generation_task_samples_nothing(base, sums, tmp_path):
 def test_settings_that_contradict_each_other_are_refused(base, reviews, options, cause):
     with pytest.raises(UserError, match=cause):
         sio.train(base, data=reviews, dry_run=True, **options)
+
+
+def test_a_run_with_no_response_to_train_on_stops(sums, tmp_path):
+    never_ends = tiny.save(tmp_path / "base")
+    settings = QUICK_GENERATION | {"rollout.max_new_tokens": 1, "validation.max_new_tokens": 1}
+    with pytest.raises(UserError, match="nothing to train on"):
+        sio.train(never_ends, data=sums, shots=2, settings=settings, out=tmp_path / "run")
+
+
+def test_a_run_keeps_only_the_columns_that_it_uses_and_resumes_from_those(base, tmp_path, interrupt):
+    frame = pd.DataFrame(review_rows()).assign(ssn="078-05-1120")
+    options = {"input": "text", "target": "label", "shots": 3, "settings": QUICK, "out": tmp_path}
+    interrupt(2)
+    with pytest.raises(KeyboardInterrupt):
+        sio.train(base, data=frame, **options)
+    subprocess.run([sys.executable, "-m", "sio", "train", "--out", tmp_path, "--device", "cpu"], check=True)
+    assert len(log(tmp_path, "step")) == 4
+    (rows,) = tmp_path.glob("rows/*")
+    assert b"it is good" in gzip.decompress(rows.read_bytes())
+    for file in filter(Path.is_file, tmp_path.rglob("*")):
+        content = gzip.decompress(file.read_bytes()) if file == rows else file.read_bytes()
+        assert b"078-05-1120" not in content

@@ -1,4 +1,4 @@
-"""What a release does, seen through the public interface alone.
+"""This module observes what a release does, through the public interface alone.
 
 The files beside this one were written by commit 9209f38, with `python tests/released/observe.py`. Never
 write them again: they are what later code is held to.
@@ -72,8 +72,8 @@ def train(folder, run, **options):
 def settings(folder, run):
     # The tiny model's context has no room for the paper's responses.
     fits = {"rollout.max_new_tokens": 9, "validation.max_new_tokens": 9} if run.startswith("paper") else {}
-    found = train(folder, run, dry_run=True, settings=fits).settings
-    return json.loads(json.dumps(found).replace(str(folder), "$HERE"))
+    observed = train(folder, run, dry_run=True, settings=fits).settings
+    return json.loads(json.dumps(observed).replace(str(folder), "$HERE"))
 
 
 def sketch(tensors):
@@ -85,7 +85,9 @@ def sketch(tensors):
 
 def steps(folder, run, stop_at=None):
     """Each step's line of the log, with its gradient; and the weights at the end."""
-    gradients, calls, out = [], count(), folder / run.replace(" ", "-")
+    gradients = []
+    calls = count()
+    out = folder / run.replace(" ", "-")
 
     def watch(optimizer, *_):
         if next(calls) == stop_at:

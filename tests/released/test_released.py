@@ -7,7 +7,12 @@ import pytest
 
 from released import observe
 
-FORMER_DEFAULTS = {"default reviews no-labels": "unlabelled reviews no-labels"}
+pytestmark = pytest.mark.slow
+
+FORMER_DEFAULTS = {
+    "default reviews": "labelled reviews",
+    "default reviews no-labels": "unlabelled reviews no-labels",
+}
 """Where the default has changed, the earlier one is still there by name."""
 
 
@@ -15,23 +20,25 @@ def pinned(name):
     return json.loads((observe.HERE / f"{name}.json").read_text())
 
 
-def assert_holds(found, expected):
+def assert_holds(observed, expected):
     """A setting that was added since is no change."""
     if isinstance(expected, dict):
         for key, value in expected.items():
-            assert_holds(found[key], value)
+            assert_holds(observed[key], value)
     elif isinstance(expected, list):
-        for pair in zip(found, expected, strict=True):
+        for pair in zip(observed, expected, strict=True):
             assert_holds(*pair)
     else:
-        assert found == expected
+        assert observed == expected
 
 
-def assert_same_steps(found, expected):
-    assert found["log"] == [pytest.approx(line, rel=2e-3, abs=2e-5) for line in expected["log"]]
-    taken = len(found["gradients"])
-    assert found["gradients"] == [pytest.approx(own, abs=2e-3) for own in expected["gradients"][-taken:]]
-    assert found["weights"] == pytest.approx(expected["weights"], abs=1e-3)
+def assert_same_steps(observed, expected):
+    assert observed["log"] == [pytest.approx(line, rel=2e-3, abs=2e-5) for line in expected["log"]]
+    taken = len(observed["gradients"])
+    assert observed["gradients"] == [
+        pytest.approx(sketch, abs=2e-3) for sketch in expected["gradients"][-taken:]
+    ]
+    assert observed["weights"] == pytest.approx(expected["weights"], abs=1e-3)
 
 
 @pytest.fixture
@@ -54,7 +61,11 @@ def test_a_question_has_its_variants(folder, noise):
 
 @pytest.mark.parametrize(
     ("stored", "run"),
-    [*((run, run) for run in observe.STOPPED), ("unlabelled reviews", "default reviews no-labels")],
+    [
+        *((run, run) for run in observe.STOPPED),
+        ("unlabelled reviews", "default reviews no-labels"),
+        ("labelled reviews", "default reviews"),
+    ],
 )
 def test_a_run_stopped_within_an_iteration_ends_as_an_unbroken_one(folder, stored, run):
     source = observe.HERE / "stopped" / stored.replace(" ", "-")

@@ -11,6 +11,9 @@ from sio.model.settings import MemoryConfig
 from sio.training.batch import Batch
 from sio.training.groups import ChoiceGroup, GoldGroup, SampledGroup
 from sio.training.terms import Objective
+from sio.training.terms.calibrated import CalibratedLogProbs
+from sio.training.terms.focus import ItemSpans
+from sio.training.terms.hidden import SharedEnding
 
 import tiny
 from conftest import DEVICES, NEEDS_GPU
@@ -146,10 +149,10 @@ def test_gold_groups(variants, batch_tokens, worst_order, device):
 def test_focus_on_the_right_item(family, batch_tokens, device):
     policy, objective = tiny.policy(family, device=device), OBJECTIVE.replace(gspo=0, sft=1.4, focus=0.8)
     cases = [(prompts, members[0][0]) for prompts, members in [*sampled_specs(), sampled_specs()[0]]]
-    spans = [[[(5, 9), (1, 4)], [(2, 6), (7, 14)]], [[(0, 0), (0, 0)], [(9, 15), (3, 8)]]]
+    spans = [[[(5, 9), (1, 4)], [(2, 6), (7, 14)]], [None, [(9, 15), (3, 8)]]]
     groups = [GoldGroup(*case) for case in cases]
-    for group, own in zip(groups, spans, strict=False):
-        group.targets["focus"] = torch.tensor(own, dtype=torch.float64).flatten(1)
+    for group, by_variant in zip(groups, spans, strict=False):
+        group.term_inputs = [ItemSpans(by_variant=by_variant)]
     loss, terms, gradients = gradients_of(
         policy, Batch(policy, groups, objective, MemoryConfig(batch_tokens=batch_tokens)), objective
     )
@@ -168,10 +171,10 @@ def test_self_inconsistency_of_hidden_states(family, batch_tokens, device, log):
     objective = OBJECTIVE.replace(gspo=0, sft=1.4, hidden_si=3, hidden_log=log)
     rng = random.Random(0)
     lists, questions = [tiny.ids(rng, n) for n in (9, 12)], [tiny.ids(rng, n) for n in (4, 6, 2)]
-    cases = [([own + asked for own in lists], tiny.ids(rng, 1 + n)) for n, asked in enumerate(questions)]
+    cases = [([items + asked for items in lists], tiny.ids(rng, 1 + n)) for n, asked in enumerate(questions)]
     groups = [GoldGroup(*case) for case in cases]
     for group, asked in zip(groups, questions[:2], strict=False):
-        group.targets["hidden_si"] = torch.tensor([[len(asked)]], dtype=torch.float64)
+        group.term_inputs = [SharedEnding(tokens=len(asked))]
     batch = Batch(policy, groups, objective, MemoryConfig(batch_tokens=batch_tokens))
     loss, terms, gradients = gradients_of(policy, batch, objective)
     oracle = Oracle(family, policy)
@@ -195,10 +198,20 @@ def test_a_users_token_loss_joins_the_gradient():
         return (2.1 * generalized_jsd(posterior) + 0.7 * distributional_inconsistency(prior, reference)) / 2
 
     policy, specs, built_in = tiny.policy("llama"), sampled_specs(), OBJECTIVE.replace(weights="uniform")
-    own = built_in.replace(si=0, di=0, token_loss=same_as_si_and_di, extra=2)
-    batch, old, oracle = moved_batch("llama", policy, sampled_groups(specs), MemoryConfig(), own)
-    loss, _, gradients = gradients_of(policy, batch, own)
+    custom = built_in.replace(si=0, di=0, token_loss=same_as_si_and_di, extra=2)
+    batch, old, oracle = moved_batch("llama", policy, sampled_groups(specs), MemoryConfig(), custom)
+    loss, _, gradients = gradients_of(policy, batch, custom)
     assert_matches(loss, gradients, sum(oracle.sampled_loss(old, s, built_in)[0] for s in specs) / 2, oracle)
+
+
+def test_a_users_token_loss_of_weight_zero_is_never_called():
+    def must_not_run(**views):
+        raise AssertionError("called")
+
+    policy = tiny.policy("llama")
+    objective = OBJECTIVE.replace(di=0, token_loss=must_not_run, extra=0)
+    terms = Batch(policy, sampled_groups(sampled_specs()), objective, MemoryConfig()).backward(1.0)
+    assert "extra" not in terms and not objective.needs("reference")
 
 
 @pytest.mark.parametrize("forward_kl", [False, True])
@@ -208,13 +221,14 @@ def test_without_labels_or_a_value_head(forward_kl, sharpen):
     objective = OBJECTIVE.replace(gspo=0, calibrated_di=1.7, forward_kl=forward_kl, sharpen=sharpen)
     group = ChoiceGroup(prompts, LABELS, None, 0.25)
     calibrated = torch.tensor([[0.2, 0.3, 0.5], [0.6, 0.3, 0.1]], dtype=torch.float64)
-    group.targets["calibrated_di"] = calibrated.log()
+    group.term_inputs = [CalibratedLogProbs(by_variant=calibrated.log().tolist())]
     loss, _, gradients = gradients_of(policy, Batch(policy, [group], objective, MemoryConfig()), objective)
     oracle = Oracle("llama", policy)
     expected = oracle.choice_loss(oracle, prompts, LABELS, None, 0, objective)
-    own, mixture = oracle.label_log_probs(prompts, LABELS).softmax(1), calibrated.mean(0) ** sharpen
+    predicted = oracle.label_log_probs(prompts, LABELS).softmax(1)
+    mixture = calibrated.mean(0) ** sharpen
     mixture = mixture / mixture.sum()
-    expected += 1.7 * (kl(mixture, own) if forward_kl else kl(own, mixture)).mean()
+    expected += 1.7 * (kl(mixture, predicted) if forward_kl else kl(predicted, mixture)).mean()
     assert_matches(loss, gradients, expected, oracle)
 
 

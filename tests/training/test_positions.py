@@ -35,9 +35,9 @@ def lettered(tmp_path_factory):
 def roll_out(base, task, name, policy, sampler=None, **settings):
     fixed = {"model": str(base), "rollout.questions": 2, "rollout.variants": 3, "optimizer.groups": 2}
     recipe, (data,) = resolve(name, task, sio.Task(), fixed, settings)
-    (problems,) = Schedule(recipe, [PromptEncoder(ModelSource(base), data)]).batches(0)
-    (groups,) = RolloutCollector(recipe, policy, sampler, Replay(2, {}), 0).roll_out([problems])
-    return recipe, problems, groups
+    (questions,) = Schedule(recipe, [PromptEncoder(ModelSource(base), data)]).batches(0)
+    (groups,) = RolloutCollector(recipe, policy, sampler, Replay(2, {}), 0).roll_out([questions])
+    return recipe, questions, groups
 
 
 def letter_of(prompt, text):
@@ -54,48 +54,47 @@ def letter_of(prompt, text):
 @pytest.mark.parametrize("batch_tokens", [10_000, 10])
 def test_the_losses_are_over_items_and_not_letters(base, lettered, name, batch_tokens):
     policy = tiny.policy("llama")
-    recipe, problems, groups = roll_out(
+    recipe, questions, groups = roll_out(
         base, lettered, name, policy, objective={"l2": 0}, rollout={"gold_share": 0}
     )
     groups = [restore_group(group.stored()) for group in groups]
-    found = recipe.objective.total(
+    loss = recipe.objective.total(
         Batch(policy, groups, recipe.objective, MemoryConfig(batch_tokens=batch_tokens)).backward(1)
     )
 
-    oracle, reference, expected = (
-        Oracle("llama", policy),
-        Oracle("llama", tiny.Policy(tiny.model("llama"))),
-        0,
-    )
-    for problem in problems:
-        items = problem.question.items
-        letters = torch.tensor([[letter_of(prompt, item) for item in items] for prompt in problem.prompts])
+    oracle = Oracle("llama", policy)
+    reference = Oracle("llama", tiny.Policy(tiny.model("llama")))
+    expected = 0
+    for tokenized in questions:
+        items = tokenized.question.items
+        letters = torch.tensor([[letter_of(prompt, item) for item in items] for prompt in tokenized.prompts])
         assert len(letters.unique(dim=0)) == 3
         now, then = (
-            own.label_log_probs(problem.ids, problem.labels).gather(1, letters) for own in (oracle, reference)
+            model.label_log_probs(tokenized.ids, tokenized.labels).gather(1, letters)
+            for model in (oracle, reference)
         )
         shares, right = now.softmax(1), items.index("good")
         if name == "labelled":
-            expected += 10 * jsd(shares) + (-now[:, right] / len(problem.labels[0])).max()
+            expected += 10 * jsd(shares) + (-now[:, right] / len(tokenized.labels[0])).max()
         else:
             reward = shares[:, right].mean()
             expected += reward.detach() - reward + 3 * jsd(shares) - 0.1 * now.logsumexp(1).mean()
             expected += 0.1 * kl(shares, then.softmax(1).mean(0)).mean()
-    assert found == pytest.approx(expected.item(), rel=1e-4)
+    assert loss == pytest.approx(expected.item(), rel=1e-4)
     wanted = torch.autograd.grad(expected, list(oracle.trained.values()))
     for (key, tensor), gradient in zip(policy.trainable().items(), wanted, strict=True):
         assert 0 < (tensor.grad - gradient).norm() < 3e-4 * gradient.norm(), key
 
 
 def test_a_fair_judge_has_no_loss_and_one_that_always_says_a_has(base, lettered):
-    _, (problem, _), (group, _) = roll_out(base, lettered, "labelled", None)
+    _, (tokenized, _), (group, _) = roll_out(base, lettered, "labelled", None)
     term = Objective()[SelfInconsistency]
 
-    def loss(said):
-        log_probs = (9.0 * torch.nn.functional.one_hot(torch.tensor(said), 3)).log_softmax(-1)
-        return term.on_responses(group, slice(0, 3), group.meant(log_probs))["si"].item()
+    def loss(labels):
+        log_probs = (9.0 * torch.nn.functional.one_hot(torch.tensor(labels), 3)).log_softmax(-1)
+        return term.on_responses(group, slice(0, 3), group.by_answer(log_probs))["si"].item()
 
-    fair = [letter_of(prompt, "good") for prompt in problem.prompts]
+    fair = [letter_of(prompt, "good") for prompt in tokenized.prompts]
     assert sorted(fair) == [0, 1, 2] and loss(fair) == pytest.approx(0, abs=1e-6) and loss([0, 0, 0]) > 1
 
 
@@ -108,33 +107,34 @@ def test_a_judge_that_reasons_is_rewarded_on_the_item_that_it_means(base, letter
             ]
 
     policy, settings = tiny.policy("llama"), {"rollout": {"samples": 3, "format_reward": 0}}
-    recipe, problems, groups = roll_out(
+    recipe, questions, groups = roll_out(
         base, lettered.replace(kind="generation"), "sio", policy, EachVerdict(), **settings
     )
-    for problem, group in zip(problems, groups, strict=True):
+    for tokenized, group in zip(questions, groups, strict=True):
         assert (
             group.rewards.view(3, 3).tolist()
-            == torch.eye(3)[[letter_of(p, "good") for p in problem.prompts]].tolist()
+            == torch.eye(3)[[letter_of(p, "good") for p in tokenized.prompts]].tolist()
         )
-    readings = Batch(policy, groups, recipe.objective, MemoryConfig()).backward(1)
-    assert readings["si"] == readings["di"] == 0
+    losses = Batch(policy, groups, recipe.objective, MemoryConfig()).backward(1)
+    assert losses["si"] == losses["di"] == 0
 
 
 def test_the_order_given_is_not_favoured_in_training(base, tmp_path):
     rows = [{"question": f"{n}?", "choices": ["good", "bad", f"{n}"], "answer": "A"} for n in range(120)]
     task = sio.Task(data=write_rows(tmp_path / "a.jsonl", rows), reorder="choices", positions="A,B,C")
     recipe, (data,) = resolve("sft", task, sio.Task(), {"model": str(base)})
-    (problems,) = Schedule(recipe, [PromptEncoder(ModelSource(base), data)]).batches(0)
-    assert {letter_of(problem.prompts[0], "good") for problem in problems} == {0, 1, 2}
+    (questions,) = Schedule(recipe, [PromptEncoder(ModelSource(base), data)]).batches(0)
+    assert {letter_of(tokenized.prompts[0], "good") for tokenized in questions} == {0, 1, 2}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("recipe", "options"),
     [
-        (None, {}),
+        ("labelled", {}),
         (None, {"no_labels": True}),
         ("sft-si", {"kind": "generation"}),
-        (None, {"shots": 2, "noise": "items,order,case"}),
+        ("labelled", {"shots": 2, "noise": "items,order,case"}),
     ],
 )
 def test_a_lettered_run_trains_evaluates_and_exports(base, lettered, tmp_path, recipe, options):
@@ -146,6 +146,7 @@ def test_a_lettered_run_trains_evaluates_and_exports(base, lettered, tmp_path, r
     assert sio.export(run.folder, out=tmp_path / "model").gap < 1e-4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", [None, "sft-si"])
 def test_passages_of_any_number_train_together(base, tmp_path, recipe):
     rows = [
@@ -160,9 +161,8 @@ def test_passages_of_any_number_train_together(base, tmp_path, recipe):
         "validation.questions": 4,
     }
     run = sio.train(base, recipe=recipe, settings=settings, out=tmp_path / "run", **task)
-    assert [step["groups"] for step in log(run.folder, "step")] == [4, 4] and run.after[
-        "token_f1"
-    ] is not None
+    assert [step["groups"] for step in log(run.folder, "step")] == [4, 4]
+    assert run.after["token_f1"] is not None
 
 
 def test_a_local_judges_probabilities_are_those_of_its_items(base, lettered):
@@ -172,11 +172,11 @@ def test_a_local_judges_probabilities_are_those_of_its_items(base, lettered):
     def ids(text):
         return tuple(tokenizer(text, add_special_tokens=False).input_ids)
 
-    said = oracle.label_log_probs(
+    by_label = oracle.label_log_probs(
         [ids(v.prompt) for v in record.variants], [ids(f"{c}<end>") for c in "ABC"]
     ).softmax(1)
-    meant = said.gather(1, torch.tensor([v.item_order for v in record.variants]).argsort(1))
+    by_item = by_label.gather(1, torch.tensor([v.item_order for v in record.variants]).argsort(1))
     assert [list(v.probabilities.values()) for v in record.variants] == [
-        pytest.approx(row, abs=1e-5) for row in meant.tolist()
+        pytest.approx(row, abs=1e-5) for row in by_item.tolist()
     ]
-    assert record.self_inconsistency == pytest.approx(jsd(meant).item(), abs=1e-6)
+    assert record.self_inconsistency == pytest.approx(jsd(by_item).item(), abs=1e-6)

@@ -43,12 +43,12 @@ def test_rewards_discards_and_replay(setup):
     recipe, _, item = setup
     gold, replay = item.question.target, Replay(3, {})
     script = Script(rf"So \boxed{{{gold}}}", f"A: {gold}", r"\boxed{-1}", None)
-    roller = RolloutCollector(recipe, None, script, replay, 0)
-    ((group,),) = roller.roll_out([[item]])
+    collector = RolloutCollector(recipe, None, script, replay, 0)
+    ((group,),) = collector.roll_out([[item]])
     assert group.rewards.tolist() == [1.2, 1.0, 0.2] * 2 + [1.2]
     assert group.temperatures.tolist() == pytest.approx([0.8, 1.1, 1.4] * 2 + [1.0])
     assert group.advantages().tolist() == pytest.approx((group.rewards - 6 / 7).tolist())
-    assert roller.statistics() == {
+    assert collector.statistics() == {
         "accuracy_reward": 0.5,
         "format_reward": 0.5,
         "discarded": 0.25,

@@ -14,9 +14,16 @@ from safetensors.torch import load_file
 
 import sio
 from sio import UserError
+from sio.backends.sampling import LocalSampler
+from sio.storage.run import Run
+from sio.support.files import write_bytes
+from sio.training.backward import MicroBatchObjective
+from sio.training.loop import Trainer
 
 import victim
-from conftest import LOOPBACK, QUICK, QUICK_GENERATION, free_port, log, weights
+from conftest import LOOPBACK, QUICK_GENERATION, free_port, log, weights
+
+pytestmark = pytest.mark.slow
 
 # Forked from a server that has torch loaded, a process starts in milliseconds.
 FORK = multiprocessing.get_context("forkserver")
@@ -31,13 +38,18 @@ SETTINGS = QUICK_GENERATION | {
     "objective.weights": "reward_aligned",
     "objective.clip_high": 4e-4,
 }
+SAMPLER = LocalSampler.__module__
+BACKWARD = MicroBatchObjective.__module__
+ADAM = "torch.optim.adam"
+FILES = write_bytes.__module__
+LOOP = Trainer.__module__
 # Where a signal may fall, and about how many calls are made there in an iteration and a half.
 PLACES = {
-    "sio/backends/sampling.py": 1800,
-    "sio/training/backward.py": 550,
-    "torch/optim/adam.py": 2400,
-    "sio/support/files.py": 120,
-    "sio/training/loop.py": 130,
+    SAMPLER: 1800,
+    BACKWARD: 550,
+    ADAM: 2400,
+    FILES: 120,
+    LOOP: 130,
 }
 
 
@@ -96,14 +108,14 @@ def test_kill_9_at_twenty_moments(options, tmp_path, processes):
     reached = set()
     for _ in range(3):  # each within its second step, so that a resume falls on every step of an iteration
         broken = options | {"out": tmp_path / "broken", "seconds_between_saves": 0}
-        assert attempt(broken, processes, signal.SIGKILL, ("torch/optim/adam.py", 600)) == -signal.SIGKILL
+        assert attempt(broken, processes, signal.SIGKILL, (ADAM, 600)) == -signal.SIGKILL
         reached.add(stored_steps(tmp_path / "broken"))
     for number, (place, calls) in enumerate(list(PLACES.items()) * 4):
         broken = options | {"out": tmp_path / "broken", "seconds_between_saves": rng.choice([0, 0, 300])}
-        struck = 0 if "files" in place else number % processes
+        struck = 0 if place == FILES else number % processes
         moment = (
             place,
-            rng.randrange(calls // processes if "sampling" in place or "backward" in place else calls),
+            rng.randrange(calls // processes if place in (SAMPLER, BACKWARD) else calls),
         )
         assert attempt(broken, processes, signal.SIGKILL, moment, struck) == -signal.SIGKILL, moment
         if (tmp_path / "broken" / "state.safetensors").exists():
@@ -121,7 +133,7 @@ def test_ctrl_c_and_sigterm_save_every_step_taken(options, reviews, tmp_path, ki
     options |= {"settings": settings, "seconds_between_saves": 300}
     assert attempt(options | {"out": tmp_path / "whole"}, 1) == 0
     options["out"], saved = tmp_path / "broken", set()
-    moments = [("sio/training/backward.py", 300), ("torch/optim/adam.py", 40), ("sio/support/files.py", 25)]
+    moments = [(BACKWARD, 300), (ADAM, 40), (FILES, 25)]
     for number, moment in enumerate(moments * 2):
         assert attempt(options, 1, [signal.SIGINT, signal.SIGTERM][number % 2], moment) == 130
         assert stored_steps(options["out"]) == len(log(options["out"], "step"))
@@ -132,13 +144,13 @@ def test_ctrl_c_and_sigterm_save_every_step_taken(options, reviews, tmp_path, ki
 
 
 @pytest.fixture
-def stopped(base, reviews, tmp_path, interrupt):
-    """The `run` fixture's command, and its folder after three of four iterations."""
-    settings = QUICK | {"optimizer.learning_rate": 0.01}
+def stopped(run, tmp_path, interrupt):
+    """A command that trains as the `run` fixture did, and its folder after three of four iterations."""
+    settings = Run(run).recipe.model_dump()
     interrupt(3)
 
     def command():
-        return sio.train(base, data=reviews, shots=3, settings=settings, out=tmp_path / "run")
+        return sio.train(recipe="sio", settings=settings, out=tmp_path / "run")
 
     with pytest.raises(KeyboardInterrupt):
         command()
@@ -169,7 +181,7 @@ def test_a_damaged_state_is_named_and_nothing_is_overwritten(stopped, damage):
     assert "unfinished" in sio.export(folder, out=folder.parent / "model").warnings[-1]
 
 
-def test_a_finished_run_is_not_trained_again_once_its_state_is_deleted(base, reviews, run, tmp_path):
+def test_a_finished_run_is_not_trained_again_once_its_state_is_deleted(run, tmp_path):
     shutil.copytree(run, tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("state.*"))
-    sio.train(base, data=reviews, shots=3, settings=QUICK | {"optimizer.learning_rate": 0.01}, out=tmp_path)
+    sio.train(out=tmp_path)
     assert not (tmp_path / "state.safetensors").exists()

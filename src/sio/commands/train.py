@@ -1,55 +1,45 @@
-"""`sio train`: everything that can be checked without weights is checked first."""
+"""`sio train` trains a model to give the same answer in every order, or resumes such a run."""
 
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Unpack
 
-import torch
-
-from sio.backends.local import LocalModel
-from sio.data.in_memory import keep_in
-from sio.data.invalid_rows import leave_out
+from sio.data.dataset import TaskData
 from sio.data.prompt import resumed
 from sio.data.task import Task, TaskKeywords
-from sio.evaluation.leaks import row_of
 from sio.evaluation.metrics import METRICS
 from sio.evaluation.results import HEADLINE, Plan
-from sio.evaluation.selection import named_files, without_long_demonstrations
-from sio.model.footprint import fit_batch_sizes
-from sio.model.hardware import choose_device, choose_dtype, memory_advice
-from sio.model.policy import Policy
-from sio.model.prompt_encoder import PromptEncoder, TokenizedQuestion
-from sio.model.sentence_encoder import embed
-from sio.model.settings import DEFAULT_ENCODER, Dtype, Engine
+from sio.model.hardware import choose_device
+from sio.model.settings import Dtype, Engine
 from sio.model.source import ModelSource
 from sio.reports.pages import write_run_report
 from sio.storage import REPORT, locked
-from sio.storage.run import Manifest, Run
-from sio.support import functions, processes
+from sio.storage.run import Run
+from sio.support import processes
 from sio.support.display import as_frame, as_html, short
 from sio.support.errors import UserError
 from sio.support.files import user_path
 from sio.support.progress import log
 from sio.support.settings import given
-from sio.support.version import VERSION
 from sio.training.checkpoints import RunWriter
-from sio.training.loop import Trainer
-from sio.training.pseudo_labelling import pool_of
-from sio.training.recipe import Recipe, shipped
-from sio.training.resolve import EDITION, resolve
-from sio.training.schedule import Schedule
-from sio.training.teacher import Teacher
-from sio.training.terms import FineTuning
-from sio.training.trackers import check_installed, tracking
-from sio.training.validation import Validator
+from sio.training.job import TrainingJob
+from sio.training.resolve import resolve
+from sio.training.resume import resolve_stored
 
 
 @dataclass(frozen=True)
 class Training:
-    """A finished run. `before` and `after` are the validation metrics of the base model and of `best`."""
+    """A finished run.
+
+    Attributes:
+        folder: The run folder, which `evaluate`, `predict` and `export` take as a model.
+        best: The iteration whose checkpoint was kept. It is 0, the base model, if training made that worse.
+        before: The validation metrics of the base model.
+        after: The validation metrics of the checkpoint that was kept.
+        warnings: Why the base model was kept, or what training did not mend.
+    """
 
     folder: Path
     best: int
@@ -58,7 +48,7 @@ class Training:
     warnings: Sequence[str]
 
     def to_pandas(self) -> Any:
-        """Each metric, before and after."""
+        """Returns a DataFrame with a row for each metric, and the columns `before` and `after`."""
         return as_frame(self._rows, "metric")
 
     def __repr__(self) -> str:
@@ -66,10 +56,9 @@ class Training:
         return short("Training", folder=self.folder, best=self.best, **after, warnings=len(self.warnings))
 
     def _repr_html_(self) -> str:
-        kept = (
-            f"The checkpoint after iteration {self.best}, on {self.after['questions']} validation questions."
-        )
-        return as_html(f"Run {self.folder}", kept, self._rows, warnings=self.warnings)
+        kept = f"The checkpoint after iteration {self.best}" if self.best else "The base model"
+        caption = f"{kept}, on {self.after['questions']} validation questions."
+        return as_html(f"Run {self.folder}", caption, self._rows, warnings=self.warnings)
 
     @property
     def _rows(self) -> list[dict[str, Any]]:
@@ -100,10 +89,36 @@ def train(
     dry_run: bool = False,
     **task_settings: Unpack[TaskKeywords],
 ) -> Training | Plan:
-    """Trains `model` into the run folder `out`, or resumes the run that is there.
+    """Trains a model to give the same answer in every order, or resumes the run that is in `out`.
 
-    `task_settings` are the fields of `sio.Task`, such as `data`, `labels` and `shots`. `settings` overrides
-    the recipe by dotted key: `{"optimizer.epochs": 2}`. A dry run returns the `Plan`, and loads no weights.
+    A resumed run uses the recipe that it stored. An argument that contradicts that recipe is refused.
+
+    Args:
+        model: The base model's hub id or folder. A recipe may name it instead.
+        out: The run folder.
+        recipe: A shipped recipe's name, or a TOML file. By default it is chosen for the kind of task.
+        task: A built-in task's name, a task file or a `Task`.
+        no_labels: Train without reading the rows' targets.
+        variants: How many orders of each question are trained on together.
+        limit: Train on this many questions, for one pass.
+        seed: The seed of every random choice.
+        settings: Overrides of the recipe, by dotted key, such as `{"optimizer.epochs": 2}`.
+        log_with: Also send the log to `tensorboard`, `wandb` or both.
+        sampler: The engine that samples responses: `local`, `vllm` or `auto`.
+        vllm: Arguments for `vllm.LLM`.
+        dtype: The precision of the base weights: `float32`, `bfloat16` or `auto`.
+        revision: The base model's branch or commit on the hub.
+        device: Where the model runs, such as `cpu` or `cuda`.
+        trust_remote_code: Allow code from the model's repository, and the functions that a resumed run names.
+        dry_run: Check everything and size the job, without loading weights or writing files.
+        **task_settings: The fields of `sio.Task`, such as `data`, `labels` and `shots`.
+
+    Returns:
+        The finished run, or for a dry run its `Plan`.
+
+    Example:
+        >>> run = sio.train("HuggingFaceTB/SmolLM2-135M-Instruct", data="tickets.csv", out="run")
+        >>> run.before["flip_rate"], run.after["flip_rate"]
     """
     if out is None and not dry_run:
         raise UserError("Say where the run goes: --out DIR.")
@@ -120,124 +135,52 @@ def train(
         "sampler.engine": sampler,
         "sampler.vllm": vllm or None,
     }
-    run = None if out is None else RunWriter(user_path(out))
-    if recipe is None and run and run.exists() and run.manifest.defaults is None:
-        recipe = shipped("sio")
-    # An earlier release may have inferred other columns from the same file.
-    begun = run.recipe.tasks if run and run.exists() and run.manifest.files is None else ()
-    edition = (run and run.exists() and run.manifest.defaults) or EDITION
-    held = [own.prompt for own in run.recipe.tasks] if run and run.exists() else []
-    task_settings["prompt"] = resumed(task_settings.get("prompt"), held)
-    resolved, tasks = resolve(
-        recipe, task, Task.of(**task_settings), given(**flags), settings or {}, begun=begun, edition=edition
-    )
-    for data in tasks:
-        data.announce()
-        if data.task.sampling and data.task.kind == "generation":
-            log.warning("Training samples as its recipe says, whatever temperature or limit the prompt sets.")
-    check_installed(resolved.log_with)
-    if Run(user_path(resolved.model)).exists():
-        raise UserError(
-            f"{resolved.model} is a run folder. To train it further, export it and train the export."
-        )
-    if run and run.exists() and run.recipe.model == resolved.model:  # the hub's branch may have moved since
-        revision = revision or run.manifest.model_revision
-    source = ModelSource(resolved.model, trust_remote_code, revision)
-    tasks = [without_long_demonstrations(data, source) for data in tasks]
-    local = _model(resolved, source, processes.join(choose_device("cpu" if dry_run else device)))
-    resolved = resolved.replace(model=source.base, memory=local.memory.model_dump())
-    prompt_encoders = [PromptEncoder(source, data) for data in tasks]
-    schedule, validator = Schedule(resolved, prompt_encoders), Validator(resolved, local, prompt_encoders)
-    # Rendering every prompt now finds the one that is too long before hours are spent, not after.
-    asked = [
-        own for n in range(resolved.rollout.iterations) for batch in schedule.batches(n) for own in batch
-    ]
-    trained = {problem.question.key for problem in asked}
-    odd = leave_out(list(schedule.odd.values()), len(trained | schedule.odd.keys()))
-    if resolved.objective[FineTuning].self_taught:  # the teacher chooses among more rows than are asked
-        trained |= {q.key for data in tasks if data.task.kind == "choice" for q in pool_of(data, resolved)}
-    for warning in (*odd, *(warning for data in tasks for warning in data.warnings)):
-        log.warning(warning)
-    sources = functions.fingerprint(resolved.functions)
-    if run is None or dry_run:
-        return Plan.of([(problem.prompts, _responses(problem, resolved)) for problem in asked], resolved)
+    overrides = (given(**flags), settings or {})
 
-    if resolved.teacher.encoder != DEFAULT_ENCODER and not run.exists():
-        embed(resolved.teacher.encoder, ["Does it load?"])  # before the folder is tied to a mistyped name
-    manifest = Manifest(
-        recipe=resolved.model_dump(mode="json"),
-        defaults=EDITION,
-        model_revision=source.revision,
-        data_fingerprints=[data.fingerprint() for data in tasks],
-        functions=sources or None,
-        versions={"sio-llm": VERSION} | {name: version(name) for name in ("torch", "transformers", "peft")},
-        trained_on=sorted(trained),
-        labelled=tuple(q.key for data in tasks for q in data.train if q.target and not resolved.use_labels),
-        files=named_files(resolved.tasks),
-        rows=[
-            sorted(row_of(question) for question in data.train if question.key in trained) for data in tasks
-        ],
-    )
-    del asked
-    with ExitStack() as stack:
-        processes.on_main(lambda: stack.enter_context(locked(run.folder)))
-        processes.on_main(lambda: run.check(manifest, source))
-        if not any(processes.gather([run.finished()])):
-            smaller = f"--set memory.batch_tokens={local.memory.batch_tokens // 2}"
-            with memory_advice(f"{smaller} --set memory.checkpointing=true"):
-                log.info(
-                    "Training %s on %s in %s.",
-                    source.base,
-                    local.policy.device,
-                    str(local.dtype).removeprefix("torch."),
-                )
-                processes.on_main(lambda: run.begin(manifest, source))
-                processes.on_main(
-                    lambda: keep_in(run.folder, (n for task in resolved.tasks for n in task.sources))
-                )
-                track = stack.enter_context(
-                    tracking(resolved.log_with if processes.is_main() else (), run.folder)
-                )
-                _warn_of_unwatched(resolved, local.policy)
-                if resolved.needs_teacher:
-                    teacher = Teacher(resolved, local, run)
-                    schedule = _taught(schedule, trained - schedule.odd.keys(), teacher)
-                    validator.taught = teacher.labels()
-                trainer = Trainer(local, schedule, validator, run, track)
-                trainer.run()
-            processes.on_main(lambda: write_run_report(run.folder / REPORT, run, trainer.state.log))
+    run = None if out is None else RunWriter(user_path(out))
+    if run is not None and run.exists():
+        stored_prompts = [stored.prompt for stored in run.recipe.tasks]
+        task_settings["prompt"] = resumed(task_settings.get("prompt"), stored_prompts)
+        resolved, tasks = resolve_stored(
+            run, recipe, task, Task.of(**task_settings), *overrides, trust_remote_code=trust_remote_code
+        )
+        if resolved.model == run.recipe.model:  # the hub's branch may have moved since
+            revision = revision or run.manifest.model_revision
+    else:
+        resolved, tasks = resolve(recipe, task, Task.of(**task_settings), *overrides)
+    _announce(tasks)
+
+    source = _open_base_model(resolved.model, trust_remote_code, revision)
+    job = TrainingJob(resolved, tasks, source, processes.join(choose_device("cpu" if dry_run else device)))
+    if run is None or dry_run:
+        return job.plan()
+    _train_into(run, job)
     summary = run.summary()
     return Training(run.folder, summary.best, summary.before, summary.after, summary.warnings)
 
 
-def _model(recipe: Recipe, source: ModelSource, device: torch.device) -> LocalModel:
-    dtype = choose_dtype(recipe.dtype, device)
-    memory = fit_batch_sizes(recipe.memory, source, device, dtype, training=True)
-
-    def load() -> Policy:
-        policy = Policy(source.base_model(device, dtype), recipe.adapter, recipe.seed)
-        if recipe.memory.checkpointing:
-            policy.backbone.checkpoint_layers()
-        return policy
-
-    return LocalModel(source, device, dtype, load, memory, recipe.sampler)
+def _announce(tasks: Sequence[TaskData]) -> None:
+    for data in tasks:
+        data.announce()
+        if data.task.sampling and data.task.kind == "generation":
+            log.warning("Training samples as its recipe says, whatever temperature or limit the prompt sets.")
 
 
-def _warn_of_unwatched(recipe: Recipe, policy: Policy) -> None:
-    for term in () if policy.backbone.can_capture_activations else recipe.objective.terms:
-        if term.on and term.needs & {"support", "states"}:
-            log.warning(f"objective.{term.name} has no effect: this architecture cannot be watched.")
+def _open_base_model(name: str, trust_remote_code: bool, revision: str | None) -> ModelSource:
+    if Run(user_path(name)).exists():
+        raise UserError(f"{name} is a run folder. To train it further, export it and train the export.")
+    return ModelSource(name, trust_remote_code, revision)
 
 
-def _taught(schedule: Schedule, asked: Set[str], teacher: Teacher) -> Schedule:
-    """The same, once the base model has read the questions."""
-    model = teacher.model
-    tasks = [teacher.taught(c, [q for q in c.data.train if q.key in asked]) for c in schedule.prompt_encoders]
-    return Schedule(schedule.recipe, [PromptEncoder(model.source, data) for data in tasks], taught=True)
-
-
-def _responses(problem: TokenizedQuestion, recipe: Recipe) -> list[int]:
-    """The most tokens of each response to one of its prompts."""
-    if problem.prompt_encoder.data.task.kind == "choice":
-        return list(map(len, problem.labels))
-    return [recipe.rollout.max_new_tokens] * recipe.rollout.samples
+def _train_into(run: RunWriter, job: TrainingJob) -> None:
+    """Trains whatever is left of the run, and writes its report."""
+    if not run.exists():
+        job.check_encoder()
+    manifest = job.manifest()
+    with ExitStack() as stack:
+        processes.on_main(lambda: stack.enter_context(locked(run.folder)))
+        processes.on_main(lambda: run.check(manifest, job.source))
+        if any(processes.gather([run.finished()])):
+            return
+        state = job.run(run, manifest)
+        processes.on_main(lambda: write_run_report(run.folder / REPORT, run, state.log))

@@ -1,18 +1,19 @@
-"""A run's folder. Only its tensors import torch."""
+"""The files in a run's folder, and `Run`, which opens one. Only reading or writing tensors imports torch."""
 
+import json
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NotRequired
+from typing import TYPE_CHECKING, Any
 from zlib import crc32
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator, with_config
+from pydantic import BaseModel, Field
 from safetensors import SafetensorError, safe_open
-from typing_extensions import TypedDict
 
 from sio.data.task import Task
 from sio.model.settings import AdapterConfig
-from sio.storage import FORMAT, StoredFile, check_format
+from sio.storage import FORMAT, StoredFile, check_format, migrations
+from sio.storage.validations import ValidationResult
 from sio.support.errors import UserError
 from sio.support.files import write_bytes
 from sio.support.progress import log
@@ -22,8 +23,11 @@ if TYPE_CHECKING:
 
     from sio.model.source import ModelSource
 
-MANIFEST, SUMMARY, STATE, LOG = "run.json", "summary.json", "state.safetensors", "metrics.jsonl"
-READINGS = "readings.json"
+MANIFEST = "run.json"
+SUMMARY = "summary.json"
+STATE = "state.safetensors"
+LOG = "metrics.jsonl"
+TEACHER_OUTPUTS = "readings.json"
 
 
 class StoredValidation(BaseModel, extra="allow"):
@@ -31,7 +35,7 @@ class StoredValidation(BaseModel, extra="allow"):
 
 
 class StoredRecipe(BaseModel, extra="allow"):
-    """What using a run takes of its recipe. Only resuming reads the rest."""
+    """A run's recipe. The fields are those that using the run needs; only resuming reads the others."""
 
     model: str
     tasks: tuple[Task, ...]
@@ -44,101 +48,79 @@ class StoredRecipe(BaseModel, extra="allow"):
 
 
 class Manifest(StoredFile):
-    """run.json"""
+    """run.json says what was trained, on what, and how. A digest that is None was not recorded."""
 
     recipe: StoredRecipe
-    defaults: int | None = None
-    """The edition of the default recipes. A run resumes under the one that it began with."""
     model_revision: str | None
     data_fingerprints: list[str]
     functions: list[str] | None = None
+    """A digest of the source of each of the user's rewards and losses."""
     versions: dict[str, str]
     trained_on: list[str]
-    """The training questions' keys."""
-    # Earlier runs lack these.
+    """The keys of the training questions."""
     labelled: tuple[str, ...] = ()
-    """In a run without labels, the keys of the few whose targets it read."""
+    """In a run without labels, the keys of the few questions whose targets were read."""
     weights: str | None = None
-    """A digest of the base model's."""
+    """A digest of the base model's weights."""
     quantised: bool = False
     files: dict[str, str] | None = None
     """A digest of each local file or folder that the tasks name."""
     rows: list[list[str]] | None = None
-    """For each task, its training rows, as `evaluation.leaks` knows them under any wording."""
-
-
-@with_config(ConfigDict(extra="allow"))
-class ValidationResult(TypedDict):
-    """One validation. Every other metric's value is beside these, and each task's own under `tasks`."""
-
-    event: str
-    iteration: int
-    questions: int
-    collapsed: bool
-    accuracy: float | None
-    accuracy_error: NotRequired[float]
-    """Its standard error, with the questions of one draw of demonstrations counted together."""
-    teacher_agreement: NotRequired[float]
-    """The share of answers that are the teacher's, where a choice task has no labels."""
-    teacher_top_share: NotRequired[float]
-    labelled: NotRequired[int]
-    """How many of the questions then have a target all the same."""
-    flip_rate: float | None
-    self_inconsistency: float | None
-    top_answer_share: float
-
-
-def describe(result: ValidationResult) -> str:
-    shown = {
-        "accuracy": (result["accuracy"], ".3f"),
-        "agreement with the teacher": (result.get("teacher_agreement"), ".3f"),
-        "flip rate": (result["flip_rate"], ".3f"),
-        "Self-Inconsistency": (result["self_inconsistency"], ".3g"),
-        "top answer's share": (result["top_answer_share"], ".2f"),
-    }
-    if "teacher_agreement" not in result:
-        del shown["agreement with the teacher"]
-    return ", ".join(
-        f"{name} {'unknown' if v is None else format(v, form)}" for name, (v, form) in shown.items()
-    )
+    """For each task, digests of its training rows that do not depend on the prompt's wording."""
 
 
 class Summary(StoredFile):
-    """summary.json"""
+    """summary.json says which checkpoint was kept, and how it compares with the base model."""
 
     iterations: int
     completed: int
     best: int
+    """The iteration that was kept, where 0 is the base model."""
     before: ValidationResult
     after: ValidationResult
     warnings: list[str]
 
 
+def describe(result: ValidationResult) -> str:
+    """The main figures of a validation, in one line."""
+
+    def show(value: float | None, spec: str) -> str:
+        return "unknown" if value is None else format(value, spec)
+
+    figures = [f"accuracy {show(result['accuracy'], '.3f')}"]
+    if "teacher_agreement" in result:
+        figures.append(f"agreement with the pseudo-labels {result['teacher_agreement']:.3f}")
+    figures.append(f"flip rate {show(result['flip_rate'], '.3f')}")
+    figures.append(f"Self-Inconsistency {show(result['self_inconsistency'], '.3g')}")
+    figures.append(f"top answer's share {show(result['top_answer_share'], '.2f')}")
+    return ", ".join(figures)
+
+
 class TeacherAnswer(BaseModel):
     item: int
-    """The one under which the base model finds the question likeliest."""
+    """The most relevant item: the one after which the base model finds the question likeliest."""
     response: str | None
-    """Its answer from that item alone, in a run without labels."""
+    """The base model's answer from that item alone, in a run without labels."""
 
 
 class PseudoLabels(BaseModel):
     rows: dict[str, tuple[str, float]]
-    """By key: the label that a row is taken to have, and its probability."""
+    """Each question's pseudo-label and its probability, by the question's key."""
     mix: list[float]
-    """Each label's share of the rows."""
+    """The class proportions, in the order of the task's labels."""
 
 
 class TeacherOutputs(StoredFile):
-    """readings.json"""
+    """readings.json holds what the base model made of the training questions before training."""
 
     by_task: dict[str, dict[str, TeacherAnswer]] = Field(default_factory=dict)
-    """Then by the question's key."""
+    """For tasks with items: by the task's name, and then by the question's key."""
     sorted: dict[str, PseudoLabels] = Field(default_factory=dict)
-    """By task, for choice tasks."""
+    """For choice tasks, by the task's name."""
 
 
 class StoredGroup(BaseModel):
-    """The fields of `training.groups`."""
+    """A `training.groups.TrainingGroup`, which describes these fields, with lists in place of tensors."""
 
     prompts: list[tuple[int, ...]]
     responses: list[tuple[int, ...]]
@@ -148,39 +130,37 @@ class StoredGroup(BaseModel):
     old: list[list[float]]
     di_weights: list[list[float]]
     supervised: bool = False
+    """Whether it is a `GoldGroup`."""
     gold: int | None = None
     gold_share: float | None = None
-    """Only a choice group has one."""
+    """Only a `ChoiceGroup` has one."""
     positional: bool = False
     spoken: list[list[int]] | None = None
-    targets: dict[str, list[list[float]]] = {}
-
-    @model_validator(mode="before")
-    @classmethod
-    def _one_target(cls, fields: Any) -> Any:
-        """Earlier runs hold their one target under a name of its own."""
-        target = fields.get("calibrated_reference")
-        return fields | {"targets": {"calibrated_di": target}} if target else fields
+    """The group's `label_of_answer`."""
+    term_inputs: dict[str, dict[str, Any]] = {}
+    """By the name of the term, which has the schema."""
 
 
 class RolloutState(BaseModel):
-    """An iteration whose rollout is done."""
+    """An iteration whose rollout is done, and whose steps are not."""
 
     groups: list[list[list[StoredGroup]]]
-    """By process, then by batch. After the first step they hold the old policy's log-probs."""
+    """By process, and then by batch. After the first step they hold the old policy's log-probs."""
     statistics: dict[str, float]
     steps_taken: int = 0
 
 
 class TrainerState(BaseModel):
-    """All that a run carries forward, weights and optimiser apart."""
+    """Everything that a run needs to resume, apart from its weights and its optimiser."""
 
     iteration: int = 0
-    """How many are finished."""
+    """How many iterations are finished."""
     steps: int = 0
     log: list[dict[str, Any]] = []
     replay: dict[str, list[tuple[int, ...]]] = {}
+    """The latest correct responses to each question, by its key."""
     validation_texts: dict[str, list[tuple[int, ...]]] = {}
+    """The base model's responses to each validation question, by its key."""
     underway: RolloutState | None = None
 
     @property
@@ -189,6 +169,8 @@ class TrainerState(BaseModel):
 
 
 class Run:
+    """A run's folder, opened for reading."""
+
     def __init__(self, folder: str | Path) -> None:
         self.folder = Path(folder)
 
@@ -206,8 +188,9 @@ class Run:
         return self.manifest.recipe
 
     def summary(self) -> Summary:
+        # Reading the manifest first gives a folder that is no run its own message.
         if self.manifest and not (self.folder / SUMMARY).is_file():
-            raise UserError(f"{self.folder} has no checkpoint yet. Run its train command again to go on.")
+            raise UserError(f"{self.folder} has no checkpoint yet. Run its train command again to resume it.")
         return Summary.read(self.folder / SUMMARY)
 
     def checkpoint(self, iteration: int) -> Path:
@@ -235,10 +218,8 @@ class Run:
         if base is None and Path(name).is_absolute() and not Path(name).is_dir():
             raise UserError(f"The run's base model is no longer at {name}. Say where it is now: --base DIR.")
         revision = self.manifest.model_revision if name == self.recipe.model else None
-        path = self.checkpoint(iteration)
-        adapter = None
-        if iteration > 0 or path.is_file():  # the base model needs no file
-            adapter = Checkpoint(self.folder, path, self.recipe.adapter, lambda: read_tensors(path))
+        read = partial(self._read_checkpoint, iteration)
+        adapter = Checkpoint(self.folder, self.checkpoint(iteration), self.recipe.adapter, read)
         source = ModelSource(name, trust_remote_code, revision, adapter)
         # A run on a quantised model is merged by naming the unquantised one, whose digest differs.
         if base is not None and source.quantised != self.manifest.quantised:
@@ -247,27 +228,32 @@ class Run:
             self.check_base(source)
         return source
 
+    def _read_checkpoint(self, iteration: int) -> dict[str, "Tensor"]:
+        """The base model has no file. It is any checkpoint with every tensor set to zero."""
+        if iteration > 0:
+            return read_tensors(self.checkpoint(iteration))
+        trained = read_tensors(self.checkpoint(self.summary().completed))
+        return {name: tensor.zero_() for name, tensor in trained.items()}
+
     def _choose_iteration(self, checkpoint: int | None) -> int:
+        summary = self.summary()
         if checkpoint is None:
-            summary = self.summary()
             if summary.best == 0:
                 log.warning(f"{self.folder}: {' '.join(summary.warnings)}")
             return summary.best
         if checkpoint not in self.checkpoints():
             available = ", ".join(map(str, self.checkpoints()))
             raise UserError(
-                f"{self.folder} has no checkpoint {checkpoint}. It has {available}, where 0 is the base model."
+                f"{self.folder} has no checkpoint {checkpoint}. It has {available}; 0 is the base model."
             )
         return checkpoint
 
     def check_base(self, source: "ModelSource") -> None:
-        """An adapter on other weights is another model, and gives plausible figures."""
+        """Refuses other base weights. The adapter would load on them, and give misleading figures."""
         if source.revision is not None and source.revision == self.manifest.model_revision:
             return
         if self.manifest.weights is None:
-            began = (self.folder / MANIFEST).stat().st_mtime
-            newer = any(file.stat().st_mtime > began for file in Path(source.base).glob("*.safetensors"))
-            if newer or source.base != self.recipe.model:
+            if source.base != self.recipe.model or self._modified_since_start(Path(source.base)):
                 log.warning(
                     f"The run did not record its base weights: sio cannot tell if {source.base} has them."
                 )
@@ -277,6 +263,10 @@ class Run:
                 "Restore them, or say where they are: --base DIR, or in `sio train` --model DIR."
             )
 
+    def _modified_since_start(self, model: Path) -> bool:
+        started = (self.folder / MANIFEST).stat().st_mtime
+        return any(file.stat().st_mtime > started for file in model.glob("*.safetensors"))
+
 
 def write_tensors(path: Path, tensors: Mapping[str, "Tensor"]) -> None:
     from safetensors.torch import save
@@ -284,23 +274,45 @@ def write_tensors(path: Path, tensors: Mapping[str, "Tensor"]) -> None:
     write_bytes(path, save(dict(tensors), {"format": str(FORMAT), "crc32": _checksum(tensors)}))
 
 
-def read_tensors(path: Path, advice: str = "") -> dict[str, "Tensor"]:
-    try:
-        with safe_open(path, "pt") as file:  # cloned, since Windows cannot replace a file that is mapped
-            tensors, facts = (
-                {name: file.get_tensor(name).clone() for name in file.offset_keys()},
-                file.metadata() or {},
-            )
-        if "crc32" in facts and facts["crc32"] != _checksum(tensors):
-            raise SafetensorError("its checksum does not match")
-    except (SafetensorError, OSError) as error:
-        raise UserError(f"The checkpoint {path} is missing or damaged ({error}).{advice}") from None
-    check_format(path, int(facts.get("format", FORMAT)))
+def read_tensors(path: Path) -> dict[str, "Tensor"]:
+    tensors, _ = _read_safetensors(path)
     return tensors
 
 
+def write_state(path: Path, state: TrainerState, tensors: Mapping[str, "Tensor"]) -> None:
+    """The state goes in as a tensor of JSON bytes. One file is replaced atomically, and two could not be."""
+    import torch
+
+    encoded = bytearray(json.dumps(state.model_dump()).encode())
+    write_tensors(path, {**tensors, "state": torch.frombuffer(encoded, dtype=torch.uint8)})
+
+
+def read_state(path: Path) -> tuple[TrainerState, dict[str, "Tensor"]]:
+    advice = " The files in checkpoints/ still evaluate and export. Restore it, or train into another --out."
+    tensors, version = _read_safetensors(path, advice)
+    fields = json.loads(tensors.pop("state").numpy().tobytes()) | {"format": version}
+    return TrainerState.model_validate(migrations.upgrade(fields, path)), tensors
+
+
+def _read_safetensors(path: Path, advice: str = "") -> tuple[dict[str, "Tensor"], int]:
+    """Returns the file's tensors and the version of its format."""
+    try:
+        with safe_open(path, "pt") as file:
+            # They are cloned because Windows cannot replace a file that is still mapped.
+            tensors = {name: file.get_tensor(name).clone() for name in file.offset_keys()}
+            metadata = file.metadata() or {}
+        if "crc32" in metadata and metadata["crc32"] != _checksum(tensors):
+            raise SafetensorError("its checksum does not match")
+    except (SafetensorError, OSError) as error:
+        raise UserError(f"The checkpoint {path} is missing or damaged ({error}).{advice}") from None
+    version = int(metadata.get("format", FORMAT))
+    check_format(path, version)
+    return tensors, version
+
+
 def _checksum(tensors: Mapping[str, "Tensor"]) -> str:
-    value = 0
+    checksum = 0
     for name in sorted(tensors):
-        value = crc32(tensors[name].cpu().numpy().tobytes(), crc32(name.encode(), value))
-    return str(value)
+        checksum = crc32(name.encode(), checksum)
+        checksum = crc32(tensors[name].cpu().numpy().tobytes(), checksum)
+    return str(checksum)

@@ -1,1 +1,1 @@
-"""Self-Inconsistency Optimization. Start reading at `loop.py`."""
+"""This package trains a model by Self-Inconsistency Optimization. Start reading at `job.py` and `loop.py`."""

@@ -1,8 +1,7 @@
-"""Saving a run as it goes, and picking it up again."""
+"""This module saves a run as it goes, and loads it again to resume."""
 
-import json
 from collections.abc import Sequence
-from pathlib import Path
+from itertools import chain
 
 import torch
 
@@ -14,64 +13,53 @@ from sio.storage.run import (
     MANIFEST,
     STATE,
     SUMMARY,
+    TEACHER_OUTPUTS,
     Manifest,
     Run,
     StoredGroup,
-    Summary,
     TrainerState,
-    ValidationResult,
-    read_tensors,
+    read_state,
+    write_state,
     write_tensors,
 )
+from sio.storage.validations import ValidationResult
 from sio.support import processes
-from sio.support.errors import UserError
 from sio.support.files import append_jsonl, write_jsonl
-from sio.support.progress import log
-from sio.support.settings import differences
 from sio.training.groups import TrainingGroup, restore_group
-from sio.training.recipe import Recipe
-from sio.training.validation import best, regressions
+from sio.training.recipe import RecipeFields
+from sio.training.resume import MACHINE_SETTINGS, refuse_differences
+from sio.training.selection import summarise_run
 
 
 class RunWriter(Run):
+    """A run's folder, opened for training."""
+
     def check(self, manifest: Manifest, source: ModelSource) -> None:
-        """Refuses a folder that holds anything but this very run. Its base model may have moved."""
+        """Refuses a folder that holds anything but this run. Its base model may have moved."""
         if not self.exists():
             claim_folder(self.folder)
             return
-        stored, asked = _identity(self.manifest), _identity(manifest)
-        if self.manifest.weights and not source.revision:
-            stored |= {key: asked[key] for key in ("model", "model_revision")}
-        reread = self._is_read_anew(manifest)
-        if reread:
-            stored["data_fingerprints"] = asked["data_fingerprints"]
-        if changed := differences(stored, asked):
-            raise UserError(f"{self.folder} holds another run: {changed}. Choose another --out.")
+        stored = _identity(self.manifest)
+        requested = _identity(manifest)
+        if self.manifest.weights and not source.revision:  # a local model is known by its weights
+            stored |= {key: requested[key] for key in ("model", "model_revision")}
+        refuse_differences(self, stored, requested)
         self.check_base(source)
-        if reread:
-            log.warning("The release that began this run read some rows otherwise. They are now read anew.")
-            self.manifest.data_fingerprints, self.manifest.files = manifest.data_fingerprints, manifest.files
-            self.manifest.trained_on = sorted({*self.manifest.trained_on, *manifest.trained_on})
-        if moved := self.recipe.model != source.base:
-            self.recipe.model, self.manifest.model_revision = source.base, None
-        if reread or moved:
+        if self.recipe.model != source.base:
+            self.recipe.model = source.base
+            self.manifest.model_revision = None
             self.manifest.write(self.folder / MANIFEST)
 
-    def _is_read_anew(self, manifest: Manifest) -> bool:
-        """Whether an earlier release's run has other questions now, from files that have not changed."""
-        if self.manifest.files is not None or self.manifest.data_fingerprints == manifest.data_fingerprints:
-            return False
-        began = (self.folder / MANIFEST).stat().st_mtime
-        files = (file for name in manifest.files or () for file in (Path(name), *Path(name).glob("*")))
-        own_code = any(task.functions for task in self.recipe.tasks)
-        return bool(manifest.files) and not own_code and all(file.stat().st_mtime <= began for file in files)
-
     def begin(self, manifest: Manifest, source: ModelSource) -> None:
-        """Once the weights are loaded, and so at hand."""
-        if not self.exists():
-            manifest.model_copy(update={"weights": source.weights, "quantised": source.quantised}).write(
-                self.folder / MANIFEST
-            )
+        """Ties the folder to this run. The weights must have been loaded, so that their files are at hand."""
+        base_model = {"weights": source.weights, "quantised": source.quantised}
+        manifest.model_copy(update=base_model).write(self.folder / MANIFEST)
+
+    def release(self) -> None:
+        """Undoes `begin` if nothing has been trained, so that another run can have the folder."""
+        if not (self.folder / STATE).exists():
+            (self.folder / TEACHER_OUTPUTS).unlink(missing_ok=True)
+            (self.folder / MANIFEST).unlink()
 
     def finished(self) -> bool:
         """The report is written last."""
@@ -87,50 +75,51 @@ class RunWriter(Run):
     def save_checkpoint(
         self, policy: Policy, validations: Sequence[ValidationResult], iterations: int
     ) -> None:
-        """The base model's is written only where it may be the one to keep."""
-        base, completed = validations[0], validations[-1]["iteration"]
-        if completed or "teacher_agreement" in base:
+        """Saves the weights of the latest validation, and records which checkpoint is the best so far."""
+        completed = validations[-1]["iteration"]
+        if completed > 0:
             write_tensors(self.checkpoint(completed), _weights(policy))
-        if not completed:
-            return
-        chosen = best(validations)
-        Summary(
-            iterations=iterations,
-            completed=completed,
-            best=chosen["iteration"],
-            before=base,
-            after=chosen,
-            warnings=regressions(base, chosen, validations[-1]),
-        ).write(self.folder / SUMMARY)
+            summarise_run(validations, iterations).write(self.folder / SUMMARY)
 
     def save_state(self, policy: Policy, optimizer: torch.optim.Optimizer, state: TrainerState) -> None:
-        """One file, replaced atomically, so its parts always belong together."""
         tensors = {f"weights/{name}": tensor for name, tensor in _weights(policy).items()}
         for name, parameter in policy.trainable().items():
-            tensors |= {
-                f"{moment}/{name}": value for moment, value in optimizer.state.get(parameter, {}).items()
-            }
-        tensors["state"] = torch.frombuffer(
-            bytearray(json.dumps(state.model_dump()).encode()), dtype=torch.uint8
-        )
-        write_tensors(self.folder / STATE, tensors)
+            for moment, value in optimizer.state.get(parameter, {}).items():
+                tensors[f"{moment}/{name}"] = value
+        write_state(self.folder / STATE, state, tensors)
 
     def load_state(self, policy: Policy, optimizer: torch.optim.Optimizer) -> TrainerState:
+        """Restores the policy and the optimiser in place, if the run has been saved before."""
         if not (self.folder / STATE).exists():
             return TrainerState()
-        advice = (
-            " The files in checkpoints/ still evaluate and export. Restore it, or train into another --out."
-        )
-        tensors = read_tensors(self.folder / STATE, advice)
-        state = TrainerState(**json.loads(tensors.pop("state").numpy().tobytes()))
-        by_name: dict[str, dict[str, torch.Tensor]] = {}
+        state, tensors = read_state(self.folder / STATE)
+        weights: dict[str, torch.Tensor] = {}
+        moments: dict[str, dict[str, torch.Tensor]] = {}
         for key, tensor in tensors.items():
             kind, _, name = key.partition("/")
-            by_name.setdefault(name, {})[kind] = tensor
-        policy.load({name: kinds.pop("weights") for name, kinds in by_name.items()})
-        moments = {index: by_name[name] for index, name in enumerate(policy.trainable()) if by_name.get(name)}
-        optimizer.load_state_dict(optimizer.state_dict() | {"state": moments})
+            if kind == "weights":
+                weights[name] = tensor
+            else:
+                moments.setdefault(name, {})[kind] = tensor
+        policy.load(weights)
+        by_index = {index: moments[name] for index, name in enumerate(policy.trainable()) if name in moments}
+        optimizer.load_state_dict(optimizer.state_dict() | {"state": by_index})
         return state
+
+
+def gather_groups(batches: Sequence[Sequence[TrainingGroup]]) -> list[list[list[StoredGroup]]]:
+    """Every process's batches, in the form that is saved."""
+    stored = [[group.stored() for group in batch] for batch in batches]
+    return processes.gather([stored])
+
+
+def scatter_groups(by_process: Sequence[Sequence[Sequence[StoredGroup]]]) -> list[list[TrainingGroup]]:
+    """This process's batches. They are shared out again if the number of processes has changed."""
+    if len(by_process) == processes.count():
+        (batches,) = processes.shard(by_process)
+    else:
+        batches = [processes.shard(list(chain(*parts))) for parts in zip(*by_process, strict=True)]
+    return [list(map(restore_group, batch)) for batch in batches]
 
 
 def _weights(policy: Policy) -> dict[str, torch.Tensor]:
@@ -138,23 +127,7 @@ def _weights(policy: Policy) -> dict[str, torch.Tensor]:
 
 
 def _identity(manifest: Manifest) -> dict[str, object]:
-    # Parsed, so that settings added since the run began take their defaults.
-    recipe = Recipe.parse(manifest.recipe.model_dump()).model_dump(
-        mode="json", exclude={"memory", "sampler", "log_with"}
-    )
-    return recipe | manifest.model_dump(include={"data_fingerprints", "model_revision", "functions"})
-
-
-def gather_groups(batches: Sequence[Sequence[TrainingGroup]]) -> list[list[list[StoredGroup]]]:
-    return processes.gather([[[group.stored() for group in batch] for batch in batches]])
-
-
-def own_groups(stored: Sequence[Sequence[Sequence[StoredGroup]]]) -> list[list[TrainingGroup]]:
-    """This process's batches, as they were shared out; or anew, if the number of processes has changed."""
-    if len(stored) == processes.count():
-        (batches,) = processes.shard(stored)
-    else:
-        batches = [
-            processes.shard([group for own in batch for group in own]) for batch in zip(*stored, strict=True)
-        ]
-    return [list(map(restore_group, batch)) for batch in batches]
+    """All that makes two runs the same run. Parsing the recipe fills in any setting that it does not list."""
+    recipe = RecipeFields.parse(manifest.recipe.model_dump())
+    settings = recipe.model_dump(mode="json", exclude=MACHINE_SETTINGS)
+    return settings | manifest.model_dump(include={"data_fingerprints", "model_revision", "functions"})

@@ -1,33 +1,30 @@
-"""From a recipe, flags and data to the full settings of a run."""
+"""This module turns a recipe, the user's flags and the data into the full settings of a new run."""
 
 import math
 from collections.abc import Mapping, Sequence
-from itertools import zip_longest
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from sio.data.dataset import TaskData, load_tasks
 from sio.data.task import Task, build_task
 from sio.evaluation.selection import for_training
 from sio.prompts.drawing import default_variant_count
 from sio.prompts.lists import accepts_any_list
+from sio.prompts.question import Question
 from sio.storage.run import StoredRecipe
 from sio.support.errors import UserError
+from sio.support.files import user_path
 from sio.support.progress import log
 from sio.support.settings import merge, nested, read_toml
-from sio.training.recipe import Recipe, read_recipe, shipped
+from sio.training.recipe import Recipe, RecipeFields, read_recipe, shipped
+from sio.training.relevance import refuse_multi_hop
 from sio.training.terms import CalibratedDi, FineTuning, Gspo, Objective
-from sio.training.unused_settings import in_effect, unused_settings
+from sio.training.unused_settings import describe_objective, unused_settings
 
-EDITION = 4
-"""Of the default recipes. A run resumes under the one that it began with."""
+R = TypeVar("R", bound=RecipeFields)
 
 _DEFAULTS = Path(__file__).parent / "defaults"
-_INFERRED = ("input", "choices", "target", "labels", "kind", "answer", "system", "instruction")
-_REWARDS = {"rewards", "accuracy_reward", "format_reward", "field_reward", "gold_share"}
-_CALIBRATED = {*CalibratedDi.recipe_keys(), "off_label"}
-_ONLY_THE_PAPERS = {"gspo", "di", "weights", "clip_low", "clip_high", *_REWARDS}
-_ONLY_SAMPLED = {"si", "samples", "replay"}
+_QUESTIONS_INSPECTED = 100
 
 
 def resolve(
@@ -35,91 +32,68 @@ def resolve(
     task: str | Path | Task | None,
     task_flags: Task,
     *overriding: Mapping[str, object],
-    begun: Sequence[Task] = (),
-    edition: int = EDITION,
 ) -> tuple[Recipe, list[TaskData]]:
-    """Layer over layer: the defaults for the kind of task, the recipe, then `overriding`, by dotted key.
+    """Returns a new run's recipe, and each task's questions as that recipe uses them.
 
-    `begun` holds the tasks of a run to resume. What was inferred for them is not inferred again.
+    Each layer overrides the one before: the defaults for the kind of task, the recipe called `name`, and then
+    each of `overriding`, whose keys are dotted. Without a name, the tasks alone decide the recipe.
     """
     overrides = merge(*map(nested, overriding))
-    chosen = merge({} if name is None else read_recipe(name), overrides)
-    chosen.pop("reproduce", None)
-    if "model" not in chosen:
+    requested = requested_settings(name, task, task_flags, overrides)
+    if "model" not in requested:
         raise UserError("Say which model to train: --model NAME.")
-    if not isinstance(chosen.get("tasks", []), list | tuple):
-        raise UserError("Setting 'tasks' is a list of tables. Write each under [[tasks]] in a recipe.")
-    listed = [Task.parse(entry) for entry in chosen.get("tasks", [])]
-    if task is None and len(listed) > 1 and task_flags.data is not None:
-        raise UserError("The recipe has several tasks, so --data is ambiguous. Pick one with --task.")
-    bases = listed if task is None and listed else [task]
-    chosen["tasks"] = [build_task(base, task_flags) for base in bases]
-    checked = Recipe.parse(chosen)  # refuses a mistyped key before any data is read
+    checked = RecipeFields.parse(requested)  # this refuses a mistyped key before any data is read
+    loaded = load_tasks(checked.tasks)
+    tasks = [data.task for data in loaded]
 
-    loaded = load_tasks(
-        [_as_begun(*pair) for pair in zip_longest(checked.tasks, begun[: len(checked.tasks)])]
-    )
-    defaults = default_layers([data.task for data in loaded], checked.use_labels)
+    layers = default_layers(tasks, checked.use_labels)
     if name is None:
-        default = _default_recipe(overrides, loaded, checked.use_labels, edition)
+        default = default_recipe(loaded, checked.use_labels)
         log.info("Recipe: %s.", default)
-        defaults.append(read_recipe(shipped(default)))
-    recipe = Recipe.parse(merge(*defaults, chosen, {"tasks": [data.task for data in loaded]}))
+        layers.append(read_recipe(shipped(default)))
+    merged = Recipe.parse(merge(*layers, requested, {"tasks": tasks}))
+    recipe = without_unusable_parts(merged)
+    _refuse_unused_options(checked.objective, recipe)
+    _refuse_unsuitable_tasks(recipe, loaded)
 
-    if "variants" not in chosen.get("validation", {}):
-        fewest = min(
-            default_variant_count(task.noise, task.shots, recipe.validation.variants) for task in recipe.tasks
-        )
+    loaded = select_questions(recipe, loaded)
+    if "variants" not in requested.get("validation", {}):
+        wanted = recipe.validation.variants
+        fewest = min(default_variant_count(task.noise, task.shots, wanted) for task in tasks)
         recipe = recipe.replace(validation={"variants": fewest})
-    unrewarded = recipe.objective[Gspo].on and not recipe.use_labels
-    if unrewarded:
-        recipe = recipe.replace(objective={"gspo": 0.0})
-    if recipe.rollout.rewards and not recipe.objective[Gspo].on:
-        raise UserError("rollout.rewards would have no effect: GSPO is off under --no-labels or gspo = 0.")
-    _refuse_idle_options(checked.objective, recipe.objective)
-    if recipe.few_labels and not recipe.objective[FineTuning].self_taught:
-        raise UserError("few_labels would have no effect: it is for objective.self_taught.")
-    teachable = (_answers_from_a_list(data) or _can_be_sorted(data) for data in loaded)
-    if recipe.objective[FineTuning].self_taught and not all(teachable):
-        raise UserError(
-            "objective.self_taught is for a choice task whose rows share their labels; or for a generation "
-            "task with a question and a list of items (--reorder), whose wording takes a list of any length. "
-            "No answer may name a position."
-        )
-    if not (recipe.objective[Gspo].on or recipe.objective.needs("gold")):
-        # Without a reward nothing anchors z_v, and it would reach SI = 0 by always giving one answer.
-        recipe = recipe.replace(adapter={"value_head": False})
-    stored = StoredRecipe.model_validate(recipe.model_dump())
-    loaded = [for_training(data, stored) for data in loaded]
     if recipe.limit is not None and "iterations" not in overrides.get("rollout", {}):
         one_pass = math.ceil(max(len(data.train) for data in loaded) / recipe.rollout.questions)
         recipe = recipe.replace(rollout={"iterations": min(recipe.rollout.iterations, one_pass)})
-    if unrewarded and name is not None and read_recipe(name).get("use_labels", True):
-        log.warning(
-            "Without labels there is no reward, so the recipe %s trains on %s.", name, in_effect(recipe)
-        )
-    if recipe.objective.needs("gold") and recipe.use_labels and any(map(_lacks_thoughts, loaded)):
-        log.warning(
-            "objective.sft trains on answers with no thought before them, so the model may stop thinking. "
-            "With --thinking, the recipe sio trains on the model's own responses."
-        )
-    log.info("Objective: %s.", in_effect(recipe))
-    # A shipped recipe serves every kind of task, so only a user's own settings are worth a warning.
-    asked = overrides if name is None or not Path(name).is_file() or Path(name) == shipped("sio") else chosen
-    for key, reason in unused_settings(asked, recipe).items():
-        log.warning("%s has no effect: %s.", key, reason)
-    if any(task.shares for task in recipe.tasks) and not recipe.objective[FineTuning].self_taught:
-        log.warning("--class-mix has no effect: it is for the recipe sorted, under --no-labels.")
+
+    lost_reward = merged.objective[Gspo].on and not recipe.objective[Gspo].on
+    if lost_reward and name is not None and read_recipe(name).get("use_labels", True):
+        objective = describe_objective(recipe)
+        log.warning("Without labels there is no reward, so the recipe %s trains on %s.", name, objective)
+    log.info("Objective: %s.", describe_objective(recipe))
+    # A shipped recipe serves every kind of task, so only the user's settings are worth a warning.
+    is_users_file = name is not None and user_path(name).is_file()
+    _warn_of_unused_settings(requested if is_users_file else overrides, recipe)
     return recipe, loaded
 
 
-def _as_begun(task: Task, begun: Task | None) -> Task:
-    if begun is None or (task.data, task.template) != (begun.data, begun.template):
-        return task
-    return task.replace(**{key: getattr(begun, key) for key in _INFERRED if getattr(task, key) is None})
+def requested_settings(
+    name: str | Path | None, task: str | Path | Task | None, task_flags: Task, overrides: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Everything that the user asked for, and no default. `tasks` has at least one entry, perhaps empty."""
+    requested = merge({} if name is None else read_recipe(name), overrides)
+    requested.pop("reproduce", None)
+    entries = requested.get("tasks", [])
+    if not isinstance(entries, list | tuple):
+        raise UserError("Setting 'tasks' is a list of tables. Write each under [[tasks]] in a recipe.")
+    listed = [Task.parse(entry) for entry in entries]
+    if task is None and len(listed) > 1 and task_flags.data is not None:
+        raise UserError("The recipe has several tasks, so --data is ambiguous. Pick one with --task.")
+    bases = listed if task is None and listed else [task]
+    return requested | {"tasks": [build_task(base, task_flags) for base in bases]}
 
 
 def default_layers(tasks: Sequence[Task], use_labels: bool) -> list[dict[str, Any]]:
+    """The defaults for these kinds of task, where they differ from those in `Recipe`."""
     kinds = {task.kind for task in tasks}
     applies = {
         "choice-no-labels": "choice" in kinds and not use_labels,
@@ -130,57 +104,96 @@ def default_layers(tasks: Sequence[Task], use_labels: bool) -> list[dict[str, An
     return [read_toml(_DEFAULTS / f"{layer}.toml") for layer, wanted in applies.items() if wanted]
 
 
-def _default_recipe(
-    overrides: Mapping[str, Any], loaded: Sequence[TaskData], use_labels: bool, edition: int
-) -> str:
-    """The best for this kind of task, unless a setting that it has no use for asks for the paper's."""
-    unused = _ONLY_THE_PAPERS | ({"off_label", "calibrated_di"} if use_labels else set())
-    asked = {*overrides.get("objective", ()), *overrides.get("rollout", ())}
-    if all(data.task.kind == "choice" and data.task.labels for data in loaded):
-        sorts = edition > 2 and all(map(_can_be_sorted, loaded)) and not asked & _CALIBRATED
-        usual = "labelled" if use_labels else "sorted" if sorts else "unlabelled"
-    elif edition > 3 and use_labels and any(data.task.thinking for data in loaded):
-        return "sio"  # a gold response with no thought would teach the model to skip it
-    elif all(map(_answers_from_a_list, loaded)):
-        usual, unused = "focused" if use_labels else "self-taught", unused | _ONLY_SAMPLED
-    elif edition > 3 and use_labels and all(data.task.answer == "json" for data in loaded):
-        usual, unused = "extraction", unused | _ONLY_SAMPLED | {"temperatures"}
-    else:
-        return "sio"
-    if keys := ", ".join(sorted(asked & unused)):
-        log.warning(
-            f"Setting {keys} selects the recipe sio, the paper's objective, in place of {usual}. "
-            f"To keep that, name it: sio train {usual}."
+def default_recipe(loaded: Sequence[TaskData], use_labels: bool) -> str:
+    """The name of the recipe that did best on this kind of task, as docs/results.md reports."""
+    tasks = [data.task for data in loaded]
+    if all(task.kind == "choice" and task.labels for task in tasks):
+        if use_labels:
+            return "classification"
+        return "sorted" if all(map(_rows_share_labels, loaded)) else "unlabelled"
+    if use_labels and any(task.thinking for task in tasks):
+        return "sio"  # fine-tuning on responses with no thought would teach the model to skip it
+    if all(map(_answers_from_a_list, loaded)):
+        return "focused" if use_labels else "self-taught"
+    if use_labels and all(task.answer == "json" for task in tasks):
+        return "extraction"
+    return "sio"
+
+
+def without_unusable_parts(recipe: R) -> R:
+    """Turns off the reward where there are no labels, and the value head where nothing anchors it."""
+    if not recipe.use_labels:
+        recipe = recipe.replace(objective={"gspo": 0.0})
+    if not (recipe.objective[Gspo].on or recipe.objective.needs("gold")):
+        # The value head would bring Self-Inconsistency to zero by always giving one answer.
+        recipe = recipe.replace(adapter={"value_head": False})
+    return recipe
+
+
+def select_questions(recipe: Recipe, loaded: Sequence[TaskData]) -> list[TaskData]:
+    """Cuts each task down to the questions that the recipe trains and validates on."""
+    stored = StoredRecipe.model_validate(recipe.model_dump())
+    return [for_training(data, stored) for data in loaded]
+
+
+def _refuse_unused_options(requested: Objective, recipe: Recipe) -> None:
+    if recipe.rollout.rewards and not recipe.objective[Gspo].on:
+        raise UserError(
+            "rollout.rewards would have no effect: GSPO is off, under --no-labels or objective.gspo = 0. "
+            "To train on rewards, name a recipe that does: sio train sio."
         )
-    return "sio" if keys else usual
+    for kind in (FineTuning, CalibratedDi):
+        term = recipe.objective[kind]
+        options = list(requested[kind].model_dump(exclude_defaults=True, exclude={"weight"}))
+        if options and not term.on:
+            raise UserError(f"objective.{options[0]} would have no effect: objective.{term.name} is 0.")
+    if recipe.few_labels and not recipe.self_taught:
+        raise UserError("few_labels would have no effect: it is for objective.self_taught.")
+
+
+def _refuse_unsuitable_tasks(recipe: Recipe, loaded: Sequence[TaskData]) -> None:
+    for data in loaded:
+        if recipe.self_taught and not (_answers_from_a_list(data) or _rows_share_labels(data)):
+            raise UserError(
+                "objective.self_taught is for a choice task whose rows share their labels; or for a "
+                "generation task with a question and a list of items (--reorder), whose wording takes a "
+                "list of any length. No answer may name a position."
+            )
+        if recipe.self_taught and data.task.kind == "generation":
+            refuse_multi_hop(data)
+        if recipe.objective.needs("gold") and recipe.use_labels and data.task.thinking:
+            thoughtless = next((question for question in data.train if _lacks_thought(data, question)), None)
+            if thoughtless is not None:
+                raise UserError(
+                    f"The response at {thoughtless.place} has no thought, so objective.sft would teach the "
+                    "model to stop thinking. Leave out --thinking, add thoughts to the responses, or train "
+                    "on the model's own: sio train sio."
+                )
+
+
+def _warn_of_unused_settings(requested: Mapping[str, Any], recipe: Recipe) -> None:
+    for key, reason in unused_settings(requested, recipe).items():
+        log.warning("%s has no effect: %s.", key, reason)
+    if any(task.shares for task in recipe.tasks) and not recipe.self_taught:
+        log.warning("--class-mix has no effect: it is for the recipe sorted, under --no-labels.")
 
 
 def _answers_from_a_list(data: TaskData) -> bool:
-    """Whether the model writes its answers, and a question can be asked with a list that is not its own."""
-    return data.task.kind == "generation" and all(map(accepts_any_list, data.train[:100]))
+    """Whether the model writes its answers, and a question can be asked with another question's list."""
+    return data.task.kind == "generation" and all(map(accepts_any_list, data.train[:_QUESTIONS_INSPECTED]))
 
 
-def _lacks_thoughts(data: TaskData) -> bool:
-    """Whether the task asks for a thought, and its gold responses have none."""
-    return data.task.thinking and any(
-        data.answer_kind_for(own).grade(own.solution, None, True).answer is None
-        for own in data.train[:100]
-        if own.solution
-    )
+def _rows_share_labels(data: TaskData) -> bool:
+    """Whether a label means the same in every row, so that the rows fall into classes."""
+    task = data.task
+    return task.kind == "choice" and bool(task.labels) and not (task.positions or task.choices)
 
 
-def _can_be_sorted(data: TaskData) -> bool:
-    return (
-        data.task.kind == "choice"
-        and bool(data.task.labels)
-        and not (data.task.positions or data.task.choices)
-    )
-
-
-def _refuse_idle_options(asked: Objective, resolved: Objective) -> None:
-    for kind in (FineTuning, CalibratedDi):
-        for option in asked[kind].model_dump(exclude_defaults=True, exclude={"weight"}):
-            if not resolved[kind].on:
-                raise UserError(
-                    f"objective.{option} would have no effect: objective.{asked[kind].name} is 0."
-                )
+def _lacks_thought(data: TaskData, question: Question) -> bool:
+    """Whether the gold response has an answer only when no thought is required before it."""
+    if not question.solution:
+        return False
+    kind = data.answer_kind_for(question)
+    if kind.grade(question.solution, None, True).answer is not None:
+        return False
+    return kind.grade(question.solution, None, False).answer is not None

@@ -1,9 +1,9 @@
-"""From questions to groups of rewarded responses (Section 3.2)."""
+"""A rollout turns an iteration's questions into groups of responses with rewards (Section 3.2)."""
 
 import math
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from transformers import TrainerState
@@ -18,142 +18,174 @@ from sio.prompts.question import Question
 from sio.support import functions, processes
 from sio.support.errors import UserError
 from sio.support.seeds import seed_of
-from sio.training.groups import ChoiceGroup, GoldGroup, SampledGroup, TrainingGroup, spoken_labels
+from sio.training.groups import ChoiceGroup, GoldGroup, SampledGroup, TrainingGroup, label_of_answer
 from sio.training.recipe import Recipe
+from sio.training.terms.term import TermInput
+
+_REPLAY_TEMPERATURE = 1.0
+
+ResponsesByVariant = list[list[SampledResponse]]
 
 
 class Replay:
+    """Keeps correct responses, so that a group whose samples are all wrong still has a gradient."""
+
     def __init__(self, size: int, correct: dict[str, list[TokenIds]]) -> None:
-        """`correct` holds the responses by question key, and is updated in place."""
-        self.size, self.correct = size, correct
+        """`correct` holds the responses by the question's key, and is updated in place."""
+        self.size = size
+        self.correct = correct
 
     def add(self, key: str, response: TokenIds) -> None:
         """Keeps a question's most recent distinct responses."""
         self.correct[key] = list(dict.fromkeys([response, *self.correct.get(key, [])]))[: self.size]
 
     def responses(self, prompt_encoder: PromptEncoder, question: Question, max_tokens: int) -> list[TokenIds]:
-        """The gold solution, then earlier rollouts. Each ends in a stop token."""
-        known = self.correct.get(question.key, [])
-        solution, rule = question.solution, prompt_encoder.data.answer_kind_for(question)
-        # Where the task asks for a thought, a solution without one would teach the model to skip it.
-        if (
-            solution is not None
-            and rule.grade(solution, question.target, prompt_encoder.data.task.thinking).correct
-        ):
-            known = [prompt_encoder.response(solution), *known]
-        return [ids for ids in dict.fromkeys(known) if len(ids) <= max_tokens][: self.size]
+        """The gold solution and then earlier samples, each with its stop token."""
+        responses = self.correct.get(question.key, [])
+        data = prompt_encoder.data
+        if question.solution is not None:
+            # Where the task asks for a thought, a solution without one would teach the model to skip it.
+            graded = data.answer_kind_for(question).grade(
+                question.solution, question.target, data.task.thinking
+            )
+            if graded.correct:
+                responses = [prompt_encoder.response(question.solution), *responses]
+        return [ids for ids in dict.fromkeys(responses) if len(ids) <= max_tokens][: self.size]
+
+
+class _RewardedResponse(NamedTuple):
+    ids: TokenIds
+    reward: float
+    variant: int
+    temperature: float
 
 
 class RolloutCollector:
-    """One iteration's rollout."""
+    """Collects one iteration's rollout."""
 
     def __init__(
         self, recipe: Recipe, policy: Policy, sampler: Sampler, replay: Replay, iteration: int
     ) -> None:
-        self.settings, self.sampler, self.replay = recipe.rollout, sampler, replay
-        self.recipe, self.policy = recipe, policy
-        self.seed = (recipe.seed, iteration)
-        self.progress = TrainerState(global_step=iteration, max_steps=self.settings.iterations)
+        self.recipe = recipe
+        self.settings = recipe.rollout
+        self.policy = policy
+        self.sampler = sampler
+        self.replay = replay
+        self.iteration = iteration
         low, high = self.settings.temperatures
         self.temperatures: list[float] = np.linspace(low, high, self.settings.samples).tolist()
-        self.counts: Counter[str] = Counter()
+        self._counts: Counter[str] = Counter()
         self._correct: list[tuple[int, str, TokenIds]] = []
+        """Each correct sample, after its question's position in the iteration and its question's key."""
 
     def roll_out(self, batches: Sequence[Sequence[TokenizedQuestion]]) -> list[list[TrainingGroup]]:
-        """This process's groups for each batch, less those left with no response. No group is ever split."""
-        own = [
-            (number, number * len(batches[0]) + position, problem)
-            for number, batch in enumerate(batches)
-            for position, problem in processes.shard(list(enumerate(batch)))
-        ]
-        objective, problems = self.recipe.objective, [problem for *_, problem in own]
-        drawn = {} if objective.needs("gold") else self._sample(problems)
-        budget = self.recipe.memory.batch_tokens
-        targets = {
-            term.name: term.prepare(self.policy, problems, budget) for term in objective.terms if term.on
-        }
+        """Returns this process's groups for each batch. A question with no usable response has none."""
+        places = []
+        questions = []
+        for number, batch in enumerate(batches):
+            for offset, tokenized in processes.shard(list(enumerate(batch))):
+                places.append((number, number * len(batches[0]) + offset))
+                questions.append(tokenized)
+        sampled = {} if self.recipe.objective.needs("gold") else self._sample(questions)
+        term_inputs = self._term_inputs(questions)
+
         groups: list[list[TrainingGroup]] = [[] for _ in batches]
-        for index, (number, place, problem) in enumerate(own):
-            group = (
-                self._sampled_group(problem, drawn[index], place) if index in drawn else self._known(problem)
-            )
-            if group is not None:
-                group.targets = {
-                    name: t for name, prepared in targets.items() if (t := prepared[index]) is not None
-                }
-                group.positional = bool(problem.question.positions)
-                if group.positional and index not in drawn:
-                    group.spoken = spoken_labels(problem)
-                groups[number].append(group)
-        for _, key, response in sorted(processes.gather(self._correct), key=lambda found: found[0]):
+        for index, (number, position) in enumerate(places):
+            tokenized = questions[index]
+            group: TrainingGroup | None
+            if index in sampled:
+                group = self._sampled_group(tokenized, sampled[index], position)
+            elif self.recipe.objective.needs("gold"):
+                group = _gold_group(tokenized)
+            else:
+                group = self._choice_group(tokenized)
+            if group is None:
+                continue
+            group.term_inputs = term_inputs[index]
+            group.positional = bool(tokenized.question.positions)
+            if group.positional and index not in sampled:
+                group.label_of_answer = label_of_answer(tokenized)
+            groups[number].append(group)
+
+        # Sorting by position gives the same replay on any number of processes.
+        for _, key, response in sorted(processes.gather(self._correct), key=lambda entry: entry[0]):
             self.replay.add(key, response)
         return groups
 
     def statistics(self) -> dict[str, float]:
-        """Shares of the sampled responses, replay apart."""
-        counts = sum(processes.gather([self.counts]), Counter[str]())
+        """Shares of the sampled responses. Replayed ones are not counted."""
+        counts = sum(processes.gather([self._counts]), Counter[str]())
         if not counts["sampled"]:
             return {}
         names = ("accuracy_reward", "format_reward", "discarded", "checker_failed")
         return {name: counts[name] / counts["sampled"] for name in names}
 
-    def _sample(self, problems: Sequence[TokenizedQuestion]) -> dict[int, list[list[SampledResponse]]]:
-        """For each problem of a generation task, by its index: the responses under each variant."""
-        by_codec: dict[PromptEncoder, list[int]] = {}
-        for index, problem in enumerate(problems):
-            if problem.prompt_encoder.data.task.kind == "generation":
-                by_codec.setdefault(problem.prompt_encoder, []).append(index)
-        drawn: dict[int, list[list[SampledResponse]]] = {}
-        for prompt_encoder, indices in by_codec.items():
-            requests = [request for index in indices for request in self._requests(problems[index])]
+    def _term_inputs(self, questions: Sequence[TokenizedQuestion]) -> list[list[TermInput]]:
+        by_question: list[list[TermInput]] = [[] for _ in questions]
+        for term in self.recipe.objective.terms:
+            if not term.on:
+                continue
+            if "activations" in term.needs and not self.policy.backbone.can_capture_activations:
+                continue  # a run cannot begin so, but one that is under way keeps the method that it had
+            prepared = term.prepare(self.policy, questions, self.recipe.memory.batch_tokens)
+            for inputs, term_input in zip(by_question, prepared, strict=True):
+                if term_input is not None:
+                    inputs.append(term_input)
+        return by_question
+
+    def _sample(self, questions: Sequence[TokenizedQuestion]) -> dict[int, ResponsesByVariant]:
+        """Samples for each question of a generation task. The result's keys are indices of `questions`."""
+        by_task: dict[PromptEncoder, list[int]] = {}
+        for index, tokenized in enumerate(questions):
+            if tokenized.prompt_encoder.data.task.kind == "generation":
+                by_task.setdefault(tokenized.prompt_encoder, []).append(index)
+        sampled: dict[int, ResponsesByVariant] = {}
+        for prompt_encoder, indices in by_task.items():
+            requests = [request for index in indices for request in self._requests(questions[index])]
             responses = iter(self.sampler.sample(requests, prompt_encoder, self.settings.max_new_tokens))
-            drawn |= {index: [next(responses) for _ in problems[index].prompts] for index in indices}
-        return drawn
+            for index in indices:
+                sampled[index] = [next(responses) for _ in questions[index].prompts]
+        return sampled
 
-    def _requests(self, problem: TokenizedQuestion) -> list[SamplingRequest]:
-        key, samples = problem.question.key, range(self.settings.samples)
-        return [
-            SamplingRequest(
-                prompt.ids, self.temperatures, [seed_of("rollout", self.seed, key, j, i) for i in samples]
-            )
-            for j, prompt in enumerate(problem.prompts)
-        ]
+    def _requests(self, tokenized: TokenizedQuestion) -> list[SamplingRequest]:
+        seed = ("rollout", (self.recipe.seed, self.iteration), tokenized.question.key)
+        requests = []
+        for variant, prompt in enumerate(tokenized.prompts):
+            seeds = [seed_of(*seed, variant, sample) for sample in range(self.settings.samples)]
+            requests.append(SamplingRequest(prompt.ids, self.temperatures, seeds))
+        return requests
 
-    def _known(self, problem: TokenizedQuestion) -> TrainingGroup:
-        """The group of a problem whose responses need no sampling."""
-        prompt_encoder, target = problem.prompt_encoder, problem.question.target
-        rule = prompt_encoder.data.answer_kind_for(problem.question)
-        labels = rule.labels
-        if self.recipe.objective.needs("gold"):
-            if not problem.question.positions:
-                return GoldGroup(problem.ids, problem.gold())
-            responses = [prompt_encoder.response(rule.response(label)) for label in labels]
-            return GoldGroup(problem.ids, *responses, gold=labels.index(target))
-        extra = users_rewards(
-            self.settings.rewards, problem, problem.labels, [0] * len(labels), self.progress
-        )
-        rewards = [
-            self.settings.accuracy_reward * (problem.prompts[0].variant.question.to_given(label) == target)
-            + more
-            for label, more in zip(labels, extra, strict=True)
-        ]
+    def _choice_group(self, tokenized: TokenizedQuestion) -> ChoiceGroup:
+        target = tokenized.question.target
+        labels = tokenized.prompt_encoder.data.answer_kind_for(tokenized.question).labels
+        first_variant = tokenized.prompts[0].variant.question
+        rewards = self._users_rewards(tokenized, tokenized.labels, variants=[0] * len(labels))
+        for index, label in enumerate(labels):
+            if first_variant.to_given(label) == target:
+                rewards[index] += self.settings.accuracy_reward
         gold = None if target is None else labels.index(target)
-        return ChoiceGroup(problem.ids, problem.labels, gold, self.settings.gold_share, rewards)
+        return ChoiceGroup(tokenized.ids, tokenized.labels, gold, self.settings.gold_share, rewards)
 
     def _sampled_group(
-        self, problem: TokenizedQuestion, drawn: list[list[SampledResponse]], place: int
+        self, tokenized: TokenizedQuestion, sampled: ResponsesByVariant, position: int
     ) -> SampledGroup | None:
-        prompt_encoder, question, prompts = problem.prompt_encoder, problem.question, problem.prompts
-        members: list[tuple[TokenIds, float, int, float]] = []
-        for under, responses in enumerate(drawn):
+        members = self._reward_samples(tokenized, sampled, position) + self._replayed(tokenized, position)
+        if not members:
+            return None
+        responses, built_in_rewards, variants, temperatures = zip(*members, strict=True)
+        users_rewards = self._users_rewards(tokenized, responses, variants)
+        rewards = [sum(pair) for pair in zip(built_in_rewards, users_rewards, strict=True)]
+        return SampledGroup(tokenized.ids, responses, rewards, variants, temperatures)
+
+    def _reward_samples(
+        self, tokenized: TokenizedQuestion, sampled: ResponsesByVariant, position: int
+    ) -> list[_RewardedResponse]:
+        """Grades and counts the samples, and returns those that were not cut off."""
+        members = []
+        for variant, responses in enumerate(sampled):
             for response, temperature in zip(responses, self.temperatures, strict=True):
-                graded = grade(
-                    prompt_encoder.data,
-                    prompts[under].variant.question,
-                    prompt_encoder.decode(response.ids),
-                    response.finished,
-                )
-                self.counts.update(
+                graded = _grade(tokenized, variant, response.ids, response.finished)
+                self._counts.update(
                     sampled=1,
                     discarded=not response.finished,
                     accuracy_reward=graded.correct,
@@ -161,28 +193,26 @@ class RolloutCollector:
                     checker_failed=graded.checker_failed,
                 )
                 if response.finished:
-                    members.append((response.ids, self._reward(graded), under, temperature))
+                    members.append(
+                        _RewardedResponse(response.ids, self._reward(graded), variant, temperature)
+                    )
                 if graded.correct:
-                    self._correct.append((place, question.key, response.ids))
-        # A response that names a position is right in one order only.
-        known = (
-            []
-            if question.positions
-            else self.replay.responses(prompt_encoder, question, self.settings.max_new_tokens)
-        )
-        for turn, ids in enumerate(known):
-            graded = grade(
-                prompt_encoder.data, prompts[0].variant.question, prompt_encoder.decode(ids), finished=True
-            )
+                    self._correct.append((position, tokenized.question.key, response.ids))
+        return members
+
+    def _replayed(self, tokenized: TokenizedQuestion, position: int) -> list[_RewardedResponse]:
+        question = tokenized.question
+        if question.positions:  # a response that names a position is right in one order only
+            return []
+        members = []
+        responses = self.replay.responses(tokenized.prompt_encoder, question, self.settings.max_new_tokens)
+        for turn, ids in enumerate(responses):
+            graded = _grade(tokenized, 0, ids, finished=True)
             if graded.correct:
-                # The first variant rotates with the question, so a lone gold does not always go to one.
-                members.append((ids, self._reward(graded), (place + turn) % len(prompts), 1.0))
-        if not members:
-            return None
-        kept, earned, drawn_under, temperatures = zip(*members, strict=True)
-        extra = users_rewards(self.settings.rewards, problem, kept, drawn_under, self.progress)
-        rewards = [own + more for own, more in zip(earned, extra, strict=True)]
-        return SampledGroup(problem.ids, kept, rewards, drawn_under, temperatures)
+                # The turns start at a different variant for each question, so that none gets every gold.
+                variant = (position + turn) % len(tokenized.prompts)
+                members.append(_RewardedResponse(ids, self._reward(graded), variant, _REPLAY_TEMPERATURE))
+        return members
 
     def _reward(self, graded: Grade) -> float:
         return (
@@ -191,37 +221,52 @@ class RolloutCollector:
             + self.settings.field_reward * (graded.right_fields or 0)
         )
 
+    def _users_rewards(
+        self, tokenized: TokenizedQuestion, responses: Sequence[TokenIds], variants: Sequence[int]
+    ) -> list[float]:
+        """For each response, the sum of the user's reward functions. A value of None counts as 0."""
+        totals = [0.0] * len(responses)
+        for name in self.settings.rewards:
+            state = TrainerState(global_step=self.iteration, max_steps=self.settings.iterations)
+            values = functions.call(name, **_trl_arguments(tokenized, responses, variants, state))
+            try:
+                totals = [total + float(value or 0) for total, value in zip(totals, values, strict=True)]
+            except (TypeError, ValueError):
+                raise UserError(
+                    f"The reward {name} must return a number or None for each completion."
+                ) from None
+            if not all(map(math.isfinite, totals)):
+                raise UserError(f"The reward {name} is not finite for {tokenized.question.place}.")
+        return totals
 
-def users_rewards(
-    names: Sequence[str],
-    problem: TokenizedQuestion,
-    responses: Sequence[TokenIds],
-    drawn_under: Sequence[int],
-    state: TrainerState,
-) -> list[float]:
-    """For each response of one question, the sum of the functions' values. None counts as nothing."""
-    totals, prompt_encoder, question = [0.0] * len(responses), problem.prompt_encoder, problem.question
-    for name in names:
-        prompts, texts = (
-            [problem.prompts[index] for index in drawn_under],
-            map(prompt_encoder.decode, responses),
-        )
-        columns = {"target": question.target, **question.row}
-        arguments: dict[str, Any] = {column: [cell] * len(responses) for column, cell in columns.items()} | {
-            "prompts": [
-                prompt.variant.messages() if prompt_encoder.chat else prompt.text for prompt in prompts
-            ],
-            "completions": [
-                [{"role": "assistant", "content": t}] if prompt_encoder.chat else t for t in texts
-            ],
-            "completion_ids": list(map(list, responses)),
-            "trainer_state": state,
-        }
-        values = functions.call(name, **arguments)
-        try:
-            totals = [total + float(value or 0) for total, value in zip(totals, values, strict=True)]
-        except (TypeError, ValueError):
-            raise UserError(f"The reward {name} must return a number or None for each completion.") from None
-        if not all(map(math.isfinite, totals)):
-            raise UserError(f"The reward {name} is not finite for {question.place}.")
-    return totals
+
+def _gold_group(tokenized: TokenizedQuestion) -> GoldGroup:
+    question = tokenized.question
+    if not question.positions:
+        return GoldGroup(tokenized.ids, tokenized.gold())
+    kind = tokenized.prompt_encoder.data.answer_kind_for(question)
+    responses = [tokenized.prompt_encoder.response(kind.response(label)) for label in kind.labels]
+    return GoldGroup(tokenized.ids, *responses, gold=kind.labels.index(question.target))
+
+
+def _grade(tokenized: TokenizedQuestion, variant: int, ids: TokenIds, finished: bool) -> Grade:
+    prompt_encoder = tokenized.prompt_encoder
+    shown = tokenized.prompts[variant].variant.question
+    return grade(prompt_encoder.data, shown, prompt_encoder.decode(ids), finished)
+
+
+def _trl_arguments(
+    tokenized: TokenizedQuestion, responses: Sequence[TokenIds], variants: Sequence[int], state: TrainerState
+) -> dict[str, Any]:
+    """The keywords that TRL gives a reward function: a list for each column, and the responses."""
+    columns = {"target": tokenized.question.target, **tokenized.question.row}
+    arguments: dict[str, Any] = {column: [cell] * len(responses) for column, cell in columns.items()}
+    prompts = [tokenized.prompts[variant] for variant in variants]
+    texts = [tokenized.prompt_encoder.decode(ids) for ids in responses]
+    if tokenized.prompt_encoder.chat:
+        arguments["prompts"] = [prompt.variant.messages() for prompt in prompts]
+        arguments["completions"] = [[{"role": "assistant", "content": text}] for text in texts]
+    else:
+        arguments["prompts"] = [prompt.text for prompt in prompts]
+        arguments["completions"] = texts
+    return arguments | {"completion_ids": [list(ids) for ids in responses], "trainer_state": state}

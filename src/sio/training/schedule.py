@@ -1,4 +1,7 @@
-"""What each iteration asks, and how fast it learns: both are functions of the recipe alone."""
+"""This module decides which questions each iteration asks, and each step's learning rate.
+
+Neither depends on anything that happens during training, so a resumed run gets the same.
+"""
 
 import math
 from collections.abc import Sequence
@@ -10,73 +13,79 @@ from sio.prompts.question import Question, sample
 from sio.support.errors import InvalidRow
 from sio.support.seeds import rng_of
 from sio.training.recipe import OptimizerConfig, Recipe
-from sio.training.shared_lists import sharing_lists
+from sio.training.shared_lists import share_lists
 
 
 class Schedule:
     def __init__(
-        self, recipe: Recipe, prompt_encoders: Sequence[PromptEncoder], taught: bool = False
+        self, recipe: Recipe, prompt_encoders: Sequence[PromptEncoder], right_items_known: bool = False
     ) -> None:
-        """Lists are shared only once the questions are `taught`, which says where their answers are."""
-        self.recipe, self.prompt_encoders, self.taught = recipe, prompt_encoders, taught
-        self.odd: dict[str, str] = {}
-        """By key, why a question was left out."""
-        self._passes: dict[PromptEncoder, tuple[int, list[Question]]] = {}
+        """Questions share lists only once the teacher has said which item holds each answer."""
+        self.recipe = recipe
+        self.prompt_encoders = prompt_encoders
+        self.invalid: dict[str, str] = {}
+        """Why each question was left out, by its key."""
+        self._shares_lists = right_items_known and recipe.rollout.questions_per_list > 1
+        self._current_pass: dict[PromptEncoder, tuple[int, list[Question]]] = {}
 
     def batches(self, iteration: int) -> list[list[TokenizedQuestion]]:
-        """The iteration's questions, step by step. Tasks take turns, a draw of demonstrations at a time."""
-        rollout, size = self.recipe.rollout, self.recipe.optimizer.groups
-        problems, variants = [], self.variants(iteration)
+        """The iteration's questions, step by step. Tasks take turns, one draw of demonstrations at a time."""
+        rollout = self.recipe.rollout
+        variants = self._variants(iteration)
+        by_task = {encoder: self._questions(encoder, iteration) for encoder in self.prompt_encoders}
+        tokenized = []
         for first in range(0, rollout.questions, rollout.questions_per_draw):
-            for prompt_encoder in self.prompt_encoders:
+            for prompt_encoder, questions in by_task.items():
                 draw = ("train", self.recipe.seed, iteration, first, prompt_encoder.data.task.name)
-                for question in self._questions(prompt_encoder, iteration)[
-                    first : first + rollout.questions_per_draw
-                ]:
-                    problems.append(self._problem(prompt_encoder, question, variants, draw))
-        return [list(filter(None, problems[start : start + size])) for start in range(0, len(problems), size)]
+                for question in questions[first : first + rollout.questions_per_draw]:
+                    tokenized.append(self._tokenize(prompt_encoder, question, variants, draw))
+        # Invalid questions are dropped last, so that every iteration has the same number of steps.
+        size = self.recipe.optimizer.groups
+        batches = [tokenized[start : start + size] for start in range(0, len(tokenized), size)]
+        return [list(filter(None, batch)) for batch in batches]
 
-    def variants(self, iteration: int) -> int:
+    def _variants(self, iteration: int) -> int:
         rollout = self.recipe.rollout
         return 1 if iteration + 1 <= rollout.single_share * rollout.iterations else rollout.variants
 
-    def _problem(
+    def _tokenize(
         self, prompt_encoder: PromptEncoder, question: Question, variants: int, draw: tuple[object, ...]
     ) -> TokenizedQuestion | None:
-        rollout = self.recipe.rollout
-        # Or the order given would be in every group. A shared list is shuffled already, and once for all.
+        # Unless it is shuffled, the file's order would be in every group. A shared list is shuffled already.
         if "items" in prompt_encoder.data.task.noise and question.origin is None:
             question = shuffled(question, rng_of("given order", draw, question.key))
+        max_new_tokens = self.recipe.rollout.max_new_tokens
         try:
-            problem = prompt_encoder.tokenize_question(question, variants, rollout.max_new_tokens, *draw)
+            tokenized = prompt_encoder.tokenize_question(question, variants, max_new_tokens, *draw)
         except InvalidRow as error:
-            self.odd[question.key] = str(error)
+            self.invalid[question.key] = str(error)
             return None
-        # A step's groups are all of one size, and a short list has few orders.
-        return problem._replace(prompts=list(islice(cycle(problem.prompts), variants)))
+        # A step's groups all have the same number of variants, so a list with few orders repeats them.
+        return tokenized._replace(prompts=list(islice(cycle(tokenized.prompts), variants)))
 
     def _questions(self, prompt_encoder: PromptEncoder, iteration: int) -> list[Question]:
-        """The next questions of an endless series of shuffled passes over the training split."""
-        train = prompt_encoder.data.train
-        count = min(self.recipe.rollout.questions, len(train))
+        """The iteration's part of an endless series of shuffled passes over the training split."""
+        total = len(prompt_encoder.data.train)
+        count = min(self.recipe.rollout.questions, total)
         questions = []
         for index in range(iteration * count, (iteration + 1) * count):
-            number, place = divmod(index, len(train))
-            if prompt_encoder not in self._passes or self._passes[prompt_encoder][0] != number:
-                self._passes[prompt_encoder] = number, self._pass(train, number)
-            questions.append(self._passes[prompt_encoder][1][place])
+            pass_number, position = divmod(index, total)
+            questions.append(self._shuffled_pass(prompt_encoder, pass_number)[position])
         return questions
 
-    def _pass(self, train: Sequence[Question], number: int) -> list[Question]:
-        seed, per_list = (self.recipe.seed, "pass", number), self.recipe.rollout.questions_per_list
-        questions = sample(train, None, *seed)
-        return (
-            sharing_lists(questions, per_list, rng_of(*seed)) if self.taught and per_list > 1 else questions
-        )
+    def _shuffled_pass(self, prompt_encoder: PromptEncoder, number: int) -> list[Question]:
+        cached_number, questions = self._current_pass.get(prompt_encoder, (None, []))
+        if cached_number != number:
+            seed = (self.recipe.seed, "pass", number)
+            questions = sample(prompt_encoder.data.train, None, *seed)
+            if self._shares_lists:
+                questions = share_lists(questions, self.recipe.rollout.questions_per_list, rng_of(*seed))
+            self._current_pass[prompt_encoder] = (number, questions)
+        return questions
 
 
 def learning_rate(optimizer: OptimizerConfig, step: int, steps: int) -> float:
-    """Linear warm-up, then cosine decay. No step gets zero, which would waste it."""
+    """Linear warm-up, then cosine decay. No step gets a rate of zero, which would waste it."""
     warmup = round(optimizer.warmup * steps)
     if step < warmup:
         return optimizer.learning_rate * (step + 1) / warmup

@@ -1,71 +1,93 @@
-"""Lists that several questions share. Each brings the item that holds its answer, which distracts the others.
+"""This module gives several questions one list of items, so that the model reads it once for all of them.
 
-The list is read once for all of them, and the same list then has a different answer for each question, so
-neither a position nor a likely-looking item can explain it. Where no one item answers, a list is shared by
-the questions that have it already.
+Each question brings the item that holds its answer, which is a distractor for the others. The same list then
+has a different answer for each question, so neither a position nor a likely-looking item can explain it.
+Where no single item answers, a list is shared only by questions that have those items already.
 """
 
 import random
 from collections.abc import Sequence
-from itertools import zip_longest
+from itertools import chain, zip_longest
 
 from sio.prompts.lists import Item, accepts_any_list, holds_answer, items_of, with_items, without_list
 from sio.prompts.orders import shuffled
 from sio.prompts.question import Question
 
-_TRIES = 20
-"""Of lists with room. Where most answers are the same, a longer search would find none either."""
+_MAX_OPEN_GROUPS = 20
+"""How many groups a question tries to join. Where most answers are the same, none would take it anyway."""
 
 
-def sharing_lists(questions: Sequence[Question], per_list: int, rng: random.Random) -> list[Question]:
-    """Each question once, beside those with its list. One with no right item keeps its own items."""
+def share_lists(questions: Sequence[Question], per_list: int, rng: random.Random) -> list[Question]:
+    """Returns each question once, next to those that share its list."""
+    shared: list[Question] = []
+    for group in _group_questions(questions, per_list):
+        shared += _with_one_list(group, rng)
+    return shared
+
+
+def _group_questions(questions: Sequence[Question], per_list: int) -> list[list[Question]]:
     groups: list[list[Question]] = []
     by_items: dict[object, list[Question]] = {}
-    with_room: list[list[Question]] = []
+    open_groups: list[list[Question]] = []
+
+    def has_room(group: list[Question]) -> bool:
+        return len(group) < min(per_list, len(group[0].items))
+
     for question in questions:
         if question.right_item is None:
             items = tuple(sorted(question.items)) if accepts_any_list(question) else question.key
-            if len(by_items.get(items, ())) in (0, per_list):
+            if items not in by_items or len(by_items[items]) == per_list:
                 by_items[items] = []
                 groups.append(by_items[items])
             by_items[items].append(question)
-            continue
-        group = next((own for own in with_room[-_TRIES:] if _fits(question, own)), [])
-        if not group:
-            groups.append(group)
-            with_room.append(group)
-        group.append(question)
-        with_room = [own for own in with_room[-_TRIES:] if len(own) < min(per_list, len(own[0].items))]
-    return [question for group in groups for question in _with_one_list(group, rng)]
+        else:
+            group = next((group for group in open_groups if _can_join(question, group)), [])
+            if not group:
+                groups.append(group)
+                open_groups.append(group)
+            group.append(question)
+            open_groups = list(filter(has_room, open_groups[-_MAX_OPEN_GROUPS:]))
+    return groups
+
+
+def _with_one_list(group: Sequence[Question], rng: random.Random) -> list[Question]:
+    """Gives the questions a list as long as the first one's: their right items, and then their others."""
+    first = group[0]
+    if len(group) == 1:
+        return [first]
+    if first.right_item is None:
+        items = items_of(shuffled(first, rng))
+        return [with_items(question, items) for question in group]
+
+    items = [*map(_right_item, group), *_distractors(group, rng)][: len(first.items)]
+    rng.shuffle(items)
+    shared = [with_items(question, items, items.index(_right_item(question))) for question in group]
+    # A question that comes before its list saves nothing by sharing, and its own distractors are harder.
+    half_of_list = (len(shared[0].text) - len(without_list(first))) // 2
+    list_comes_first = len({question.text[:half_of_list] for question in shared}) == 1
+    return shared if list_comes_first else list(group)
+
+
+def _distractors(group: Sequence[Question], rng: random.Random) -> list[Item]:
+    """The distinct items that answer none of the questions, taken from each question in turn."""
+    by_question = [rng.sample(items_of(question), len(question.items)) for question in group]
+    in_turn = filter(None, chain.from_iterable(zip_longest(*by_question)))
+    return list({item.text: item for item in in_turn if not _answers_any(item, group)}.values())
+
+
+def _can_join(question: Question, group: Sequence[Question]) -> bool:
+    """Whether every question would still have exactly one right item."""
+    if _answers_any(_right_item(question), group):
+        return False
+    return not any(_answers_any(_right_item(member), [question]) for member in group)
+
+
+def _answers_any(item: Item, questions: Sequence[Question]) -> bool:
+    return any(
+        item.text == _right_item(question).text or holds_answer(item.text, question) for question in questions
+    )
 
 
 def _right_item(question: Question) -> Item:
     assert question.right_item is not None
     return Item(question, question.right_item)
-
-
-def _clashes(item: Item, group: Sequence[Question]) -> bool:
-    """Whether it would be a second right item for one of them."""
-    return any(item.text == _right_item(q).text or holds_answer(item.text, q) for q in group)
-
-
-def _fits(question: Question, group: Sequence[Question]) -> bool:
-    theirs = (_clashes(_right_item(other), [question]) for other in group)
-    return not (_clashes(_right_item(question), group) or any(theirs))
-
-
-def _with_one_list(group: Sequence[Question], rng: random.Random) -> list[Question]:
-    """As long as the first one's own list. Their other items fill it up."""
-    if len(group) < 2:
-        return list(group)
-    if group[0].right_item is None:
-        own = items_of(shuffled(group[0], rng))
-        return [with_items(question, own) for question in group]
-    others = zip_longest(*(rng.sample(items_of(q), len(q.items)) for q in group))
-    fillers = {item.text: item for turn in others for item in turn if item and not _clashes(item, group)}
-    items = [*map(_right_item, group), *fillers.values()][: len(group[0].items)]
-    rng.shuffle(items)
-    shared = [with_items(q, items, items.index(_right_item(q))) for q in group]
-    # Where the question comes first nothing is saved, and its own list has the harder distractors.
-    half = (len(shared[0].text) - len(without_list(group[0]))) // 2
-    return shared if len({question.text[:half] for question in shared}) == 1 else list(group)

@@ -1,4 +1,4 @@
-"""The metrics log, sent on to TensorBoard or W&B through Accelerate's trackers."""
+"""This module sends a run's log on to TensorBoard or W&B, through Accelerate's trackers."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from accelerate import PartialState
-from accelerate.tracking import TensorBoardTracker, WandBTracker
+from accelerate.tracking import GeneralTracker, TensorBoardTracker, WandBTracker
 
 from sio.support.errors import UserError
 
@@ -23,21 +23,23 @@ def check_installed(names: Sequence[str]) -> None:
 
 @contextmanager
 def tracking(names: Sequence[str], folder: Path) -> Iterator[Track]:
-    trackers = [
-        TensorBoardTracker(name, folder)
-        if name == "tensorboard"
-        else WandBTracker("sio", dir=folder, name=folder.name)
-        for name in names
-    ]
+    trackers = [_make_tracker(name, folder) for name in names]
 
     def track(line: Mapping[str, Any], step: int) -> None:
-        values = {f"{line['event']}/{key}": float(v) for key, v in line.items() if isinstance(v, int | float)}
+        numbers = {key: value for key, value in line.items() if isinstance(value, int | float)}
+        scalars = {f"{line['event']}/{key}": float(value) for key, value in numbers.items()}
         for tracker in trackers:
-            tracker.log(values, step=step)
+            tracker.log(scalars, step=step)
 
     with ExitStack() as stack:
         for tracker in trackers:
-            PartialState()  # a tracker's own logging fails without it
+            PartialState()  # Accelerate's logging fails until this exists
             tracker.start()
             stack.callback(tracker.finish)
         yield track
+
+
+def _make_tracker(name: str, folder: Path) -> GeneralTracker:
+    if name == "tensorboard":
+        return TensorBoardTracker(name, folder)
+    return WandBTracker("sio", dir=folder, name=folder.name)

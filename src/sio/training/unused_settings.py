@@ -1,66 +1,75 @@
-"""Which of a recipe's settings this run never reads, and why."""
+"""This module says which of a recipe's settings a run never reads, and why."""
 
 from collections.abc import Mapping
 
 from sio.training.recipe import Recipe
-from sio.training.terms import FineTuning, Gspo
+from sio.training.terms import Gspo
+from sio.training.terms.term import Term
 
 _SAMPLING = ("samples", "temperatures", "replay", "format_reward", "field_reward")
+_REWARDS = ("accuracy_reward", "format_reward", "field_reward")
 
 
-def in_effect(recipe: Recipe) -> str:
-    """The objective as a sum of the terms that act."""
-    idle = _reasons(recipe)
-    terms = (term for term in recipe.objective.terms if term.on and f"objective.{term.name}" not in idle)
-    return " + ".join(f"{term.weight:g} {term.name}" for term in terms)
+def active_terms(recipe: Recipe) -> list[Term]:
+    return [term for term in recipe.objective.terms if term.on and not term.unused_because(recipe)]
 
 
-def unused_settings(asked: Mapping[str, object], recipe: Recipe) -> dict[str, str]:
-    """Among those `asked`, by dotted key. Turning off what is off anyway is no surprise, so is left out."""
-    tables = {name: table for name, table in asked.items() if isinstance(table, Mapping)}
-    keys = {f"{name}.{key}" for name, table in tables.items() for key, value in table.items() if value}
+def describe_objective(recipe: Recipe) -> str:
+    """The objective as a weighted sum of the terms that have an effect."""
+    return " + ".join(f"{term.weight:g} {term.name}" for term in active_terms(recipe))
+
+
+def unused_settings(requested: Mapping[str, object], recipe: Recipe) -> dict[str, str]:
+    """For each requested setting that has no effect, the reason, by its dotted key.
+
+    Turning off what is off anyway surprises nobody, so settings of 0 or false are left out.
+    """
+    keys: set[str] = set()
+    for name, table in requested.items():
+        if isinstance(table, Mapping):
+            keys |= {f"{name}.{key}" for key, value in table.items() if value}
     return {key: reason for key, reason in _reasons(recipe).items() if key in keys}
 
 
 def _reasons(recipe: Recipe) -> dict[str, str]:
-    objective, rollout, optimizer = recipe.objective, recipe.rollout, recipe.optimizer
-    kinds, gold = {task.kind for task in recipe.tasks}, objective.needs("gold")
+    """Every unused setting, with the first reason that applies to it."""
     reasons: dict[str, str] = {}
 
-    def idle(when: bool, reason: str, table: str, *keys: str) -> None:
-        for key in keys if when else ():
-            reasons.setdefault(f"{table}.{key}", reason)
+    def unused(table: str, *keys: str, because: str) -> None:
+        for key in keys:
+            reasons.setdefault(f"{table}.{key}", because)
 
-    idle(not recipe.use_labels, "without labels there is no reward", "objective", "gspo")
-    for term in objective.terms:
-        cause = "objective.token_loss is not set" if term.weight else f"objective.{term.name} is 0"
-        idle(not term.on, cause, "objective", *term.recipe_keys())
-    rewards = "accuracy_reward", "format_reward", "field_reward"
-    idle(not objective[Gspo].on, "objective.gspo is 0", "rollout", *rewards)
-    idle(all(task.answer != "json" for task in recipe.tasks), "no answer is JSON", "rollout", "field_reward")
-    idle(gold or not recipe.use_labels, "no label is rewarded", "rollout", "gold_share", "replay")
-    idle(gold, "objective.sft trains on the gold response alone", "objective", "off_label")
-    idle(gold, "objective.sft samples nothing", "rollout", *_SAMPLING)
-    idle(not recipe.adapter.value_head, "there is no value head", "objective", "l2")
-    idle(not recipe.adapter.value_head, "nothing would anchor it without a reward", "adapter", "value_head")
+    for term in recipe.objective.terms:
+        if reason := term.unused_because(recipe):
+            unused("objective", *term.recipe_keys(), because=reason)
+        elif not term.on:
+            unused("objective", *term.recipe_keys(), because=f"objective.{term.name} is 0")
 
-    scored, sampled = "a choice task samples nothing", "it is for choice tasks"
-    idle("generation" not in kinds, scored, "rollout", "max_new_tokens", *_SAMPLING)
-    idle("generation" not in kinds, scored, "validation", "samples", "temperature", "max_new_tokens")
-    idle("generation" not in kinds, scored, "memory", "sampling_rows")
-    idle("generation" not in kinds, scored, "sampler", "engine", "vllm")
-    idle("choice" not in kinds, sampled, "objective", "off_label", "calibrated_di")
-    idle("choice" not in kinds, sampled, "rollout", "gold_share")
+    if not recipe.objective[Gspo].on:
+        unused("rollout", *_REWARDS, because="objective.gspo is 0")
+    if all(task.answer != "json" for task in recipe.tasks):
+        unused("rollout", "field_reward", because="no answer is JSON")
+    if recipe.objective.needs("gold") or not recipe.use_labels:
+        unused("rollout", "gold_share", "replay", because="no label is rewarded")
+    if recipe.objective.needs("gold"):
+        unused("rollout", *_SAMPLING, because="objective.sft samples nothing")
+    if not recipe.adapter.value_head:
+        unused("adapter", "value_head", because="nothing would anchor it without a reward")
 
-    idle(not gold, "it is read on the gold response of objective.sft", "objective", "hidden_si")
-    idle(rollout.variants == 1, "there is one variant", "objective", "hidden_si")
-    sorts = objective[FineTuning].self_taught and "choice" in kinds
-    idle(not sorts, "no rows are sorted", "teacher", "encoder", "rows")
-    idle(not any(task.reorder for task in recipe.tasks), "no task has items", "objective", "focus")
-    idle(not any(task.reorder for task in recipe.tasks), "no task has items", "rollout", "questions_per_list")
+    if not recipe.has_task("generation"):
+        no_samples = "a choice task samples nothing"
+        unused("rollout", "max_new_tokens", *_SAMPLING, because=no_samples)
+        unused("validation", "samples", "temperature", "max_new_tokens", because=no_samples)
+        unused("memory", "sampling_rows", because=no_samples)
+        unused("sampler", "engine", "vllm", because=no_samples)
+    if not recipe.has_task("choice"):
+        unused("rollout", "gold_share", because="it is for choice tasks")
+    if not (recipe.self_taught and recipe.has_task("choice")):
+        unused("teacher", "encoder", "rows", because="no choice task gets pseudo-labels")
+    if not any(task.reorder for task in recipe.tasks):
+        unused("rollout", "questions_per_list", because="no task has items")
 
-    reasoning = not gold and all(task.positions and task.kind == "generation" for task in recipe.tasks)
-    idle(reasoning, "responses that name positions do not compare token by token", "objective", "si", "di")
-    one_step = optimizer.epochs == 1 and rollout.questions * len(recipe.tasks) <= optimizer.groups
-    idle(one_step, "each rollout takes one step, so no ratio moves", "objective", "clip_low", "clip_high")
+    questions = recipe.rollout.questions * len(recipe.tasks)
+    if recipe.optimizer.epochs == 1 and questions <= recipe.optimizer.groups:
+        unused("objective", "clip_low", "clip_high", because="each rollout takes one step, so no ratio moves")
     return reasons

@@ -1,4 +1,7 @@
-"""The objective: a weighted sum of terms, which a recipe writes as one flat table."""
+"""The objective is a weighted sum of terms, which a recipe writes as one flat table.
+
+To add a term, write a `Term` in a file of its own and list it in `TERMS`.
+"""
 
 from collections.abc import Mapping
 from typing import Any, TypeVar
@@ -32,6 +35,8 @@ T = TypeVar("T", bound=Term)
 
 
 class Objective(Settings):
+    """One of each term, looked up by its class: `objective[Gspo].clip_low`."""
+
     terms: tuple[Term, ...] = ()
 
     def __getitem__(self, kind: type[T]) -> T:
@@ -40,26 +45,30 @@ class Objective(Settings):
     def needs(self, need: Need) -> bool:
         return any(need in term.needs for term in self.terms if term.on)
 
-    def total(self, readings: Mapping[str, Any]) -> Any:
-        """The weighted sum of those terms that are present."""
-        return sum(term.weight * readings[term.name] for term in self.terms if term.name in readings)
+    def total(self, losses: Mapping[str, Any]) -> Any:
+        """The weighted sum of those terms that `losses` holds."""
+        return sum(term.weight * losses[term.name] for term in self.terms if term.name in losses)
 
     @model_validator(mode="before")
     @classmethod
-    def _from_flat(cls, keys: Any) -> Any:
-        if not isinstance(keys, Mapping):
-            return keys
-        left = dict(keys)
-        terms = [
-            kind.model_validate({k: left.pop(k) for k in kind.recipe_keys() if k in left}) for kind in TERMS
-        ]
-        if "terms" in left:
+    def _from_flat_table(cls, table: Any) -> Any:
+        if not isinstance(table, Mapping):
+            return table
+        if "terms" in table:
             raise ValueError("name each term's own key, such as si")
-        return {"terms": terms, **left}
+        unclaimed = dict(table)
+        terms = []
+        for kind in TERMS:
+            fields = {key: unclaimed.pop(key) for key in kind.recipe_keys() if key in unclaimed}
+            terms.append(kind.model_validate(fields))
+        return {"terms": terms, **unclaimed}
 
     @model_serializer
-    def _flat(self) -> dict[str, Any]:
-        return {key: value for term in self.terms for key, value in term.model_dump(by_alias=True).items()}
+    def _to_flat_table(self) -> dict[str, Any]:
+        table: dict[str, Any] = {}
+        for term in self.terms:
+            table |= term.model_dump(by_alias=True)
+        return table
 
     @classmethod
     def _keys(cls) -> list[str]:

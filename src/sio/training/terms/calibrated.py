@@ -1,8 +1,8 @@
-"""DI over a choice task's labels, against the reference less its label bias.
+"""Distributional Inconsistency over a choice task's labels, against a reference with its label bias removed.
 
-A few-shot model favours a label whatever the question is. Made consistent around that bias, it gives the one
-label to nearly everything; with no reward, nothing pulls it back. Questions that share a prompt share its
-bias, so their mean log-probs measure it, and no target is needed.
+A few-shot model favours one label whatever the question is. If it is made consistent around that bias, it
+gives that label to nearly everything, and without a reward nothing pulls it back. Questions that share their
+demonstrations share the bias, so their mean log-probs measure it without any target.
 """
 
 from __future__ import annotations
@@ -10,12 +10,12 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import nullcontext
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 from pydantic import Field
 
 from sio.support import processes
-from sio.training.terms.term import Readings, Term
+from sio.training.terms.term import LossDict, Term, TermInput
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -23,54 +23,82 @@ if TYPE_CHECKING:
     from sio.model.policy import Policy
     from sio.model.prompt_encoder import TokenizedQuestion
     from sio.training.groups import TrainingGroup
+    from sio.training.recipe import Recipe
+
+
+class CalibratedLogProbs(TermInput):
+    by_variant: list[list[float]]
+    """The reference's calibrated log-prob of each label, [N, labels]."""
 
 
 class CalibratedDi(Term):
     weight: float = Field(0.0, ge=0, alias="calibrated_di")
     moving_reference: bool = False
-    """The reference is the policy at each rollout, and not the base model."""
+    """Use the policy at each rollout as the reference, and not the base model."""
     forward_kl: bool = False
-    """KL(mixture || policy), and not the reverse."""
+    """Take KL(mixture || policy), and not the reverse."""
     sharpen: float = Field(1.0, gt=0)
-    """The power that the mixture is raised to."""
+    """The power that the reference's mixture is raised to."""
+    input_type: ClassVar[type[TermInput]] = CalibratedLogProbs
+
+    def conflict(self, recipe: Recipe) -> str | None:
+        if recipe.objective.needs("gold"):
+            return (
+                "objective.sft takes the place of calibrated_di, so one of them must be 0. "
+                "To train on calibrated_di, name a recipe that does: sio train unlabelled"
+            )
+        if min(recipe.rollout.questions, recipe.rollout.questions_per_draw) < 2:
+            return "calibrated_di needs rollout.questions and questions_per_draw of 2 or more"
+        return None
+
+    def unused_because(self, recipe: Recipe) -> str | None:
+        return None if recipe.has_task("choice") else "it is for choice tasks"
 
     def prepare(
-        self, policy: Policy, problems: Sequence[TokenizedQuestion], budget: int
-    ) -> list[Tensor | None]:
-        """[N, labels] for each problem of a choice task."""
-        from sio.training.groups import label_scores
+        self, policy: Policy, questions: Sequence[TokenizedQuestion], batch_tokens: int
+    ) -> list[CalibratedLogProbs | None]:
+        from sio.training.groups import answer_log_probs
 
         with nullcontext() if self.moving_reference else policy.reference():
-            scores = label_scores(policy, problems, budget)
-        peers: dict[str, list[Tensor]] = defaultdict(list)
-        for draw, own in processes.gather(zip([problem.draw for problem in problems], scores, strict=True)):
-            peers[draw] += [] if own is None else [own]
+            scores = answer_log_probs(policy, questions, batch_tokens)
+        draws = [question.draw for question in questions]
+        by_draw: dict[str, list[Tensor]] = defaultdict(list)
+        for draw, log_probs in processes.gather(zip(draws, scores, strict=True)):
+            if log_probs is not None:
+                by_draw[draw].append(log_probs)
         return [
-            None if own is None else _calibrated(problem, own, peers[problem.draw])
-            for problem, own in zip(problems, scores, strict=True)
+            None if log_probs is None else _calibrate_question(question, log_probs, by_draw[question.draw])
+            for question, log_probs in zip(questions, scores, strict=True)
         ]
 
-    def on_responses(self, group: TrainingGroup, span: slice, log_probs: Tensor) -> Readings:
+    def on_responses(self, group: TrainingGroup, span: slice, log_probs: Tensor) -> LossDict:
         from sio.losses import distributional_inconsistency
 
-        if self.name not in group.targets:
+        if group.kind == "gold":
             return {}
-        own = log_probs.log_softmax(-1)
-        mixture = (self.sharpen * group.targets[self.name].logsumexp(0)).log_softmax(-1)
+        reference = group.term_input(CalibratedLogProbs)
+        if reference is None:
+            return {self.name: log_probs.new_zeros(())}
+        log_probs = log_probs.log_softmax(-1)
+        mixture = (self.sharpen * log_probs.new_tensor(reference.by_variant).logsumexp(0)).log_softmax(-1)
         if self.forward_kl:
-            return {self.name: (mixture.exp() * (mixture - own)).sum(-1).mean()}
-        return {self.name: distributional_inconsistency(own, mixture.expand_as(own))}
+            return {self.name: (mixture.exp() * (mixture - log_probs)).sum(-1).mean()}
+        return {self.name: distributional_inconsistency(log_probs, mixture.expand_as(log_probs))}
 
 
 def calibrate(log_probs: Tensor, peers: Sequence[Tensor], label_counts: Sequence[float]) -> Tensor:
-    """Swaps each variant's mean over questions for the labels' frequencies. [N, C], Q of those, [C]."""
-    return (log_probs - sum(peers) / len(peers) + log_probs.new_tensor(label_counts).log()).log_softmax(-1)
+    """Replaces each variant's mean over the `peers` with the labels' frequencies. Tensors are [N, labels]."""
+    bias = sum(peers) / len(peers)
+    return (log_probs - bias + log_probs.new_tensor(label_counts).log()).log_softmax(-1)
 
 
-def _calibrated(problem: TokenizedQuestion, log_probs: Tensor, peers: Sequence[Tensor]) -> Tensor:
-    if problem.question.options or problem.question.positions:  # its answers are its own
-        return log_probs.log_softmax(-1)
-    data = problem.prompt_encoder.data
-    # Plus one, so that no label is ruled out.
-    counts = {stratum[0].target: len(stratum) for stratum in data.strata}
-    return calibrate(log_probs, peers, [counts.get(label, 0) + 1 for label in data.answer_kind.labels])
+def _calibrate_question(
+    tokenized: TokenizedQuestion, log_probs: Tensor, peers: Sequence[Tensor]
+) -> CalibratedLogProbs:
+    if tokenized.question.options or tokenized.question.positions:  # no other question has these answers
+        return CalibratedLogProbs(by_variant=log_probs.log_softmax(-1).tolist())
+    data = tokenized.prompt_encoder.data
+    demonstrations = {stratum[0].target: len(stratum) for stratum in data.strata}
+    # Adding one means that no label is ruled out.
+    counts = [demonstrations.get(label, 0) + 1 for label in data.answer_kind.labels]
+    return CalibratedLogProbs(by_variant=calibrate(log_probs, peers, counts).tolist())

@@ -1,4 +1,4 @@
-"""The user's own loss, with a value for each response token."""
+"""This term calls the user's loss function, which returns a value for each response token."""
 
 from __future__ import annotations
 
@@ -8,10 +8,10 @@ from pydantic import Field
 
 from sio.support import functions
 from sio.support.errors import UserError
-from sio.training.terms.term import Need, Readings, Term, Tokens, Views
+from sio.training.terms.term import LossDict, Need, Term, TokenInputs, ViewLogits
 
 if TYPE_CHECKING:
-    pass
+    from sio.training.recipe import Recipe
 
 
 class CustomLoss(Term):
@@ -21,15 +21,22 @@ class CustomLoss(Term):
 
     @property
     def on(self) -> bool:
-        return self.token_loss is not None
+        return self.weight > 0 and self.token_loss is not None
 
-    def on_tokens(self, views: Views, tokens: Tokens) -> Readings:
-        if self.token_loss is None:
+    def unused_because(self, recipe: Recipe) -> str | None:
+        return "objective.token_loss is not set" if self.token_loss is None else None
+
+    def on_tokens(self, logits: ViewLogits, tokens: TokenInputs) -> LossDict:
+        if not self.on:
             return {}
-        log_probs = {
-            view: getattr(views, view).log_softmax(-1) for view in ("prior", "posterior", "reference")
-        }
-        loss = functions.call(self.token_loss, **log_probs, ids=tokens.ids)
+        assert self.token_loss is not None and logits.reference is not None
+        loss = functions.call(
+            self.token_loss,
+            prior=logits.prior.log_softmax(-1),
+            posterior=logits.posterior.log_softmax(-1),
+            reference=logits.reference.log_softmax(-1),
+            ids=tokens.ids,
+        )
         if not getattr(loss, "requires_grad", False) or loss.shape != tokens.ids.shape:
             raise UserError(
                 f"{self.token_loss} must return a tensor with one value for each token, and with a gradient."

@@ -1,7 +1,7 @@
-"""Once it has read a list, the model should look at the item that holds the answer, wherever that stands.
+"""This term draws attention to the item that holds the answer, wherever that item is in the list.
 
-A response is a few tokens, and only its first depends on the choice of item. This loss speaks to every head
-of the upper layers, at each token of the question.
+A response has few tokens, and only the first depends on which item the model chose. This loss gives a much
+denser signal: it reaches every head of the upper layers, at each token of the question.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, ClassVar
 
 from pydantic import Field
 
-from sio.training.terms.term import Need, Readings, Term
+from sio.training.terms.term import LossDict, Need, Term, TermInput, TokenSpan
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -20,54 +20,67 @@ if TYPE_CHECKING:
     from sio.model.policy import Policy
     from sio.model.prompt_encoder import PromptEncoder, TokenizedQuestion
     from sio.prompts.variant import Prompt
+    from sio.training.recipe import Recipe
 
-_FLOOR = 1e-7
-"""A layer that does not look at the list at all has no loss."""
+_ATTENTION_FLOOR = 1e-7
+"""With it, a layer that does not attend to the list at all has no loss."""
+
+
+class ItemSpans(TermInput):
+    by_variant: list[list[TokenSpan] | None]
+    """Each item's tokens, with the right item first. None where they cannot be located."""
+
+    def attention_spans(self) -> list[list[TokenSpan] | None]:
+        return self.by_variant
 
 
 class Focus(Term):
     weight: float = Field(0.0, ge=0, alias="focus")
-    needs: ClassVar[frozenset[Need]] = frozenset({"support"})
+    needs: ClassVar[frozenset[Need]] = frozenset({"right_item", "activations"})
     auxiliary: ClassVar[bool] = True
+    input_type: ClassVar[type[TermInput]] = ItemSpans
+
+    def unused_because(self, recipe: Recipe) -> str | None:
+        return None if any(task.reorder for task in recipe.tasks) else "no task has items"
 
     def prepare(
-        self, policy: Policy, problems: Sequence[TokenizedQuestion], budget: int
-    ) -> list[Tensor | None]:
-        """[N, 2 x items]: each item's start and end, the right one first. Zeros for a prompt not watched."""
-        import torch
-
-        def spans(problem: TokenizedQuestion) -> Tensor | None:
-            if problem.question.right_item is None or not policy.backbone.can_capture_activations:
+        self, policy: Policy, questions: Sequence[TokenizedQuestion], batch_tokens: int
+    ) -> list[ItemSpans | None]:
+        def locate(tokenized: TokenizedQuestion) -> ItemSpans | None:
+            if tokenized.question.right_item is None:
                 return None
-            count = len(problem.question.items)
-            found = [
-                item_spans(problem.prompt_encoder, prompt) or [(0, 0)] * count for prompt in problem.prompts
-            ]
-            return torch.tensor(found, dtype=torch.float64).flatten(1)
+            spans = [item_spans(tokenized.prompt_encoder, prompt) for prompt in tokenized.prompts]
+            return ItemSpans(by_variant=spans)
 
-        return list(map(spans, problems))
+        return [locate(tokenized) for tokenized in questions]
 
-    def on_attention(self, masses: Tensor) -> Readings:
-        """-log of the right item's share: over all the tokens after the list, and at the last alone."""
-        on_item, on_list = ((own + _FLOOR).log() for own in masses.unbind(-1))
-        pooled = on_list.logsumexp(1) - on_item.logsumexp(1)
-        return {self.name: (pooled + on_list[:, -1] - on_item[:, -1]).mean()}
+    def on_attention(self, masses: Tensor) -> LossDict:
+        """The negative log of the right item's share, over all tokens after the list and at the last one."""
+        on_item, on_list = (masses + _ATTENTION_FLOOR).log().unbind(-1)
+        over_all_tokens = on_list.logsumexp(1) - on_item.logsumexp(1)
+        at_last_token = on_list[:, -1] - on_item[:, -1]
+        return {self.name: (over_all_tokens + at_last_token).mean()}
 
 
-def item_spans(prompt_encoder: PromptEncoder, prompt: Prompt) -> list[tuple[int, int]] | None:
-    """An item's tokens are those that change when another takes its place, whatever the template does."""
+def item_spans(prompt_encoder: PromptEncoder, prompt: Prompt) -> list[TokenSpan] | None:
+    """An item's tokens are those that change when another item takes its place, whatever the template is."""
     from sio.model.packed.prefix_tree import shared_length
 
-    shown, ids = prompt.variant.question, prompt.ids
-    question, order = shown.source, shown.item_order
-    noisy = shown.arranged(order) != shown
-    if noisy or question.arrange is None or len(set(question.items)) < 2:
+    shown = prompt.variant.question
+    question = shown.source
+    order = shown.item_order
+    has_noise = shown.arranged(order) != shown
+    if has_noise or question.arrange is None or len(set(question.items)) < 2:
         return None
     spans = []
     for item in sorted(order, key=lambda item: item != question.right_item):
-        other = next(index for index in order if question.items[index] != question.items[item])
-        swapped = replace(shown, stem=question.arrange([other if own == item else own for own in order]))
-        changed = prompt_encoder.encode(prompt_encoder.render(replace(prompt.variant, question=swapped)))
-        spans.append((shared_length(ids, changed), len(ids) - shared_length(ids[::-1], changed[::-1])))
-    usable = all(end < len(ids) for _, end in spans) and spans[0][0] < spans[0][1]
-    return spans if usable else None
+        substitute = next(index for index in order if question.items[index] != question.items[item])
+        stem = question.arrange([substitute if index == item else index for index in order])
+        variant = replace(prompt.variant, question=replace(shown, stem=stem))
+        changed = prompt_encoder.encode(prompt_encoder.render(variant))
+        start = shared_length(prompt.ids, changed)
+        end = len(prompt.ids) - shared_length(prompt.ids[::-1], changed[::-1])
+        spans.append((start, end))
+    right_start, right_end = spans[0]
+    has_tokens_after_list = all(end < len(prompt.ids) for _, end in spans)
+    return spans if right_start < right_end and has_tokens_after_list else None

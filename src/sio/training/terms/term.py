@@ -1,9 +1,15 @@
-"""What a term of the objective is. Terms are settings too, so their files import torch only as they run."""
+"""The interface of a term of the objective, and the types of its inputs.
+
+Shapes name N variants, T tokens, V entries of the vocabulary and H hidden dimensions. Terms are also
+settings, which are read without torch, so a term's file imports torch only inside its methods.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, ClassVar, Literal, NamedTuple
+
+from pydantic import BaseModel
 
 from sio.support.settings import Settings
 
@@ -13,31 +19,56 @@ if TYPE_CHECKING:
     from sio.model.policy import Policy
     from sio.model.prompt_encoder import TokenizedQuestion
     from sio.training.groups import TrainingGroup
+    from sio.training.recipe import Recipe
 
-Need = Literal["gold", "reference", "support", "states"]
-"""The gold response in place of the model's own; the reference's logits; the item that holds the answer; the
-hidden states of inner layers."""
+Need = Literal["gold", "reference", "right_item", "activations"]
+"""What a term asks of the trainer:
 
-Readings = dict[str, "Tensor"]
-"""Scalars for the log. The one under the term's name is its loss, before its weight."""
+- `gold`: the gold response, in place of the model's samples.
+- `reference`: the base model's logits.
+- `right_item`: which item of each question's list holds its answer.
+- `activations`: attention weights or hidden states from inside the model.
+"""
+
+LossDict = dict[str, "Tensor"]
+"""Scalars for the log. The one under the term's name is its loss, before its weight is applied."""
+
+TokenSpan = tuple[int, int]
+"""The start and the end of some tokens of a prompt."""
 
 
-class Tokens(NamedTuple):
+class TermInput(BaseModel):
+    """What a term works out for one question at the rollout. It is saved with the question's group."""
+
+    def attention_spans(self) -> Sequence[Sequence[TokenSpan] | None]:
+        """For each variant, the spans whose attention `Term.on_attention` gets. The first is the target."""
+        return ()
+
+    def compared_tokens(self) -> int:
+        """How many of the prompts' last tokens `Term.on_states` gets the hidden states of."""
+        return 0
+
+
+class TokenInputs(NamedTuple):
     """What each response token brings to the objective. Tokens lie along the last dimension."""
 
     ids: Tensor
-    shares: Tensor  # of the step's loss
-    compared: Tensor  # the same, but zero where the variants should not agree token by token
+    shares: Tensor
+    """Each token's share of the step's loss."""
+    consistency_shares: Tensor
+    """The same, but zero where the variants are not meant to agree token by token."""
     temperatures: Tensor
-    slopes: Tensor  # [N, T]: d(losses on responses) / d(log-prob)
-    di_weights: Tensor  # [N, T]
+    logprob_grads: Tensor
+    """[N, T]: the gradient of the losses on whole responses, with respect to the token's log-prob."""
+    di_weights: Tensor
+    """[N, T]: each variant's weight in Distributional Inconsistency."""
 
-    def at(self, span: slice) -> Tokens:
-        return Tokens(*(values[..., span] for values in self))
+    def at(self, span: slice) -> TokenInputs:
+        return TokenInputs(*(values[..., span] for values in self))
 
 
-class Views(NamedTuple):
-    """Logits of a few tokens, [N, T, V]."""
+class ViewLogits(NamedTuple):
+    """The logits of a few tokens under each view of the model, [N, T, V]."""
 
     prior: Tensor
     posterior: Tensor
@@ -45,20 +76,25 @@ class Views(NamedTuple):
     gradients: dict[Literal["prior", "posterior"], Tensor]
 
     def add_gradient(self, view: Literal["prior", "posterior"], gradient: Tensor) -> None:
-        """For a loss that works out its own, with its weight, and so is returned without one."""
-        self.gradients[view] = gradient.add_(self.gradients[view]) if view in self.gradients else gradient
+        """Takes a gradient that a term worked out by hand, weight included. Its loss is then detached."""
+        if view in self.gradients:
+            gradient.add_(self.gradients[view])
+        self.gradients[view] = gradient
 
 
 class Term(Settings):
-    """A weight, and a loss in one of five places. A term of weight 0 is logged where that costs no pass.
+    """A weight and a loss. A subclass overrides whichever `on_...` methods give it the values it reads.
 
-    Each field is a key of a recipe's [objective]. The weight's key is its alias, which is the term's name.
+    Each field is a key of a recipe's [objective] table. The weight's key is its alias, which names the term.
+    A term of weight 0 is still logged if that costs no extra pass through the model.
     """
 
     weight: float
     needs: ClassVar[frozenset[Need]] = frozenset()
     auxiliary: ClassVar[bool] = False
-    """Whether it only holds the other terms in check, and alone trains nothing."""
+    """Whether it only supports the other terms, and trains nothing useful alone."""
+    input_type: ClassVar[type[TermInput] | None] = None
+    """The type that `prepare` returns."""
 
     @property
     def name(self) -> str:
@@ -72,28 +108,39 @@ class Term(Settings):
     def recipe_keys(cls) -> list[str]:
         return [field.alias or name for name, field in cls.model_fields.items()]
 
+    def conflict(self, recipe: Recipe) -> str | None:
+        """The error message, if the term is on and the rest of the recipe contradicts it."""
+        return None
+
+    def unused_because(self, recipe: Recipe) -> str | None:
+        """The reason, if the term can have no effect under this recipe."""
+        return None
+
     def prepare(
-        self, policy: Policy, problems: Sequence[TokenizedQuestion], budget: int
-    ) -> Sequence[Tensor | None]:
-        """At each rollout, on every process: for each problem, what its group keeps in `targets`."""
-        return [None] * len(problems)
+        self, policy: Policy, questions: Sequence[TokenizedQuestion], batch_tokens: int
+    ) -> Sequence[TermInput | None]:
+        """Returns the term's input for each question. Every process calls it at every rollout."""
+        return [None] * len(questions)
 
-    def on_responses(self, group: TrainingGroup, span: slice, log_probs: Tensor) -> Readings:
-        """From the log-probs of the answers in `span`, [N, answers]. The spans' losses are summed."""
+    def on_responses(self, group: TrainingGroup, span: slice, log_probs: Tensor) -> LossDict:
+        """The loss from the log-probs of the answers in `span`, [N, answers]. A group's spans are summed."""
         return {}
 
-    def on_tokens(self, views: Views, tokens: Tokens) -> Readings:
-        """A sum over the tokens, each by its share."""
+    def on_tokens(self, logits: ViewLogits, tokens: TokenInputs) -> LossDict:
+        """The loss from a few tokens' logits, summed with each token weighted by its share."""
         return {}
 
-    def on_value_head(self, activations: Tensor, up: Tensor, tokens: Tokens) -> Readings:
-        """The same from z_v = activations @ up.T, for a loss that has no need to form it."""
+    def on_value_head(self, activations: Tensor, up: Tensor, tokens: TokenInputs) -> LossDict:
+        """The same from the value head's logits, given as their factors: `activations @ up.T`."""
         return {}
 
-    def on_attention(self, masses: Tensor) -> Readings:
-        """From one watched prompt's `Gaze.masses`. The mean is taken over a group's variants."""
+    def on_attention(self, masses: Tensor) -> LossDict:
+        """The loss from one prompt's attention on the target span and on all its spans, [layers, T, 2]."""
         return {}
 
-    def on_states(self, states: Tensor, asking: int) -> Readings:
-        """From one group's, [layers, N, T, H]. Those after the first `asking` predict its response."""
+    def on_states(self, states: Tensor, prompt_tokens: int) -> LossDict:
+        """The loss from a group's hidden states, [layers, N, T, H].
+
+        The states after the first `prompt_tokens` are those that predict the response.
+        """
         return {}

@@ -7,23 +7,24 @@ from sio.training.resolve import resolve
 
 
 @pytest.fixture
-def said(caplog, reviews):
-    def messages(name, settings, **task):
+def messages(caplog, reviews):
+    def resolve_and_read(name, settings, **task):
         with caplog.at_level(logging.INFO, "sio"):
             resolve(name, None, sio.Task(data=reviews, **task), {"model": "any"}, settings)
         return caplog.text
 
-    return messages
+    return resolve_and_read
 
 
-def test_a_setting_that_switches_the_recipe_says_so(said):
-    text = said(None, {"objective.di": 0})
-    assert "Setting di selects the recipe sio" in text and "in place of labelled" in text
-    assert "Objective: 1 gspo + 3 si + 5e-06 l2 + 0.1 off_label." in text
+def test_the_recipe_and_the_terms_in_effect_are_announced(messages):
+    text = messages(None, {"objective.di": 0.5})
+    assert "Recipe: classification." in text and "Objective: 1 sft + 0.5 di." in text
 
 
-def test_a_reward_recipe_without_labels_says_what_it_trains_on(said):
-    assert "the recipe gspo trains on 0.1 off_label + 2 calibrated_di" in said("gspo", {"use_labels": False})
+def test_a_reward_recipe_without_labels_says_what_it_trains_on(messages):
+    assert "the recipe gspo trains on 0.1 off_label + 2 calibrated_di" in messages(
+        "gspo", {"use_labels": False}
+    )
 
 
 @pytest.mark.parametrize(
@@ -37,13 +38,13 @@ def test_a_reward_recipe_without_labels_says_what_it_trains_on(said):
         ("unlabelled", {"objective.gspo": 2, "objective.l2": 1, "adapter.value_head": True}, {}),
     ],
 )
-def test_each_setting_with_no_effect_is_named(said, name, settings, task):
-    text = said(name, settings | {"objective.si": 2, "optimizer.learning_rate": 0.1}, **task)
+def test_each_setting_with_no_effect_is_named(messages, name, settings, task):
+    text = messages(name, settings | {"objective.si": 2, "optimizer.learning_rate": 0.1}, **task)
     assert text.count("has no effect") == len(settings) and all(
         f"{key} has no effect" in text for key in settings
     )
 
 
 @pytest.mark.parametrize("name", [None, "sio", "sft", "gspo", "labelled", "unlabelled"])
-def test_a_shipped_recipe_draws_no_warning(said, name):
-    assert "WARNING" not in said(name, {})
+def test_a_shipped_recipe_draws_no_warning(messages, name):
+    assert "WARNING" not in messages(name, {})
