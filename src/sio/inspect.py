@@ -15,9 +15,7 @@ except ImportError as error:
     raise ImportError("sio.inspect needs Inspect: install sio with its `inspect` extra.") from error
 
 from sio.data.task import Task
-from sio.evaluation.metrics import estimate_all
 from sio.evaluation.results import Evaluation
-from sio.evaluation.warnings import warnings_for
 from sio.prompts.drawing import distinct_variants
 from sio.prompts.question import Question
 from sio.prompts.variant import Variant
@@ -74,7 +72,6 @@ def audit(
     if not records:
         raise UserError(f"No sample was scored in all of its orders. See {log.location}.")
     left_out = {"have no list to reorder": len(samples) - len(cases), "failed": len(cases) - len(records)}
-    metrics = estimate_all(records)
     warnings = [f"Left out {count} samples that {cause}." for cause, count in left_out.items() if count]
     warnings += ["Above temperature 0, answers also differ by sampling alone."] * bool(protocol.temperature)
     noise = sorted({"items" if orders[0].question.item_order else "order" for _, orders in cases})
@@ -86,10 +83,8 @@ def audit(
         limit=limit,
         seed=seed,
         data_fingerprint=digest([record.key for record in records]),
-        responses_from=None,
-        left_out=[],
     )
-    return Evaluation(metrics, [*warnings, *warnings_for(records, metrics)], records, identity, {})
+    return Evaluation.of(identity, records, warnings)
 
 
 def _variants(sample: Sample, number: int, count: int, seed: int) -> list[Variant]:
@@ -170,7 +165,7 @@ def _seen(variant: Variant, result: EvalSample, target: str | None) -> VariantRe
         answers=[answer],
         order=list(variant.order),
         item_order=list(shown.item_order),
-        said=[answer and said.upper()] if positions else None,
+        raw_answers=[answer and said.upper()] if positions else None,
         picked=positions.index(said.upper()) if said.upper() in positions else None,
         responses=[completion],
     )

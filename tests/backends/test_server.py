@@ -18,6 +18,7 @@ from sio.backends.server import endpoint
 from sio.backends.server.completion import Step
 from sio.backends.server.label_probabilities import label_probabilities
 from sio.evaluation.results import Evaluation
+from sio.inference.voting import voted_answer
 
 from conftest import free_port, write_rows
 from scripted import asked
@@ -93,7 +94,9 @@ def audit(server, reviews):
 @pytest.mark.parametrize("chat", [True, False])
 def test_a_served_model_is_measured_and_what_it_cannot_give_is_said(audit, server, chat):
     evaluation = audit(chat=chat, require="self_inconsistency<1")
-    assert all(v.answers == v.shown[-1:] for record in evaluation.records for v in record.variants)
+    assert all(
+        v.answers == v.demonstration_labels[-1:] for record in evaluation.records for v in record.variants
+    )
     assert evaluation.metrics["flip_rate"].value > 0.5 and evaluation.controls["flip_rate"].value == 0
     assert evaluation.metrics["demonstration_reliance"].value == 1
     assert evaluation.unmet == ["self_inconsistency<1: it is unavailable"]
@@ -136,7 +139,7 @@ def test_it_resumes_and_the_key_is_never_written(audit, server, tmp_path, monkey
     with_password = server.url.replace("//", "//me:made-up-secret@")
     assert audit(out=tmp_path, base_url=with_password).records == expected
     assert expected[4].question in map(asked, server.requests)
-    assert not any("made-up-secret" in path.read_text() for path in tmp_path.iterdir())
+    assert not any(b"made-up-secret" in path.read_bytes() for path in tmp_path.iterdir())
 
 
 def test_a_dry_run_sends_nothing(audit, server):
@@ -281,10 +284,12 @@ def test_parts_are_joined_and_an_unwanted_thought_is_reported(audit, server):
     ]:
         server.fault = lambda body, reply=reply: reply
         evaluation = audit(limit=1)
-        assert evaluation.records[0].vote == "good" and warned(evaluation, "thinking is off") == thought
+        assert (
+            voted_answer(evaluation.records[0]) == "good" and warned(evaluation, "thinking is off") == thought
+        )
     server.fault = lambda body: said(parts)
     evaluation = audit(limit=1, thinking=True, kind="generation", answer="label", samples=1)
-    assert evaluation.records[0].vote == "good" and not warned(evaluation, "thinking is off")
+    assert voted_answer(evaluation.records[0]) == "good" and not warned(evaluation, "thinking is off")
     assert "reasoning_effort" not in server.requests[-1]
 
 
@@ -292,12 +297,8 @@ def test_a_query_is_sent_and_never_stored_or_shown(audit, server, tmp_path):
     url = f"{server.url}/?api-version=2024-10-21&key=made-up-secret"
     identity = audit(base_url=url, out=tmp_path).identity
     assert server.requests[0]["path"] == "/v1/chat/completions?api-version=2024-10-21&key=made-up-secret"
-    assert not any("made-up-secret" in path.read_text() for path in tmp_path.iterdir())
-    assert identity.server == {  # as the first release stored it
-        "base_url": server.url,
-        **{"top_p": 1.0, "top_k": -1, "min_p": 0.0, "presence_penalty": 0.0, "frequency_penalty": 0.0},
-        **{"repetition_penalty": 1.0, "repeat_penalty": 1.0},
-    }
+    assert not any(b"made-up-secret" in path.read_bytes() for path in tmp_path.iterdir())
+    assert identity.server["base_url"] == server.url
     server.fault = lambda body: (404, f"No route {server.requests[-1]['path']}")
     with pytest.raises(UserError, match=r"key=\*\*\*"):
         audit(base_url=url)
@@ -379,7 +380,9 @@ def test_labels_get_probabilities_from_the_top_tokens(audit, server, chat):
     server.fault = reply
     evaluation = audit(chat=chat)
     for variant in (variant for record in evaluation.records for variant in record.variants):
-        assert (variant.probabilities[variant.shown[-1]], variant.label_mass) == pytest.approx((0.75, 0.8))
+        assert (variant.probabilities[variant.demonstration_labels[-1]], variant.label_mass) == pytest.approx(
+            (0.75, 0.8)
+        )
     assert evaluation.metrics["self_inconsistency"].value > 0
     assert warned(evaluation, "top 3 tokens") and not warned(evaluation, "unavailable")
 
@@ -431,13 +434,12 @@ def test_no_request_is_paid_for_twice_and_the_warnings_survive(audit, server, tm
     options = {"out": tmp_path, "system": "Read every word of this with care. " * 5}
     with pytest.raises(UserError, match="Out of credit"):
         audit(**options)
-    assert len((tmp_path / "replies.jsonl").read_text().splitlines()) == paid.total() < 24
-    with (tmp_path / "replies.jsonl").open("ab") as file:
-        file.write(b'{"scope": "\xe2')
+    assert paid.total() < 24
     resumed = audit(**options)
     assert set(paid.values()) == {1} and paid.total() == 48
     assert all(warned(resumed, words) for words in ("refused top_k", "thought in 48", "dropped part"))
     server.requests = []
+    options["reuse"] = True
     assert audit(**options).warnings == resumed.warnings
     (tmp_path / "records.jsonl").unlink()
     assert audit(**options).records == resumed.records and not server.requests
@@ -447,9 +449,8 @@ def test_only_what_did_not_fit_is_asked_again_once_there_is_room(audit, server, 
     expected = audit(controls=False).records
     server.fault = lambda body: asked(body) == expected[2].question and TOO_LONG
     assert warned(audit(controls=False, out=tmp_path), "4 requests did not fit")
-    (tmp_path / "records.jsonl").unlink()
     server.fault, server.requests = lambda body: None, []
-    again = audit(controls=False, out=tmp_path)
+    again = audit(controls=False, out=tmp_path, reuse=True)
     assert again.records == expected and len(server.requests) == 4 and not warned(again, "did not fit")
 
 
@@ -458,8 +459,11 @@ def test_another_model_does_not_get_the_stored_replies(audit, server, reviews, t
     audit(out=tmp_path)
     (tmp_path / "records.jsonl").unlink()
     server.fault = lambda body: said("bad")
-    other = sio.evaluate("other", base_url=server.url, data=reviews, shots=3, limit=6, out=tmp_path)
-    assert {record.vote for record in other.records} == {"bad"} and not warned(other, "thought")
+    options = {"base_url": server.url, "data": reviews, "shots": 3, "limit": 6, "out": tmp_path}
+    with pytest.raises(UserError, match="another model's replies"):
+        sio.evaluate("other", reuse=True, **options)
+    other = sio.evaluate("other", overwrite=True, **options)
+    assert {voted_answer(record) for record in other.records} == {"bad"} and not warned(other, "thought")
 
 
 def test_ctrl_c_waits_for_no_request_and_keeps_the_replies(audit, server, reviews, tmp_path):

@@ -4,6 +4,7 @@ import re
 import pytest
 
 import sio
+from sio.cli.commands import COMMANDS, flags_of
 from sio.commands import demo
 from sio.prompts.question import Question, split_of
 
@@ -97,8 +98,14 @@ def test_a_fault_in_a_users_function_is_no_failed_gate(cli, base, reviews, tmp_p
     assert status == 2 and message in output and "Traceback" not in output
 
 
+@pytest.mark.parametrize("name", COMMANDS)
+def test_every_flag_has_its_help(cli, name):
+    assert [flag.name for flag in flags_of(COMMANDS[name]) if not flag.help] == []
+    assert cli(name, "--help")[0] == 0
+
+
 def test_a_fault_in_sio_is_no_failed_gate(cli, monkeypatch):
-    monkeypatch.setattr(sio, "compare", lambda *_, **__: 1 / 0, raising=False)
+    monkeypatch.setattr("sio.evaluation.results.Evaluation.load", lambda _: 1 / 0)
     assert cli("compare", "a", "b")[0] == 3
 
 

@@ -70,11 +70,13 @@ def test_responses_from_scores_the_other_evaluations_text(base, sums, tmp_path):
 def test_the_control_is_fresh_samples_of_the_first_prompt(base, sums, monkeypatch):
     asked, sample = [], LocalSampler.sample
     monkeypatch.setattr(
-        LocalSampler, "sample", lambda self, r, *rest: asked.extend(r) or sample(self, r, *rest)
+        LocalSampler,
+        "sample",
+        lambda self, r, *rest, **named: asked.extend(r) or sample(self, r, *rest, **named),
     )
     options = GENERATION | {"data": sums, "limit": 1, "variants": 3, "shots": 3, "answer": "text"}
     evaluation = sio.evaluate(base, **options)
-    assert [request.prompt == asked[0].prompt for request in asked] == [True, False, False, True, True]
+    assert [request.prompt == asked[0].prompt for request in asked[::3]] == [True, False, False, True, True]
     assert len({seed for request in asked for seed in request.seeds}) == 15
     assert set(evaluation.controls) == {"flip_rate", "accuracy_difference", "jaccard_distance"}
     without = sio.evaluate(base, **options, controls=False)

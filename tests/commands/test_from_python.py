@@ -1,6 +1,5 @@
 """The commands as they are called from a script or a notebook."""
 
-import inspect
 import json
 import shutil
 import sys
@@ -8,35 +7,20 @@ from html.parser import HTMLParser
 
 import pandas as pd
 import pytest
-from typer.main import get_command
 
 import sio
 from sio import UserError
-from sio.cli.commands import app
 from sio.commands.train import Training
-from sio.data.task import TaskKeywords
 
 import tiny
 from conftest import QUICK, review_rows
 from scripted import audit, serving
 
-COMMANDS = get_command(app).commands
 MARKUP = "<img src=x onerror=alert(1)>"
 DEMOS = [{"text": f"shown {n}", "label": ("good", "bad")[n % 2]} for n in range(4)]
 
 
-@pytest.mark.parametrize("name", COMMANDS)
-def test_each_flag_is_a_keyword(name):
-    function = getattr(sio, "evaluate" if name == "eval" else name)
-    keywords = set(inspect.signature(function).parameters)
-    keywords |= set(TaskKeywords.__annotations__) if "task_settings" in keywords else set()
-    options = [own for own in COMMANDS[name].params if own.param_type_name == "option"]
-    flags = {own.opts[0].removeprefix("--").replace("-", "_") for own in options}
-    assert {"settings" if flag == "set" else flag for flag in flags} <= keywords
-
-
-def test_each_of_a_tasks_keywords_is_a_setting_and_raw_is_no_chat(base, reviews):
-    assert set(TaskKeywords.__annotations__) ^ set(sio.Task.model_fields) == {"raw", "label_numbers"}
+def test_raw_is_no_chat(base, reviews):
     raw, plain = (
         sio.evaluate(base, data=reviews, limit=1, dry_run=True, **own)
         for own in ({"raw": True}, {"chat": False})

@@ -11,9 +11,9 @@ from pathlib import Path
 import pytest
 
 import sio
-from sio.cli.options import Data
 from sio.commands import next_steps
 from sio.evaluation.results import Evaluation
+from sio.inference.models import ModelConfig
 
 from conftest import QUICK, review_rows, write_rows
 from scripted import asked, audit, serving
@@ -139,26 +139,24 @@ def test_the_training_command_runs(cli, base):
     assert "train" not in sio.evaluate("out/run", variants=2).advice.commands
 
 
-def test_each_flag_of_a_task_can_be_repeated():
-    known = {*next_steps._FILES, *next_steps._LISTS, *next_steps._PLAIN, "prompt", "class_mix"}
-    assert known == set(Data._fields) & set(sio.Task.model_fields)
-
-
 def test_a_class_mix_is_repeated_in_a_form_that_reads_back():
     task = sio.Task(data="rows.csv", class_mix={"a, b": 0.7})
-    flags = next_steps._task_flags(next_steps.Call({"model": "m"}, None, task, is_run=False))
+    flags = next_steps._task_flags(next_steps.AuditCall(ModelConfig(model="m"), None, task, {}))
     assert sio.Task(class_mix=flags["class_mix"]).class_mix == task.class_mix
 
 
 def test_what_no_flag_can_say_gets_no_command():
-    advice = audit(biased, test_data=ROWS, demos="demos.jsonl", system="Be brief.").advice
-    assert not advice.commands and "variants=1, calibrate=True" in advice.reason
+    advice = audit(biased, test_data=ROWS, demos="demos.jsonl", system="Be brief.", out="out").advice
+    assert not advice.commands and "remedy='out/remedy.json'" in advice.reason
 
 
-def test_a_runs_rows_from_python_get_no_command():
-    evaluation = audit(biased, test_data=review_rows(24), demos="demos.jsonl")
-    call = next_steps.Call({"model": "run"}, None, sio.Task(), is_run=True)
-    assert not evaluation.advice.commands and next_steps._predict(evaluation, call, "calibration", {}) is None
+def test_a_runs_rows_from_python_get_no_command(run):
+    evaluation = audit(biased, test_data=review_rows(24), demos="demos.jsonl", out="out")
+    call = next_steps.AuditCall(ModelConfig(model=run), None, sio.Task(), {})
+    assert (
+        not evaluation.advice.commands
+        and next_steps._predict_flags(evaluation, call, "calibration", None) is None
+    )
 
 
 def test_without_labels_it_shows_the_answers_and_rows_to_check(cli):

@@ -17,9 +17,8 @@ import pytest
 import sio
 from sio import UserError
 from sio.backends.local import LocalBackend
-from sio.backends.openings import OpeningsBackend
+from sio.inference.runner import Runner
 from sio.model.packed.backbone import Backbone
-from sio.prediction.asking import Asker
 
 import tiny
 from conftest import QUICK, review_rows, write_rows
@@ -65,17 +64,11 @@ def test_an_answer_is_the_mean_of_what_an_audit_measures(base, rows):
     records = {record.question: record for record in audit.records}
     prediction = sio.predict(base, prompt=PROMPT, data=rows)
     assert len(prediction) == 30 and list(prediction.rows[0]) == ["text", "label", *ADDED]
-    odds = {
-        text: np.array([v.probabilities["good"] / v.probabilities["bad"] for v in record.variants])
-        for text, record in records.items()
-    }
-    bias = np.exp(np.log(list(odds.values())).mean(0))
     for row in prediction:
-        variants, good = records[row["text"]].variants, np.mean(1 / (1 + bias / odds[row["text"]]))
-        unbiased = good if row["answer"] == "good" else 1 - good
+        variants = records[row["text"]].variants
         mean = {label: np.mean([v.probabilities[label] for v in variants]) for label in ("good", "bad")}
         assert row["answer"] == max(mean, key=mean.get)
-        assert row["confidence"] == pytest.approx(math.sqrt(max(mean.values()) * unbiased), abs=1e-4)
+        assert row["confidence"] == pytest.approx(max(mean.values()), abs=1e-4)
         assert row["agreement"] == np.mean([v.answers == [row["answer"]] for v in variants])
     assert prediction.accuracy.value == np.mean([row["answer"] == row["label"] for row in prediction])
     once = sio.predict(base, prompt=PROMPT, data=rows, variants=1)
@@ -89,20 +82,24 @@ def test_reading_the_demonstrations_once_changes_nothing(family, task, tmp_path,
     own = [row | {"system_prompt": "Be brief." if n == 3 else ""} for n, row in enumerate(review_rows(6))]
     demos = write_rows(tmp_path / "demos.jsonl", [{"text": text, "label": label} for text, label in SHOWN])
     options = {"demos": demos, "data": write_rows(tmp_path / "rows.jsonl", own), "variants": 3} | task
-    ask, generated, said, replies = Asker._ask, Asker._generated, [], []
-    monkeypatch.setattr(Asker, "_ask", lambda *own: said.append(ask(*own)) or said[-1])
-    monkeypatch.setattr(Asker, "_generated", lambda *own: replies.append(own[2:]) or generated(*own))
+    run, variants = Runner.run, []
+
+    def recording(*arguments):
+        records = run(*arguments)
+        variants.extend(variant for record in records for variant in record.variants)
+        return records
+
+    monkeypatch.setattr(Runner, "run", recording)
     sio.predict(base, batch_tokens=60, **options)
-    monkeypatch.setattr("sio.backends.openings.OpeningsBackend", LocalBackend)
+    monkeypatch.setattr(LocalBackend, "_shared_prefixes", lambda *_: None)
     sio.predict(base, **options)
-    if task:
-        (fast, fast_scores), (slow, slow_scores) = (
-            zip(*own, strict=True) for own in (replies[:18], replies[18:])
-        )
-        assert fast == slow and len(fast) == 18
-    else:
-        fast_scores, slow_scores = ([[own.log_probs for own in row] for row in rows] for rows in said)
-    np.testing.assert_allclose(fast_scores, slow_scores, atol=1e-4)
+    assert len(variants) == 2 * 18
+    for fast, slow in zip(variants[:18], variants[18:], strict=True):
+        assert fast.responses == slow.responses
+        scores = [
+            variant.confidences or np.log(list(variant.probabilities.values())) for variant in (fast, slow)
+        ]
+        np.testing.assert_allclose(*scores, atol=1e-4)
 
 
 @pytest.mark.parametrize("task", [{}, {"kind": "generation", "answer": "text", "max_new_tokens": 2}])
@@ -231,9 +228,9 @@ def test_a_judge_is_asked_in_both_orders_and_its_answer_is_in_the_order_given(tm
         lambda body: "B" if "B. right" in asked(body) else "A", prompt=None, review=0.34, **options
     )
     assert [tuple(row[name] for name in ADDED) for row in prediction] == [
-        ("A", 1, 1, False),
-        ("B", 1, 1, False),
-        ("A", 0.5, 0.5, True),
+        ("A", 0.666667, 1, False),
+        ("B", 0.666667, 1, False),
+        (None, 0, 0, True),
     ]
 
 
@@ -244,7 +241,9 @@ def test_free_answers_are_voted_on_and_keep_their_spelling(tmp_path):
     lists = [["Rome", "The Hague", "the hague."], ["Oslo"], []]
     own = [{"question": f"Where {n}?", "passages": p, "answers": ["Hague"]} for n, p in enumerate(lists)]
     data = write_rows(tmp_path / "rows.jsonl", own)
-    prediction = served(first_passage, prompt=None, data=data, reorder="passages", answer="span")
+    prediction = served(
+        first_passage, prompt=None, data=data, reorder="passages", answer="span", remedy="vote"
+    )
     assert prediction.answers[0] in lists[0][1:] and prediction.answers[1:] == ["Oslo", None]
     assert [row["agreement"] for row in prediction] == pytest.approx([2 / 3, 1, 0], abs=1e-5)
     assert (prediction.accuracy.value, prediction.accuracy.n) == (0.5, 2)
@@ -258,7 +257,7 @@ def test_calibration_takes_out_a_bias_and_costs_no_second_asking(reviews, tmp_pa
         lambda body: calls.append(1) or with_odds({"good": 0.99, "bad": 0.8}[last_word(body)])
     ) as url:
         biased = sio.predict("served", base_url=url, prompt=PROMPT, **options)
-        fair = sio.predict("served", base_url=url, prompt=PROMPT, calibrate=True, **options)
+        fair = sio.predict("served", base_url=url, prompt=PROMPT, calibrate=True, reuse=True, **options)
     assert set(biased.answers) == {"good"} and any("100% of the answers" in w for w in biased.warnings)
     assert fair.accuracy.value == 1 and len(calls) == 80
     bad = sum(row["label"] == "bad" for row in fair)
@@ -279,17 +278,6 @@ def test_calibration_keeps_a_true_skew(mix):
 
     assert served(script, data=rows, calibrate=True, class_mix=mix, variants=1).accuracy.value == 1
     assert served(script, data=rows, calibrate=True, class_mix="even", variants=1).accuracy.value < 0.7
-
-
-def test_an_answer_that_rests_on_label_bias_is_reviewed_before_a_less_likely_one():
-    odds = {"good": 0.999, "biased": 0.8, "bad": 0.3}
-    rows = [{"text": f"{n} {kind}"} for n, kind in enumerate(["good"] * 12 + ["bad", "biased"] * 4)]
-
-    def predict(own):
-        return served(lambda body: with_odds(odds[last_word(body)]), data=own, variants=1)
-
-    assert {row["text"].split()[1] for row in predict(rows) if row["review"]} == {"biased"}
-    assert [row["confidence"] for row in predict(rows[-2:])] == pytest.approx([0.7, 0.8])  # too few to tell
 
 
 def test_review_takes_the_doubtful_rows_and_reports_what_that_buys(cli, tmp_path):
@@ -340,17 +328,17 @@ def test_a_kill_costs_only_the_requests_under_way(tmp_path):
                 killed.set()
         assert not out.exists()
         for model, changes in (("other", {}), ("served", {"prompt": PROMPT[:-2]}), ("served", {"seed": 1})):
-            with pytest.raises(UserError, match="begun with another model, prompt or file"):
+            with pytest.raises(UserError, match="holds another"):
                 sio.predict(model, **options | changes)
         sio.predict("served", **options)
-        sio.predict("served", **options)
+        sio.predict("served", reuse=True, **options)
     assert Counter(Counter(calls).values()) == {1: 199, 2: 1}
     assert [row["answer"] for row in read(out)] == [row["label"] for row in own + own[:20]]
 
 
 def test_a_local_prediction_resumes(base, reviews, tmp_path, monkeypatch):
     options = {"prompt": PROMPT, "data": reviews, "variants": 1, "limit": 24, "batch_tokens": 256}
-    log_probs, sizes = OpeningsBackend.log_probs, []
+    log_probs, sizes = LocalBackend.log_probs, []
     expected = sio.predict(base, **options)
 
     def interrupted(backend, groups):
@@ -359,7 +347,7 @@ def test_a_local_prediction_resumes(base, reviews, tmp_path, monkeypatch):
             raise KeyboardInterrupt
         return log_probs(backend, groups)
 
-    monkeypatch.setattr(OpeningsBackend, "log_probs", interrupted)
+    monkeypatch.setattr(LocalBackend, "log_probs", interrupted)
     with pytest.raises(KeyboardInterrupt):
         sio.predict(base, out=tmp_path / "out.csv", **options)
     assert sio.predict(base, out=tmp_path / "out.csv", **options).rows == expected.rows
@@ -386,7 +374,7 @@ def test_no_file_of_the_users_is_replaced_unasked(rows, tmp_path):
             predict()
         assert not list(tmp_path.glob(".*"))
         predict(overwrite=True)
-        with pytest.raises(UserError, match="written with another"):
+        with pytest.raises(UserError, match="holds another job: data was"):
             predict(data=shutil.copy(rows, tmp_path / "other.jsonl"))
         out.write_text(edited := out.read_text().replace("false", "seen"))
         with pytest.raises(UserError, match="not as sio wrote it"):

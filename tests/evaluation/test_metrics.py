@@ -8,6 +8,7 @@ from sio.evaluation.metrics import METRICS, estimate_all
 from sio.evaluation.orders import study_orders
 from sio.evaluation.sampling_noise import sampling_controls
 from sio.evaluation.warnings import collapsed, warnings_for
+from sio.inference.voting import voted_answer
 from sio.reports.paper import cases_table
 from sio.storage.records import Record, VariantRecord
 
@@ -121,7 +122,7 @@ def test_a_model_that_order_alone_decides_has_no_sampling_noise():
 def ordered(target, answers):
     found = record(target, *answers)
     for variant, order in zip(found.variants, [[0, 1, 2], [2, 1, 0], [0, 2, 1]], strict=True):
-        variant.order, variant.shown = order, ["abc"[index] for index in order]
+        variant.order, variant.demonstration_labels = order, ["abc"[index] for index in order]
     return found
 
 
@@ -142,7 +143,10 @@ def test_orders_are_chosen_on_some_questions_and_scored_on_others():
 
 
 def test_a_model_that_copies_the_last_label_shows_that_positions_effect():
-    every = [VariantRecord(prompt="", shown=list(own), answers=[own[-1]]) for own in permutations("abc")]
+    every = [
+        VariantRecord(prompt="", demonstration_labels=list(own), answers=[own[-1]])
+        for own in permutations("abc")
+    ]
     orders = study_orders([Record(question="q", target=None, variants=every)] * 8, fixed=True)
     assert [pull.value for pull in orders.pull] == pytest.approx([-1 / 3, -1 / 3, 2 / 3])
     assert not orders.scored
@@ -150,12 +154,12 @@ def test_a_model_that_copies_the_last_label_shows_that_positions_effect():
 
 def test_a_tied_vote_goes_to_the_likelier_label():
     tied = record("b", "a", "b")
-    assert tied.vote == "a"
+    assert voted_answer(tied) == "a"
     tied.variants[0].probabilities, tied.variants[1].probabilities = (
         {"a": 0.6, "b": 0.4},
         {"a": 0.1, "b": 0.9},
     )
-    assert tied.vote == "b"
+    assert voted_answer(tied) == "b"
 
 
 def test_collapse_is_one_answer_past_what_the_targets_call_for():

@@ -50,8 +50,9 @@ def test_what_changes_an_evaluations_figures_makes_it_another(base, reviews, tmp
     if earlier:
         stored = json.loads((tmp_path / "evaluation.json").read_text())
         del stored["controls"]
-        (tmp_path / "evaluation.json").write_text(json.dumps(stored))
-    with pytest.raises(UserError, match=f"holds another evaluation: {next(iter(change))} was"):
+        (tmp_path / "evaluation.json").write_text(json.dumps(stored | {"format": 1}))
+        (tmp_path / "replies.sqlite").unlink()
+    with pytest.raises(UserError, match=f"holds another .*: {next(iter(change))} was"):
         sio.evaluate(base, data=reviews, limit=2, out=tmp_path, **change)
 
 

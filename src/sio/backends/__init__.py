@@ -1,104 +1,143 @@
-"""What an evaluation asks of a model, wherever that runs. A back end serves one task."""
+"""The interface to a model, whether its weights are in this process or behind a server.
+
+A backend is bound to one task, because the task decides how a question becomes a prompt.
+"""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
-from pathlib import Path
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import ClassVar, Literal, NamedTuple
 
 import numpy as np
 from pydantic import BaseModel
 
+from sio.data.dataset import TaskData
 from sio.model.packed.prefix_tree import TokenIds
 from sio.prompts.question import Question
 from sio.prompts.variant import Prompt, Variant
 
+Refusal = Literal["filter", "context"]
+"""Why a server turned a prompt down: its content filter, or the length of its context."""
+
 
 class ModelIdentity(BaseModel):
+    """Says which model gave a reply, so that one model's replies never pass for another's."""
+
     model: str
     model_fingerprint: str | None = None
+    """A digest of the weights, config and tokenizer. A server does not reveal them."""
     vocabulary: str | None = None
     dtype: str | None
     revision: str | None = None
     sampler: str | None = None
     server: dict[str, str | int | float] | None = None
+    """The server's `base_url`, with digests of its `query` and of the `request` fields around the prompt."""
 
 
 class GenerationRequest(NamedTuple):
-    """One reply for each seed."""
+    """Asks for one reply. A temperature of 0 is greedy decoding."""
 
     prompt: Prompt
     temperature: float
-    seeds: Sequence[int]
+    seed: int
 
 
-class Reply(NamedTuple):
-    text: str
-    finished: bool
+class ScoringRequest(NamedTuple):
+    """Asks for each of the responses to be scored under each of the prompts."""
+
+    prompts: Sequence[Prompt]
+    responses: Sequence[TokenIds]
+
+
+class Reply(BaseModel):
+    """What a model wrote, before any answer is read from it. The response cache stores these."""
+
+    text: str = ""
+    finished: bool = True
+    """False if the reply was cut off at the token limit."""
     ids: TokenIds | None = None
-    refused: bool = False
-    """The request was filtered or turned down, so the model has said nothing."""
+    refusal: Refusal | None = None
     probabilities: Mapping[str, float] | None = None
-    """Of each label, as far as a server's likeliest tokens show them. Not normalised."""
+    """Each label's probability, as far as a server's top log-probs show it. They need not sum to 1."""
+    confidence: float | None = None
+    """The probability of the answer that was given, where that is known."""
 
 
-ScoringRequest = tuple[Sequence[Prompt], Sequence[TokenIds]]
-"""Prompts, and the responses to score under each of them."""
+OnReply = Callable[[int, Reply], None]
+"""Is called with a request's index and its reply as soon as that arrives, possibly from another thread."""
 
 
 class Backend(ABC):
-    """Making one neither loads weights nor sends a request."""
+    """A model that writes replies. Creating one neither loads weights nor sends a request."""
 
-    deterministic: bool
+    data: TaskData
+    deterministic: ClassVar[bool]
     """Whether a prompt always gets the same reply at temperature 0."""
+    reply_type: ClassVar[type[Reply]] = Reply
 
     @abstractmethod
     def identity(self) -> ModelIdentity: ...
 
     @abstractmethod
-    def rows(self) -> int:
-        """How many replies it does well to be asked for at once."""
+    def for_task(self, data: TaskData) -> "Backend":
+        """Returns a backend for another task on the same model."""
+
+    @abstractmethod
+    def batch_size(self) -> int:
+        """Returns how many requests at once keep the model busy."""
 
     @abstractmethod
     def prompts(self, question: Question, count: int, max_new_tokens: int, *draw: object) -> list[Prompt]:
-        """`count` variants that differ as this model gets them."""
+        """Returns `count` variants of a question that still differ once rendered for this model.
+
+        `draw` seeds the choice of demonstrations and the orders.
+        """
 
     @abstractmethod
     def prompt(self, variant: Variant, max_new_tokens: int) -> Prompt | None:
-        """None if it leaves no room to respond."""
+        """Renders one variant, or returns None if it leaves no room for a reply."""
 
     @abstractmethod
-    def generate(self, asks: Sequence[GenerationRequest], max_new_tokens: int) -> list[list[Reply]]: ...
+    def generate(self, requests: Sequence[GenerationRequest], max_new_tokens: int, on_reply: OnReply) -> None:
+        """Gets a reply to each request, and hands it to `on_reply`."""
 
-    def keep_replies(self, file: Path) -> None:  # noqa: B027
-        """Where replies that cost money may be stored as they come, so that none is asked for twice."""
+    def in_use(self) -> AbstractContextManager[None]:
+        """Returns the context inside which the model may be called."""
+        return nullcontext()
+
+    def observe(self, reply: Reply) -> None:  # noqa: B027
+        """Takes note of a cached reply, so that a resumed job gives the same warnings as an unbroken one."""
+
+    def forget_observed(self) -> None:  # noqa: B027
+        """Starts the count of replies behind the warnings anew."""
 
     def warnings(self) -> list[str]:
         return []
 
 
 class ScoringBackend(Backend):
-    """One that can also be given a response, and say how likely it finds each token."""
+    """A backend that can also be given a response, and say how likely it finds each token."""
 
     @abstractmethod
     def labels(self, question: Question) -> list[TokenIds]:
-        """The responses to choose from, in a choice task."""
+        """Returns the responses that a question of a choice task chooses from."""
 
     @abstractmethod
-    def log_probs(self, groups: Sequence[ScoringRequest]) -> list[np.ndarray]:
-        """Of each whole response: [prompts, responses] for each group."""
+    def log_probs(self, requests: Sequence[ScoringRequest]) -> list[np.ndarray]:
+        """Returns the log-probs of whole responses, as a [prompts, responses] array for each request."""
 
     @abstractmethod
-    def self_inconsistency(self, groups: Sequence[ScoringRequest]) -> list[float]: ...
+    def self_inconsistency(self, requests: Sequence[ScoringRequest]) -> list[float]:
+        """Returns the Jensen-Shannon divergence between the prompts, averaged over response tokens."""
 
     @abstractmethod
-    def moved(self, groups: Sequence[ScoringRequest]) -> list[float]:
-        """The total variation distance between two prompts, as a mean over response tokens."""
+    def total_variation(self, requests: Sequence[ScoringRequest]) -> list[float]:
+        """Returns the total variation distance between two prompts, averaged over response tokens."""
 
     @abstractmethod
     def rounding_noise(self, prompt: Prompt, response: TokenIds) -> float:
-        """The Self-Inconsistency between a prompt and itself, computed in batches of two shapes."""
+        """Returns the Self-Inconsistency between a prompt and itself, computed in batches of two shapes."""
 
     @abstractmethod
-    def holding(self, prompts: Sequence[Prompt]) -> AbstractContextManager[None]:
-        """Inside, these prompts may be read once for all that is generated and scored."""
+    def prefilled(self, prompts: Sequence[Prompt]) -> AbstractContextManager[None]:
+        """Returns a context inside which these prompts are run once, for both sampling and scoring."""

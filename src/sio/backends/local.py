@@ -1,40 +1,45 @@
-"""A model whose weights are in this process. vLLM may draw its responses."""
+"""A model whose weights are in this process. vLLM may sample its responses."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, replace
 from functools import cached_property
 from importlib.util import find_spec
 from typing import Self
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from sio.backends import GenerationRequest, ModelIdentity, Reply, ScoringBackend, ScoringRequest
+from sio.backends import GenerationRequest, ModelIdentity, OnReply, Reply, ScoringBackend, ScoringRequest
 from sio.backends.sampling import LocalSampler, Sampler, SamplingRequest
 from sio.backends.vllm import VllmSampler
+from sio.data.dataset import TaskData
 from sio.losses import generalized_jsd
 from sio.model.footprint import fit_batch_sizes
-from sio.model.hardware import choose_device, choose_dtype
+from sio.model.hardware import choose_device, choose_dtype, memory_advice
 from sio.model.loaded import LoadedSource
 from sio.model.merging import fold_adapters
 from sio.model.packed.backbone import PrefixCache
-from sio.model.packed.prefix_tree import TokenIds
+from sio.model.packed.prefix_tree import TokenIds, shared_length
 from sio.model.packed.scoring import ScoringGroup, mean_divergence, response_log_probs, self_inconsistency
 from sio.model.policy import Policy
 from sio.model.prompt_encoder import PromptEncoder
 from sio.model.settings import Dtype, MemoryConfig, SamplerConfig
 from sio.model.source import ModelSource
 from sio.prompts.question import Question
-from sio.prompts.variant import Prompt, Variant
+from sio.prompts.variant import Prompt, ShownQuestion, Variant
 from sio.support import processes
 from sio.support.errors import UserError
 from sio.support.seeds import digest
 
+_TOKENS_PER_QUESTION = 32
+"""About how many tokens a prompt adds to a batch, once its demonstrations are shared."""
+
 
 @dataclass(frozen=True)
 class LocalModel:
-    """Loaded on first use, so that all else is checked first."""
+    """A model and where it runs. The weights load on first use, so that all else is checked first."""
 
     source: ModelSource
     device: torch.device
@@ -51,30 +56,27 @@ class LocalModel:
         dtype: Dtype,
         memory: MemoryConfig,
         sampling: SamplerConfig,
-        join: bool = False,
+        distributed: bool = False,
     ) -> Self:
-        """To use as it stands, inside `source.borrowed()`. `join` is for work that `torchrun` shares out."""
+        """Sets a model up for inference. With `distributed`, it joins the processes that torchrun started."""
         if isinstance(source, LoadedSource):
-            place, precision = source.model.device, source.model.dtype
-            moved = device != "auto" and choose_device(device) != place
-            if moved or (dtype != "auto" and choose_dtype(dtype, place) != precision):
-                raise UserError(f"A loaded model is used as it is, on {place} in {precision}.")
-            if sampling.engine == "vllm":
-                raise UserError("vLLM reads a model's files. Save the model, and give its folder.")
+            _check_unchanged(source, device, dtype, sampling)
+            torch_device = source.model.device
+            torch_dtype = source.model.dtype
             sampling = SamplerConfig()
         else:
-            place = processes.join(choose_device(device)) if join else choose_device(device)
-            precision = choose_dtype(dtype, place)
-            memory = fit_batch_sizes(memory, source, place, precision, training=False)
+            torch_device = processes.join(choose_device(device)) if distributed else choose_device(device)
+            torch_dtype = choose_dtype(dtype, torch_device)
+            memory = fit_batch_sizes(memory, source, torch_device, torch_dtype, training=False)
 
         def load() -> Policy:
-            policy = source.policy(place, precision)
-            # Rounded to bfloat16, a merged weight would lose a small update.
-            if source.checkpoint and precision == torch.float32 and not source.quantised:
+            policy = source.policy(torch_device, torch_dtype)
+            # Merged adapters are faster, but a merged weight would lose a small update in bfloat16.
+            if source.checkpoint and torch_dtype == torch.float32 and not source.quantised:
                 fold_adapters(policy)
             return policy
 
-        return cls(source, place, precision, load, memory, sampling)
+        return cls(source, torch_device, torch_dtype, load, memory, sampling)
 
     @cached_property
     def policy(self) -> Policy:
@@ -82,8 +84,10 @@ class LocalModel:
 
     @property
     def engine(self) -> str:
-        fast = self.device.type == "cuda" and find_spec("vllm") is not None
-        return ("vllm" if fast else "local") if self.sampling.engine == "auto" else self.sampling.engine
+        """The sampling engine, with `auto` resolved."""
+        if self.sampling.engine != "auto":
+            return self.sampling.engine
+        return "vllm" if self.device.type == "cuda" and find_spec("vllm") is not None else "local"
 
     @cached_property
     def sampler(self) -> Sampler:
@@ -94,89 +98,149 @@ class LocalModel:
         return VllmSampler(self.policy, self.source, self.sampling.vllm)
 
 
+def _check_unchanged(source: LoadedSource, device: str, dtype: Dtype, sampling: SamplerConfig) -> None:
+    """Refuses settings that would move or convert a model that the caller has loaded."""
+    model = source.model
+    other_device = device != "auto" and choose_device(device) != model.device
+    other_dtype = dtype != "auto" and choose_dtype(dtype, model.device) != model.dtype
+    if other_device or other_dtype:
+        raise UserError(f"A loaded model is used as it is, on {model.device} in {model.dtype}.")
+    if sampling.engine == "vllm":
+        raise UserError("vLLM reads a model's files. Save the model, and give its folder.")
+
+
 class LocalBackend(ScoringBackend):
+    """Runs a task on a local model.
+
+    With `cache_prefixes`, the text before the question is run once for the whole job. That suits a job in
+    which all questions share their demonstrations and the weights do not change.
+    """
+
     deterministic = True
 
-    def __init__(self, model: LocalModel, prompt_encoder: PromptEncoder) -> None:
-        self.model, self.prompt_encoder, self.budget = model, prompt_encoder, model.memory.batch_tokens
+    def __init__(
+        self, model: LocalModel, prompt_encoder: PromptEncoder, cache_prefixes: bool = False
+    ) -> None:
+        self.model = model
+        self.prompt_encoder = prompt_encoder
+        self.data = prompt_encoder.data
+        self.cache_prefixes = cache_prefixes
+        self.batch_tokens = model.memory.batch_tokens
+        self._prefix_cache: PrefixCache | None = None
 
     def identity(self) -> ModelIdentity:
-        model, source = self.model, self.model.source
+        source = self.model.source
         return ModelIdentity(
             model=source.base if source.checkpoint is None else str(source.checkpoint.run.resolve()),
             model_fingerprint=source.fingerprint(),
             vocabulary=digest(sorted(source.tokenizer.get_vocab().items())),
-            dtype=str(model.dtype).removeprefix("torch."),
+            dtype=str(self.model.dtype).removeprefix("torch."),
             revision=source.revision,
-            sampler=model.engine if self.prompt_encoder.data.task.kind == "generation" else None,
+            sampler=self.model.engine if self.data.task.kind == "generation" else None,
         )
 
-    def rows(self) -> int:
-        return self.model.sampler.rows
+    def for_task(self, data: TaskData) -> "LocalBackend":
+        return LocalBackend(self.model, PromptEncoder(self.model.source, data), self.cache_prefixes)
+
+    def batch_size(self) -> int:
+        if self.data.task.kind == "choice":
+            return self.batch_tokens // _TOKENS_PER_QUESTION
+        return self.model.memory.sampling_rows if self.model.engine == "local" else VllmSampler.rows
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        with self.model.source.borrowed(), memory_advice(f"--batch-tokens {self.batch_tokens // 2}"):
+            yield
+
+    def warnings(self) -> list[str]:
+        return self.prompt_encoder.unused
 
     def prompts(self, question: Question, count: int, max_new_tokens: int, *draw: object) -> list[Prompt]:
         return self.prompt_encoder.tokenize_question(question, count, max_new_tokens, *draw).prompts
 
     def prompt(self, variant: Variant, max_new_tokens: int) -> Prompt | None:
-        ids = self.prompt_encoder.encode(text := self.prompt_encoder.render(variant))
-        fits = self.prompt_encoder.context is None or len(ids) + max_new_tokens <= self.prompt_encoder.context
-        return Prompt(variant, text, ids) if fits else None
+        text = self.prompt_encoder.render(variant)
+        ids = self.prompt_encoder.encode(text)
+        context = self.prompt_encoder.context
+        if context is not None and len(ids) + max_new_tokens > context:
+            return None
+        return Prompt(variant, text, ids)
 
-    def generate(self, asks: Sequence[GenerationRequest], max_new_tokens: int) -> list[list[Reply]]:
-        requests = [
-            SamplingRequest(prompt.ids, [temperature] * len(seeds), seeds)
-            for prompt, temperature, seeds in asks
-        ]
-        drawn = self.model.sampler.sample(requests, self.prompt_encoder, max_new_tokens)
-        return [
-            [Reply(self.prompt_encoder.decode(ids), finished, ids) for ids, finished in own] for own in drawn
-        ]
-
-    def warnings(self) -> list[str]:
-        return self.prompt_encoder.unused
+    def generate(self, requests: Sequence[GenerationRequest], max_new_tokens: int, on_reply: OnReply) -> None:
+        sampler = self.model.sampler
+        rows = [SamplingRequest(prompt.ids, [temperature], [seed]) for prompt, temperature, seed in requests]
+        if isinstance(sampler, LocalSampler):
+            prefix_cache = self._shared_prefixes([request.prompt for request in requests])
+            sampled = sampler.sample(rows, self.prompt_encoder, max_new_tokens, prefix_cache=prefix_cache)
+        else:
+            sampled = sampler.sample(rows, self.prompt_encoder, max_new_tokens)
+        for index, [(ids, finished)] in enumerate(sampled):
+            on_reply(index, Reply(text=self.prompt_encoder.decode(ids), finished=finished, ids=ids))
 
     def labels(self, question: Question) -> list[TokenIds]:
         return self.prompt_encoder.labels_for(question)
 
-    def log_probs(self, groups: Sequence[ScoringRequest]) -> list[np.ndarray]:
-        return self._log_probs(groups, None)
+    def log_probs(self, requests: Sequence[ScoringRequest]) -> list[np.ndarray]:
+        prefix_cache = self._shared_prefixes([prompt for request in requests for prompt in request.prompts])
+        scores = response_log_probs(self.model.policy, _as_groups(requests), self.batch_tokens, prefix_cache)
+        return [score.double().numpy() for score in scores]
 
-    def _log_probs(self, groups: Sequence[ScoringRequest], openings: PrefixCache | None) -> list[np.ndarray]:
-        scores = response_log_probs(self.model.policy, _groups(groups), self.budget, openings)
-        return [own.double().numpy() for own in scores]
+    def self_inconsistency(self, requests: Sequence[ScoringRequest]) -> list[float]:
+        divergences: dict[int, float] = {}
+        # One pass takes only requests with the same number of prompts.
+        for size in sorted({len(request.prompts) for request in requests}):
+            indices = [index for index, request in enumerate(requests) if len(request.prompts) == size]
+            groups = _as_groups([requests[index] for index in indices])
+            values = self_inconsistency(self.model.policy, groups, self.batch_tokens)
+            divergences.update(zip(indices, values, strict=True))
+        return [divergences[index] for index in range(len(requests))]
 
-    def self_inconsistency(self, groups: Sequence[ScoringRequest]) -> list[float]:
-        found: dict[int, float] = {}
-        for size in sorted({len(prompts) for prompts, _ in groups}):  # a pass takes groups of one size
-            alike = {index: group for index, group in enumerate(groups) if len(group[0]) == size}
-            found |= zip(
-                alike,
-                self_inconsistency(self.model.policy, _groups(list(alike.values())), self.budget),
-                strict=True,
-            )
-        return [found[index] for index in range(len(groups))]
-
-    def moved(self, groups: Sequence[ScoringRequest]) -> list[float]:
-        return mean_divergence(
-            self.model.policy,
-            _groups(groups),
-            self.budget,
-            lambda z: z.exp().diff(dim=0)[0].abs().sum(-1) / 2,
-        )
+    def total_variation(self, requests: Sequence[ScoringRequest]) -> list[float]:
+        return mean_divergence(self.model.policy, _as_groups(requests), self.batch_tokens, _total_variation)
 
     @torch.no_grad()
     def rounding_noise(self, prompt: Prompt, response: TokenIds) -> float:
-        backbone, head = self.model.policy.backbone, self.model.policy.head
-        routes = (None, PrefixCache(backbone, [prompt.ids]) if backbone.shares_prefixes else None)
-        passes = (backbone.states([(prompt.ids, response)], route) for route in routes)
-        hidden = torch.stack([states[rows] for states, rows in passes])
-        return float(generalized_jsd(head.posterior(hidden).log_softmax(-1)).mean())
+        backbone = self.model.policy.backbone
+        prefilled = PrefixCache(backbone, [prompt.ids]) if backbone.shares_prefixes else None
+        hidden = []
+        for prefix_cache in (None, prefilled):
+            states, response_rows = backbone.states([(prompt.ids, response)], prefix_cache)
+            hidden.append(states[response_rows])
+        log_probs = self.model.policy.head.posterior(torch.stack(hidden)).log_softmax(-1)
+        return float(generalized_jsd(log_probs).mean())
 
-    def holding(self, prompts: Sequence[Prompt]) -> AbstractContextManager[None]:
-        if not isinstance(self.model.sampler, LocalSampler):  # another engine reads them for itself
+    def prefilled(self, prompts: Sequence[Prompt]) -> AbstractContextManager[None]:
+        if self.cache_prefixes or self.model.engine != "local":  # vLLM keeps a cache of its own
             return nullcontext()
         return self.model.policy.backbone.holding([prompt.ids for prompt in prompts])
 
+    @torch.no_grad()
+    def _shared_prefixes(self, prompts: Sequence[Prompt]) -> PrefixCache | None:
+        """Returns the job's prefix cache, which is built from the variants of the first question asked."""
+        backbone = self.model.policy.backbone
+        if self._prefix_cache is None and self.cache_prefixes and backbone.shares_prefixes:
+            first_question = prompts[0].variant.question.source
+            variants = [prompt for prompt in prompts if prompt.variant.question.source is first_question]
+            prefixes = [ids for ids in map(self._before_question, variants) if 1 < len(ids) <= backbone.short]
+            if prefixes:
+                # The cache drops each last token, so one token makes an empty prefix that fits any prompt.
+                self._prefix_cache = PrefixCache(backbone, [prompts[0].ids[:1], *prefixes])
+        return self._prefix_cache
 
-def _groups(groups: Sequence[ScoringRequest]) -> list[ScoringGroup]:
-    return [ScoringGroup([prompt.ids for prompt in prompts], responses) for prompts, responses in groups]
+    def _before_question(self, prompt: Prompt) -> TokenIds:
+        """Returns the tokens at the start of a prompt that stay the same when the question is another."""
+        lengths = []
+        for text in ("0", "Z"):
+            other = replace(prompt.variant, question=ShownQuestion.of(Question(text)))
+            other_ids = self.prompt_encoder.encode(self.prompt_encoder.render(other))
+            lengths.append(shared_length(prompt.ids, other_ids))
+        return prompt.ids[: min(lengths)]
+
+
+def _as_groups(requests: Sequence[ScoringRequest]) -> list[ScoringGroup]:
+    return [ScoringGroup([prompt.ids for prompt in prompts], responses) for prompts, responses in requests]
+
+
+def _total_variation(log_probs: Tensor) -> Tensor:
+    first, second = log_probs.exp()
+    return (first - second).abs().sum(-1) / 2

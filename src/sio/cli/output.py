@@ -55,8 +55,12 @@ def _comparison(comparison: Any, out: Path | None) -> None:
     mixes = labels.mixes_table(comparison)
     _tables(tables.comparison_tables(comparison) | ({labels.MIXES: mixes} if mixes[1:] else {}))
     _say("\n".join(["", *verdicts.comparison_verdicts(comparison)]))
-    if out:
-        _say(f"Report: {out / 'report.html'}")
+    if comparison.folder:
+        _say(f"Report: {comparison.folder / 'report.html'}")
+
+
+def _prediction(prediction: Any, _: Path | None) -> None:
+    _say(str(prediction))
 
 
 def _training(training: Any, out: Path) -> None:
@@ -95,6 +99,7 @@ def _grading(grading: Any, _: Path | None) -> None:
         f"{grading.share_correct:.4f} correct of {len(grading.rows)} rows; {grading.unparsable} unparsable, "
         f"{grading.checker_failures} checker failures."
         + ("" if grading.overlap is None else f" Token F1 {grading.overlap:.4f}.")
+        + ("" if grading.ndcg is None else f" nDCG@10 {grading.ndcg:.4f}.")
     )
 
 
@@ -126,6 +131,7 @@ def _say(text: str) -> None:
 _PRINTERS: dict[str, Any] = {
     "Evaluation": _evaluation,
     "Comparison": _comparison,
+    "Prediction": _prediction,
     "Training": _training,
     "Plan": _plan,
     "Export": _export,

@@ -10,7 +10,8 @@ from sio.evaluation.labels import study_answers
 from sio.evaluation.metrics import METRICS
 from sio.evaluation.results import Compared, Comparison, Evaluation
 from sio.storage import REPORT, claim_folder
-from sio.storage.evaluation import COMPARISON, SETTINGS, ComparedFigures, ComparisonFigures
+from sio.storage.evaluation import COMPARISON, SETTINGS
+from sio.storage.figures import ComparedFigures, ComparisonFigures
 from sio.storage.records import Record
 from sio.support.errors import UserError
 from sio.support.files import bulk_reading, user_path
@@ -26,9 +27,20 @@ def compare(
     require: str | Iterable[str] = (),
     out: str | Path | None = None,
 ) -> Comparison:
-    """Each metric's paired change from the first evaluation to each of the rest.
+    """Show each metric's paired change from the first evaluation to each of the rest.
 
-    A requirement is on each of the rest, unless it names `METRIC.before` or `METRIC.difference`.
+    Args:
+        before: The evaluation that the rest are compared with, or its folder.
+        after: A second evaluation.
+        *others: Any further evaluations.
+        require: A gate such as 'accuracy.difference.low>=-0.01'. A bare metric means each later evaluation's.
+        out: The folder to write the comparison and its report to.
+
+    Returns:
+        The `Comparison`, on the questions that all of the evaluations share.
+
+    Example:
+        >>> sio.compare("before", "after").metrics["flip_rate"].verdict
     """
     requirements = parse_requirements(require, _SIDES)
     loaded = [e if isinstance(e, Evaluation) else Evaluation.load(e) for e in (before, after, *others)]
@@ -60,7 +72,9 @@ def compare(
         failures += [lead + text for text in _unmet(requirements, columns[name], min(sizes.values()))]
     second = columns[rest[0][0]]
     models, pairs = (columns[first].model, second.model), list(zip(old, second.records, strict=True))
-    comparison = Comparison(second.changes, warnings, failures, models, pairs, columns)
+    comparison = Comparison(
+        second.changes, warnings, failures, models, pairs, columns, None if out is None else user_path(out)
+    )
     if out is not None:
         _save(user_path(out), comparison)
     return comparison

@@ -20,7 +20,18 @@ _SHORT_RUN = {"rollout.iterations": 40, "validation.questions": 24}
 def demo(
     out: str | Path = "demo", *, model: str | Path = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ) -> Comparison:
-    """Leaves `tickets`, `before`, `run`, `after` and `comparison` in `out`. The same call again resumes."""
+    """Measure, train and compare on a built-in task. The same call again resumes.
+
+    Args:
+        out: The folder to write. It gets `tickets`, `before`, `run`, `after` and `comparison`.
+        model: A hub id or a model folder.
+
+    Returns:
+        The comparison of the base model with the trained one.
+
+    Example:
+        >>> sio.demo("demo").metrics["flip_rate"]
+    """
     out = user_path(out)
     if not (out / "tickets").is_dir():
         claim_folder(out)

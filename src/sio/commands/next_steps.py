@@ -1,4 +1,4 @@
-"""An audit's advice, and the commands that carry it out in the words that the audit was asked in."""
+"""An audit's advice, and the commands that carry it out with the flags that the audit itself was given."""
 
 import shlex
 from collections.abc import Mapping
@@ -6,162 +6,236 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from sio.backends import Backend
+from sio.backends.server import ServerBackend
+from sio.commands.options import TASK_FLAGS
 from sio.data.class_proportions import EVEN
 from sio.data.dataset import TaskData
 from sio.data.in_memory import is_in_memory
 from sio.data.prompt.writing import write_prompt
 from sio.data.task import Task, build_task
 from sio.evaluation.advice import TRAINING, advise, leaves_flips
-from sio.evaluation.remedies import BEST_ORDER, study_remedies
+from sio.evaluation.remedies import BEST_ORDER, measure_calibration, study_remedies
 from sio.evaluation.results import Evaluation
-from sio.prediction.pooling import assumed_mix
-from sio.storage.evaluation import BEST_PROMPT
+from sio.inference.calibration import assumed_proportions
+from sio.inference.models import ModelConfig
+from sio.inference.remedies import order_may_inform, wording_digest
+from sio.storage.evaluation import BEST_PROMPT, REMEDY
+from sio.storage.figures import Advice
+from sio.storage.remedy import SavedRemedy
 from sio.support.functions import was_passed
 
-_FILES = ("data", "test_data", "demos")
-_LISTS = ("input", "labels", "choices", "reorder", "positions", "noise")
-_PLAIN = ("target", "right_item", "cluster", "encoding", "sheet", "kind", "answer", "shots")
 Flags = dict[str, Any]
 
+_FILE_FIELDS = ("data", "test_data", "demos")
+_MODEL_FLAGS = {"revision", "base", "checkpoint", "dtype", "trust_remote_code"}
 
-class Call(NamedTuple):
+
+class AuditCall(NamedTuple):
     """How `evaluate` was called."""
 
-    model: Flags
-    """The keywords that `predict` and `train` share with it, the task's apart."""
+    model: ModelConfig
     task: str | Path | Task | None
-    flags: Task
-    is_run: bool
+    task_flags: Task
+    predict_flags: Flags
+    """The other keywords that `predict` shares with it."""
 
 
-def with_advice(evaluation: Evaluation, data: TaskData, call: Call) -> Evaluation:
-    remedies = study_remedies(evaluation.records, data.task, mix := assumed_mix(data))
-    advice = advise(remedies, evaluation.records, evaluation.metrics, evaluation.controls)
-    evaluation, steps = replace(evaluation, remedies=remedies, advice=advice), {}
-    chosen, trainable = remedies.get(advice.remedy), not (call.is_run or evaluation.identity.server)
-    if chosen:
-        steps["predict"] = _predict(evaluation, call, advice.remedy, mix)
-    if chosen and trainable and leaves_flips(chosen):
-        advice.reason += " For the flips that remain, try training."
-    if trainable and (leaves_flips(chosen) if chosen else advice.remedy == TRAINING):
-        steps["train"] = _train(evaluation, call)
+def with_advice(evaluation: Evaluation, backend: Backend, call: AuditCall) -> Evaluation:
+    """Replays the remedies, and adds them to the evaluation with the advice that they support."""
+    data = backend.data
+    remedies = study_remedies(evaluation.records, data.task, assumed_proportions(data))
+    advice = advise(
+        remedies, evaluation.records, evaluation.metrics, evaluation.controls, order_may_inform(data.task)
+    )
+    evaluation = replace(evaluation, remedies=remedies, advice=advice)
+    remedy = remedies.get(advice.remedy)
+    has_base_weights = not (call.model.run or call.model.base_url)
+
+    steps: dict[str, Flags | None] = {}
+    if remedy:
+        url = backend.endpoint.url(to_store=False) if isinstance(backend, ServerBackend) else None
+        steps["predict"] = _predict_flags(evaluation, call, advice.remedy, url)
+        if steps["predict"] is None:
+            advice.reason += _python_advice(evaluation, data, advice.remedy)
+        if has_base_weights and leaves_flips(remedy):
+            advice.reason += " For the flips that remain, try training."
+            steps["train"] = _train_flags(evaluation, call)
+    elif advice.remedy == TRAINING and has_base_weights:
+        steps["train"] = _train_flags(evaluation, call)
+    elif advice.remedy == TRAINING and call.model.run:
+        advice.reason += " This model is a trained run: train its base again, for longer or on more rows."
     elif advice.remedy == TRAINING:
-        advice.reason += (
-            " This model is a trained run: train its base again, for longer or on more rows."
-            if call.is_run
-            else " Training needs the model's weights, which a server keeps."
-        )
+        advice.reason += " Training needs the model's weights, which a server keeps."
     advice.commands = {name: _command(name, flags) for name, flags in steps.items() if flags}
-    if chosen and "predict" not in advice.commands:
-        keywords = (
-            f"variants={chosen.passes}" + f", calibrate=True, class_mix={_tried(mix)!r}" * chosen.calibrated
-        )
-        order = f", and the demonstrations in the order {chosen.order}, from 0" if chosen.order else ""
-        advice.reason += f" Call sio.predict with this audit's model and task, with {keywords}{order}."
     return evaluation
 
 
-def write_best_order(evaluation: Evaluation, data: TaskData) -> None:
-    if path := _best_prompt(evaluation):
-        write_prompt(path, data.task, evaluation.remedies[BEST_ORDER].order, data.demonstration)
+def without_secrets(advice: Advice, backend: Backend) -> Advice:
+    """Returns the advice as it may be stored: the query of a server's address might hold a key."""
+    if not isinstance(backend, ServerBackend):
+        return advice
+    printed, stored = (shlex.quote(backend.endpoint.url(to_store)) for to_store in (False, True))
+    commands = {name: command.replace(printed, stored) for name, command in advice.commands.items()}
+    return advice.model_copy(update={"commands": commands})
 
 
-def _best_prompt(evaluation: Evaluation) -> Path | None:
-    """None also where the audit is of that very file."""
+def write_advised_files(evaluation: Evaluation, data: TaskData) -> None:
+    """Writes the prompt in its best order, and the remedy that was chosen."""
+    assert evaluation.folder is not None and evaluation.advice is not None
+    best_prompt = _best_prompt_file(evaluation)
+    if best_prompt:
+        write_prompt(best_prompt, data.task, evaluation.remedies[BEST_ORDER].order, data.demonstration)
+    figures = evaluation.remedies.get(evaluation.advice.remedy)
+    if figures is None or evaluation.advice.remedy == BEST_ORDER:
+        return
+    remedy = SavedRemedy(
+        name="vote" if figures.passes > 1 else "check",
+        variants=figures.passes,
+        model=evaluation.identity.model,
+        labels=data.task.labels,
+        prompt=wording_digest(data, evaluation.identity.seed),
+    )
+    if figures.calibrated:
+        remedy.calibration = measure_calibration(evaluation.records, data.task, assumed_proportions(data))
+    remedy.write(evaluation.folder / REMEDY)
+
+
+def _best_prompt_file(evaluation: Evaluation) -> Path | None:
+    """Returns where the prompt in its best order goes, unless the audit is of that very file."""
     if evaluation.folder is None or BEST_ORDER not in evaluation.remedies:
         return None
-    path, own = (evaluation.folder / BEST_PROMPT).resolve(), evaluation.identity.task.prompt
-    return None if own and own.file == str(path) else path
+    path = (evaluation.folder / BEST_PROMPT).resolve()
+    audited = evaluation.identity.task.prompt
+    return None if audited and audited.file == str(path) else path
 
 
-def _predict(evaluation: Evaluation, call: Call, name: str, mix: Mapping[str, float]) -> Flags | None:
-    identity, remedy = evaluation.identity, evaluation.remedies[name]
-    task, best = identity.task, _best_prompt(evaluation) if name == BEST_ORDER else None
-    flags = _task_flags(call._replace(task=None, flags=_unworded(task)) if best and not task.prompt else call)
-    if flags is None or (name == BEST_ORDER and best is None):
+def _predict_flags(evaluation: Evaluation, call: AuditCall, name: str, url: str | None) -> Flags | None:
+    """Returns the flags of the `predict` that runs a remedy as it was audited, or None if flags cannot say
+    it.
+    """
+    task = evaluation.identity.task
+    remedy = evaluation.remedies[name]
+    best_prompt = _best_prompt_file(evaluation) if name == BEST_ORDER else None
+    if (name == BEST_ORDER and best_prompt is None) or (remedy.calibrated and evaluation.folder is None):
         return None
+    if best_prompt and not task.prompt:
+        call = call._replace(task=None, task_flags=_without_wording(task))
+    flags = _task_flags(call)
+    if flags is None:
+        return None
+
     flags.pop("test_data", None)
     if task.test_data and (task.demos or not task.shots):  # otherwise demonstrations are drawn from --data
-        flags["data"] = _near(task.test_data)
-    elif call.is_run and task.data:
-        flags["data"] = _near(task.data)
+        flags["data"] = _relative(task.test_data)
+    elif call.model.run and task.data:
+        flags["data"] = _relative(task.data)
     if is_in_memory(flags.get("data")):  # a run's own rows, which came from Python
         return None
-    return {
-        **call.model,
-        "base_url": (identity.server or {}).get("base_url"),
-        **flags,
-        **({"prompt": _near(best), "demos": None, "shots": None} if best else {}),
-        "variants": remedy.passes,
-        "calibrate": remedy.calibrated,
-        "class_mix": _tried(mix) if remedy.calibrated else None,  # the one that the remedy was tried with
-        "out": _near((evaluation.folder or Path()) / "answers.csv"),
-    }
+
+    if best_prompt:
+        flags |= {"prompt": _relative(best_prompt), "demos": None, "shots": None, "variants": 1}
+    elif evaluation.folder is not None:
+        flags["remedy"] = _relative(evaluation.folder / REMEDY)
+    else:
+        flags |= {"remedy": "vote", "variants": remedy.passes}
+    flags["redraw"] = not task.demos and (task.shots > 0 or remedy.passes > 1)
+    flags["class_mix"] = None  # the saved bias needs none, and the new rows may be mixed otherwise
+    flags["out"] = _relative((evaluation.folder or Path()) / "answers.csv")
+    return _model_flags(evaluation, call) | {"base_url": url} | call.predict_flags | flags
 
 
-def _unworded(task: Task) -> Task:
-    """Less what its prompt file now says, and with what that could be misread for."""
+def _python_advice(evaluation: Evaluation, data: TaskData, name: str) -> str:
+    """Says how to run a remedy on a task that only Python can describe."""
+    remedy = evaluation.remedies[name]
+    if remedy.order:
+        how = f"variants=1, and the demonstrations in the order {remedy.order}, from 0"
+    elif evaluation.folder is not None:
+        how = f"remedy={_relative(evaluation.folder / REMEDY)!r}"
+    elif remedy.calibrated:
+        return " To save the bias for sio.predict, give this audit a folder with `out`."
+    else:
+        how = f"remedy='vote', variants={remedy.passes}"
+    if not data.task.demos and (data.task.shots or remedy.passes > 1):
+        how += ", redraw=True"
+    return f" Call sio.predict with this audit's model and task, with {how}."
+
+
+def _without_wording(task: Task) -> Task:
+    """Returns the task less what its prompt file will say, but with what the file could be misread for."""
     kept = {"data", "test_data", "encoding", "sheet", "target", "labels", "label_numbers", "choices"}
-    kept |= {"reorder", "positions", "chat", "thinking", *(["input"] if task.reorder or task.choices else [])}
-    kept |= {"answer"} if task.answer != "label" else {"kind"} if task.kind == "generation" else set()
+    kept |= {"reorder", "positions", "chat", "thinking"}
+    if task.reorder or task.choices:
+        kept.add("input")
+    if task.answer != "label":
+        kept.add("answer")
+    elif task.kind == "generation":
+        kept.add("kind")
     return Task.parse(task.model_dump(include=kept, exclude_defaults=True))
 
 
-def _train(evaluation: Evaluation, call: Call) -> Flags | None:
-    if (flags := _task_flags(call)) is None:
+def _train_flags(evaluation: Evaluation, call: AuditCall) -> Flags | None:
+    flags = _task_flags(call)
+    if flags is None:
         return None
     task = evaluation.identity.task
     if task.data is None and task.test_data:
-        flags |= {"data": _near(task.test_data), "test_data": None}
-    return {
-        **call.model,
-        "max_new_tokens": None,
-        **flags,
-        "no_labels": (evaluation.metrics["accuracy"].n or 0) < len(evaluation.records) / 2,
-        "out": _near((evaluation.folder or Path()) / "run"),
-    }
+        flags |= {"data": _relative(task.test_data), "test_data": None}
+    if task.answer in ("verdict", "ranking", "score", "meaning"):  # the first replies may have shown it
+        flags["answer"] = task.answer
+    flags["no_labels"] = (evaluation.metrics["accuracy"].n or 0) < len(evaluation.records) / 2
+    flags["out"] = _relative((evaluation.folder or Path()) / "run")
+    return _model_flags(evaluation, call) | flags
 
 
-def _task_flags(call: Call) -> Flags | None:
-    """None if the call held something that only Python can say."""
-    given = build_task(call.task, call.flags) if isinstance(call.task, Task) else call.flags
-    flags: Flags = {"task": None if isinstance(call.task, Task) else call.task}
-    for key in (
-        key for key in Task.model_fields if key in given.model_fields_set - {"name", "label_numbers"}
+def _model_flags(evaluation: Evaluation, call: AuditCall) -> Flags:
+    flags = call.model.model_dump(include=_MODEL_FLAGS, exclude_defaults=True)
+    return {"model": call.model.name, **flags, "seed": evaluation.identity.seed or None}
+
+
+def _task_flags(call: AuditCall) -> Flags | None:
+    """Returns the flags that give the audit's task, or None if only Python can describe it."""
+    is_object = isinstance(call.task, Task)
+    task = build_task(call.task, call.task_flags) if is_object else call.task_flags
+    if (
+        call.model.name is None
+        or any(map(was_passed, task.functions))
+        or any(map(is_in_memory, task.sources))
     ):
-        if (value := getattr(given, key)) is None:
+        return None
+
+    flags: Flags = {"task": None if is_object else call.task}
+    for name in Task.model_fields:
+        value = getattr(task, name)
+        if name not in task.model_fields_set or name in ("name", "label_numbers") or value is None:
             continue
-        if key in _FILES or (key == "prompt" and value.file):
-            flags[key] = _near(value if key in _FILES else value.file)
-        elif key in _LISTS and (listed := _listed(given, key)):
-            flags[key] = listed
-        elif key == "class_mix":
-            flags[key] = _typed(value)
-        elif key in _PLAIN or key == "chat":
-            flags |= {"raw": not value} if key == "chat" else {key: value}
-        else:
+        if name == "chat":
+            flags["raw"] = not value
+            continue
+        flags[name] = _as_typed(task, name) if name in TASK_FLAGS else None
+        if flags[name] is None:
             return None
-    typed = isinstance(call.model["model"], str | Path) and not any(map(was_passed, given.functions))
-    return flags if typed and not any(map(is_in_memory, given.sources)) else None
+    return flags
 
 
-def _listed(task: Task, key: str) -> str | None:
-    names = getattr(task, key) or ()
-    if key == "labels" and task.label_numbers:
-        names = [f"{number}={label}" for number, label in zip(task.label_numbers, names, strict=True)]
-    return None if any("," in name for name in names) else ",".join(names) or None
+def _as_typed(task: Task, name: str) -> str | None:
+    """Returns a task's field as it is typed after its flag, or None if it cannot be."""
+    value = getattr(task, name)
+    if name in _FILE_FIELDS:
+        return _relative(value)
+    if name == "prompt":
+        return value.file and _relative(value.file)
+    if name == "class_mix":
+        return ",".join(f"{label}={share:.6g}" for label, share in value.items()) or EVEN
+    if name == "labels" and task.label_numbers:
+        value = tuple(f"{number}={label}" for number, label in zip(task.label_numbers, value, strict=True))
+    if isinstance(value, tuple):
+        return None if any("," in part for part in value) else ",".join(value) or None
+    return str(value)
 
 
-def _typed(mix: Mapping[str, float]) -> str:
-    return ",".join(f"{label}={share:.6g}" for label, share in mix.items()) or EVEN
-
-
-def _tried(mix: Mapping[str, float]) -> str:
-    return _typed(mix if len(set(mix.values())) > 1 else {})
-
-
-def _near(name: str | Path) -> str:
-    """From the working folder, if it is in there."""
+def _relative(name: str | Path) -> str:
+    """Returns a path from the working folder, if it is inside that."""
     path = Path(name)
     return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else name)
 
@@ -169,6 +243,9 @@ def _near(name: str | Path) -> str:
 def _command(name: str, flags: Mapping[str, Any]) -> str:
     words = ["sio", name]
     for key, value in flags.items():
-        if value is not None and value is not False:
-            words += [f"--{key.replace('_', '-')}", *([] if value is True else [str(value)])]
+        if value is None or value is False:
+            continue
+        words.append(f"--{key.replace('_', '-')}")
+        if value is not True:
+            words.append(str(value))
     return shlex.join(words)

@@ -1,160 +1,213 @@
-"""`sio predict`: every row is read before a weight is loaded or a request is sent."""
+"""`sio predict` answers every row of a file.
 
-from collections.abc import Mapping
-from contextlib import ExitStack
+All rows are read before a weight is loaded or a request is sent.
+"""
+
 from dataclasses import replace
 from pathlib import Path
-from typing import Unpack
+from typing import Any, cast, get_args
 
 from pydantic import Field
 
+from sio.answers.kinds import make_answer_kind
 from sio.backends import Backend
-from sio.backends.server.lasting import LastingServerBackend
+from sio.commands.options import split_options
 from sio.data.dataset import TaskData, read_options_for
 from sio.data.invalid_rows import first_few
 from sio.data.streaming import RowStream
-from sio.data.task import Task, TaskKeywords
+from sio.data.task import Task
 from sio.data.writers import check_suffix, write_rows
 from sio.evaluation.results import Plan
-from sio.evaluation.selection import without_long_demonstrations
-from sio.model.given import Model, name_of
-from sio.model.settings import DEFAULT_ENCODER, Dtype, Engine, MemoryConfig, SamplerConfig
-from sio.prediction.asking import Asker
-from sio.prediction.job import Job
+from sio.inference.first_replies import adjustment_for, check_readable
+from sio.inference.judging import open_comparer
+from sio.inference.models import open_backend
+from sio.inference.remedies import Remedy, default_remedy_name, wording_digest
+from sio.inference.runner import Runner, default_config
+from sio.model.settings import DEFAULT_ENCODER
+from sio.prediction.answering import answer_rows
+from sio.prediction.job import PredictionJob
 from sio.prediction.results import Prediction
-from sio.prediction.rows import Input
+from sio.prediction.rows import InputRows
 from sio.prediction.task import Choice, choose_task, is_trained, settle, with_one_draw
-from sio.storage.prediction import responses_for
-from sio.storage.run import Run
+from sio.storage.evaluation import RunnerConfig
+from sio.storage.prediction import open_output
+from sio.storage.remedy import RemedyName, SavedRemedy
 from sio.support.errors import UserError
 from sio.support.files import user_path
 from sio.support.progress import log
-from sio.support.settings import Settings
+from sio.support.settings import Settings, given
+
+_LABELS_SHOWN = 20
+_DEMONSTRATIONS_SHOWN = 3
 
 
-class _Options(Settings):
-    variants: int | None = Field(None, ge=1, le=5040)
-    review: float = Field(0.2, ge=0, le=1)
-    max_new_tokens: int | None = Field(None, ge=1, le=2**20)
+class _Bounds(Settings):
+    review: float = Field(ge=0, le=1)
     limit: int | None = Field(None, ge=1)
 
 
 def predict(
-    model: Model,
+    model: Any,
     *,
-    tokenizer: object = None,
     out: str | Path | None = None,
     task: str | Path | Task | None = None,
+    remedy: str | Path | None = None,
     variants: int | None = None,
+    redraw: bool = False,
     calibrate: bool = False,
     encoder: str | None = None,
     review: float = 0.2,
     max_new_tokens: int | None = None,
     limit: int | None = None,
     seed: int = 0,
-    revision: str | None = None,
-    base: str | Path | None = None,
-    base_url: str | None = None,
-    concurrency: int = 8,
-    timeout: float = 120,
-    sampler: Engine = "local",
-    vllm: Mapping[str, object] | None = None,
-    batch_tokens: int | None = None,
-    dtype: Dtype = "auto",
-    device: str = "auto",
-    trust_remote_code: bool = False,
+    judge: str | None = None,
+    reuse: bool = False,
     overwrite: bool = False,
     dry_run: bool = False,
-    **task_settings: Unpack[TaskKeywords],
+    **options: Any,
 ) -> Prediction | Plan:
-    """Answers every row of `data`, and writes them to `out` if given: .csv, .jsonl, .parquet or .xlsx.
+    """Answer every row of a file in several orders, and mark the doubtful rows for review.
 
-    Each answer is pooled over `variants` orders. `calibrate` takes out label bias. Unless `class_mix` is
-    given, it estimates that with `encoder`'s help. `review` is the share of the rows to mark as doubtful.
-    A run or an export, as `model` or as `task`, brings its own prompt, and takes one pass by default. The
-    same call again resumes. The other keywords are those of `evaluate`.
+    An unfinished prediction resumes when the same call is made again.
+
+    Args:
+        model: A hub id, a model folder, a run, an export, or the name of a served model.
+        out: The file to write: .csv, .tsv, .jsonl, .parquet or .xlsx.
+        task: A built-in task, a task file, or a run or an export that brings its prompt.
+        remedy: `check` keeps the given order's answer, `vote` combines the orders, and an audit's remedy.json
+            does what that audit chose. The default is `check` for passages and tools, and otherwise `vote`.
+        variants: How many orders each row is asked in. The default is 4, or one for each item up to 12, or 1
+            with a run or an export.
+        redraw: Draw the demonstrations and orders anew for each row, as an audit without --demos does.
+        calibrate: Measure the model's label or position bias on these rows, and take it out.
+        encoder: The sentence encoder that estimates the class proportions for --calibrate, or `none`.
+        review: The share of the rows to mark as doubtful.
+        max_new_tokens: The longest response. The default is 512, or 64 for a label or a span.
+        limit: Answer a seeded random sample of this many rows.
+        seed: Seeds the orders and any draw of demonstrations or rows.
+        judge: A language model that decides whether two texts mean the same, in place of the local default.
+            With --base-url, it is a name on that server.
+        reuse: Read the replies that were kept for this output, and ask only for those that are missing.
+        overwrite: Replace the output, and discard the replies that were kept for it.
+        dry_run: Show two variants and the size of the job, and ask the model nothing.
+        **options: The fields of `sio.Task`, such as `data` and `prompt`; where the model runs, such as
+            `base_url` and `dtype`; and for a loaded model, its `tokenizer`.
+
+    Returns:
+        The `Prediction`, or for a dry run the `Plan`.
+
+    Example:
+        >>> prediction = sio.predict("run", data="new-tickets.csv", out="answers.csv")
+        >>> prediction.answers[:3]
     """
-    options = _Options.of(variants=variants, review=review, max_new_tokens=max_new_tokens, limit=limit)
-    memory, sampling = (
-        MemoryConfig.of(batch_tokens=batch_tokens),
-        SamplerConfig.of(engine=sampler, vllm=vllm or None),
-    )
-    named = name_of(model, tokenizer, revision=revision, base_url=base_url)
-    flags, file = Task.of(**task_settings), None if out is None else user_path(out)
-    folder = user_path(named) if named else None
-    run = Run(folder) if folder and base_url is None and Run(folder).exists() else None
-    if (base is not None and run is None) or (revision is not None and (run or base_url)):
-        raise UserError("--base is for a run folder, and --revision for a model on the hub.")
-    home = folder if is_trained(folder) else None
+    _Bounds.of(review=review, limit=limit)
+    RunnerConfig.of(
+        variants=variants, max_new_tokens=max_new_tokens
+    )  # refuses a bad value before any row is read
+    model_config, task_flags = split_options(model, options)
+    path = None if out is None else user_path(out)
+    saved = _saved_remedy(remedy, variants, calibrate)
+
+    trained = model_config.folder if is_trained(model_config.folder) else None
     if isinstance(task, str | Path) and is_trained(user_path(task)):
-        home, task = user_path(task), None
-    choice = choose_task(home, task, flags, trust_remote_code)
-    if (name := choice.task.data or choice.task.test_data) is None:
-        raise UserError("Say which rows to answer: --data FILE.")
-    if file is not None:
-        _check_out(file, choice.task, flags)
-    rows = Input(RowStream(name, read_options_for(choice.task)), file, options.limit, seed)
+        trained, task = user_path(task), None
+    if saved and saved.calibration and not (trained or task or task_flags.labels):
+        task_flags = task_flags.replace(labels=saved.labels)  # a few rows may not show them all
+    choice = choose_task(trained, task, task_flags, model_config.trust_remote_code)
+    rows = _read_rows(choice.task, task_flags, path, limit, seed)
     data = settle(choice, rows.sample)
-    if flags.target:
-        rows.sample.column(flags.target)
-    tokens = options.max_new_tokens or _usual_tokens(data.task, served=base_url is not None)
+    variants = variants or (saved and saved.variants) or (1 if trained else None)
+    config = _runner_config(data.task, model_config.base_url is not None, variants, max_new_tokens)
 
-    with ExitStack() as stack:
-        responses = stack.enter_context(responses_for(None if dry_run else file))
-        backend: Backend
-        if base_url is not None:
-            data = with_one_draw(replace(data, task=data.task.replace(kind="generation")), seed)
-            backend = LastingServerBackend(data, base_url, str(model), concurrency, timeout)
-        else:  # only here is torch imported
-            from sio.backends.local import LocalModel
-            from sio.backends.openings import OpeningsBackend
-            from sio.model.hardware import memory_advice
-            from sio.model.loaded import source_of
-            from sio.model.prompt_encoder import PromptEncoder
-
-            if not overwrite and (begun := responses.identity()) and begun.model == str(named):
-                revision = revision or begun.revision  # the hub's branch may have moved since
-            source = (
-                run.source(trust_remote_code, base)
-                if run
-                else source_of(model, tokenizer, trust_remote_code, revision)
-            )
-            data = with_one_draw(without_long_demonstrations(data, source), seed)
-            local = LocalModel.of(source, device, dtype, memory, sampling)
-            stack.enter_context(source.borrowed())
-            backend, memory = OpeningsBackend(local, PromptEncoder(source, data)), local.memory
-            stack.enter_context(memory_advice(f"--batch-tokens {memory.batch_tokens // 2}"))
-        asker = Asker(
-            backend, data, options.variants or (1 if home else None), tokens, seed, memory.batch_tokens
-        )
-        job = Job(
-            asker,
-            rows,
-            calibrate,
-            encoder or DEFAULT_ENCODER,
-            choice.learnt,
-            _announce(data, rows, choice, flags),
-        )
+    with open_output(None if dry_run else path) as output:
+        resumed = output.identity() if reuse or not overwrite else None
+        backend = open_backend(model_config, data, resumed=resumed, cache_prefixes=not redraw)
+        if saved:
+            _check_measured_on(saved, backend, seed)
+        job = _job(backend, config, seed, redraw, rows, choice)
+        job.warnings.extend(_announce(job.runner.data, rows, choice, task_flags, calibrate))
+        if calibrate:
+            job.check_calibratable()
         if dry_run:
-            return job.plan(asker.identity(rows.stream.name))
-        responses.begin(asker.identity(rows.stream.name), overwrite)
-        if isinstance(backend, LastingServerBackend):
-            backend.keep_on(responses.requests)
-        prediction = job.run(responses.questions, options.review, file)
-        if file is not None:
-            with responses.writing():
-                write_rows(file, prediction.table)
-    return prediction
+            return job.plan(job.identity(variants))
+
+        output.claim(job.identity(variants), len(rows), reuse=reuse, overwrite=overwrite)
+        comparer = open_comparer(judge, model_config, output.cache)
+        job = replace(job, runner=replace(job.runner, cache=output.cache, comparer=comparer))
+        with backend.in_use():
+            job.upgrade_cache()
+            job = _adjusted_to_first_replies(job, limit_was_given=max_new_tokens is not None)
+            chosen = _remedy(remedy, saved, job, (encoder or DEFAULT_ENCODER) if calibrate else None)
+            prediction = answer_rows(rows, job.ask(), job.runner.data, chosen, review, path)
+
+        warnings = [*job.warnings, *prediction.warnings, *job.runner.backend.warnings()]
+        if prediction.accuracy and choice.learnt is None:
+            warnings.append("An export does not know its training rows. If these are, accuracy is too high.")
+        if path is not None:
+            with output.replacing(len(rows)) as draft:
+                warnings += write_rows(draft, prediction.table)
+    return replace(prediction, warnings=warnings)
 
 
-def _usual_tokens(task: Task, served: bool) -> int:
-    short = (served and task.kind == "choice") or (task.answer == "span" and not task.thinking)
-    return task.sampling.get("max_new_tokens") or (64 if short else 512)
+def _saved_remedy(remedy: str | Path | None, variants: int | None, calibrate: bool) -> SavedRemedy | None:
+    """Reads the remedy's file, if it is a file and not a name."""
+    if remedy is None or remedy in get_args(RemedyName):
+        return None
+    if not user_path(remedy).is_file():
+        raise UserError(
+            f"--remedy is {', '.join(get_args(RemedyName))} or an audit's remedy.json, not '{remedy}'."
+        )
+    saved = SavedRemedy.read(user_path(remedy))
+    if calibrate:
+        raise UserError(f"{remedy} says whether to calibrate. Leave --calibrate out.")
+    measured = len(saved.calibration.label_shifts) if saved.calibration else 0
+    if 0 < measured < (variants or saved.variants):
+        raise UserError(
+            f"{remedy} holds the bias of {measured} orders, so --variants may be {measured} at most."
+        )
+    return saved
 
 
-def _check_out(out: Path, task: Task, flags: Task) -> None:
+def _remedy(
+    name: str | Path | None, saved: SavedRemedy | None, job: PredictionJob, encoder: str | None
+) -> Remedy:
+    """Returns the remedy to apply. With an `encoder`, the bias is first measured on the job's rows."""
+    if saved:
+        return Remedy(saved.name, saved.calibration)
+    calibration = job.measure_calibration(encoder) if encoder else None
+    return Remedy(cast(RemedyName, name or default_remedy_name(job.runner.data.task)), calibration)
+
+
+def _check_measured_on(saved: SavedRemedy, backend: Backend, seed: int) -> None:
+    """Refuses a saved bias that is another model's or another prompt's."""
+    if saved.calibration is None:
+        return
+    model = backend.identity().model
+    if saved.model != model:
+        raise UserError(f"The remedy holds the bias of {saved.model}, not of {model}. Audit this model.")
+    if saved.prompt != wording_digest(backend.data, seed):
+        raise UserError(
+            "The remedy holds the bias under another prompt, other labels or another --seed. "
+            "Give the flags that the audit had, or audit this prompt."
+        )
+
+
+def _read_rows(task: Task, task_flags: Task, out: Path | None, limit: int | None, seed: int) -> InputRows:
+    source = task.data or task.test_data
+    if source is None:
+        raise UserError("Say which rows to answer: --data FILE.")
+    if out is not None:
+        _check_out(out, task, task_flags)
+    rows = InputRows(RowStream(source, read_options_for(task)), out, limit, seed)
+    if task_flags.target:
+        rows.sample.column(task_flags.target)  # refuses a column that is not there
+    return rows
+
+
+def _check_out(out: Path, task: Task, task_flags: Task) -> None:
+    """Refuses an output that is, or is among, the inputs."""
     check_suffix(out)
-    names = (task.data, task.test_data, task.demos, flags.test_data, task.prompt and task.prompt.file)
+    names = (*task.sources, task_flags.test_data, task.prompt and task.prompt.file)
     for path in (Path(name) for name in names if name and Path(name).exists()):
         if out.exists() and out.samefile(path):
             raise UserError(f"--out is {path.name}, which is being read. Choose another.")
@@ -164,23 +217,72 @@ def _check_out(out: Path, task: Task, flags: Task) -> None:
         raise UserError(f"--out names a file to write, and {out} is not one.")
 
 
-def _announce(data: TaskData, rows: Input, choice: Choice, flags: Task) -> list[str]:
-    """Says how the rows were read, so that a misreading is seen before any time is spent."""
-    task, shown = data.task, data.demonstration
-    drawn = not (choice.task.demos or choice.task.prompt)
-    parts = {
+def _runner_config(
+    task: Task, served: bool, variants: int | None, max_new_tokens: int | None
+) -> RunnerConfig:
+    """Returns an audit's defaults for the task, but with one greedy response to each variant."""
+    config = default_config(task, served).replace(
+        samples=1, temperature=0.0, **given(max_new_tokens=max_new_tokens)
+    )
+    if variants:
+        return config.replace(variants=variants, balanced=False)
+    has_one_order = task.shots < 2 and set(task.noise) == {"order"}
+    return config.replace(variants=1) if has_one_order else config
+
+
+def _job(
+    backend: Backend, config: RunnerConfig, seed: int, redraw: bool, rows: InputRows, choice: Choice
+) -> PredictionJob:
+    if not redraw:
+        backend = backend.for_task(with_one_draw(backend.data, seed))
+    runner = Runner(backend, backend.data, config, seed, purpose="prediction")
+    return PredictionJob(runner, rows, redraw, choice.learnt)
+
+
+def _adjusted_to_first_replies(job: PredictionJob, limit_was_given: bool) -> PredictionJob:
+    """Returns the job with the answer kind that the model's first replies show."""
+    runner = job.runner
+    limit_was_given = limit_was_given or "max_new_tokens" in runner.data.task.sampling
+    adjustment = adjustment_for(runner, job.first_cases(), limit_was_given)
+    if adjustment is not None:
+        task = runner.data.task.replace(**adjustment.task_fields)
+        data = replace(
+            runner.data, task=task, answer_kind=make_answer_kind(task.answer or "text", task.labels or ())
+        )
+        config = runner.config.replace(max_new_tokens=adjustment.max_new_tokens)
+        job = replace(
+            job, runner=replace(runner, backend=runner.backend.for_task(data), data=data, config=config)
+        )
+    check_readable(job.runner, job.first_cases(), len(job.rows))
+    return job
+
+
+def _announce(
+    data: TaskData, rows: InputRows, choice: Choice, task_flags: Task, calibrate: bool
+) -> list[str]:
+    """Says how the rows were read, so that a misreading is seen before any time is spent.
+
+    Returns the warnings.
+    """
+    task = data.task
+    were_drawn = task.demos and not (choice.task.demos or choice.task.prompt)
+    places = [shown.place for shown in data.demonstration]
+    details = {
         "input": "from the template" if task.template is not None else ", ".join(task.input or ()),
         "options in": ", ".join(task.choices or ()),
         "items in": ", ".join(task.reorder or ()),
-        "labels": first_few(task.labels or (), ", ", 20),
+        "labels": first_few(task.labels or (), ", ", _LABELS_SHOWN),
         "answers read as": None if task.answer == "label" else task.answer,
-        "demonstrations:": shown and (first_few([q.place for q in shown], most=3) if drawn else len(shown)),
+        "demonstrations:": first_few(places, most=_DEMONSTRATIONS_SHOWN) if were_drawn else task.shots,
     }
-    said = "; ".join(f"{key} {value}" for key, value in parts.items() if value)
-    log.info("%s", f"{rows.stream.name}: {len(rows.given):,} rows to answer; {said}")
+    summary = "; ".join(f"{name} {value}" for name, value in details.items() if value)
+    log.info("%s", f"{rows.stream.name}: {len(rows):,} rows to answer; {summary}")
+
     warnings = list(dict.fromkeys([*rows.stream.notes, *data.warnings]))
-    if flags.test_data and task.data:
+    if task_flags.test_data and task.data:
         warnings.append("The rows of --data are answered, and --test-data is not used.")
+    if task.shares and not calibrate:
+        warnings.append("--class-mix changes no answer without --calibrate.")
     for warning in warnings:
         log.warning(warning)
     return warnings

@@ -60,7 +60,23 @@ def reproduce(
     device: str = "auto",
     dry_run: bool = False,
 ) -> Reproduction:
-    """`data_dir` holds a folder for each task, in place of the hub. The same call again resumes."""
+    """Run the paper's experiments, and return its tables with intervals. The same call again resumes.
+
+    Args:
+        recipe: paper-qwen3-4b, paper-gemma-3-4b, small-gsm8k, or a TOML file.
+        out: The folder to write.
+        model: A model to use in place of the recipe's.
+        data_dir: A folder that holds a folder for each task, in place of the hub.
+        settings: Overrides a setting of the recipe, by its dotted key.
+        device: Where the model runs: cpu, cuda or cuda:N.
+        dry_run: Show the plan, its size and its memory, and load no weights.
+
+    Returns:
+        The tables, and any warnings.
+
+    Example:
+        >>> sio.reproduce("paper-qwen3-4b", dry_run=True).tables["The plan"]
+    """
     if out is None and not dry_run:
         raise UserError("Say where the results go: --out DIR.")
     fields = merge(read_recipe(recipe), given(model=model and str(model)), nested(settings or {}))

@@ -96,7 +96,7 @@ def _read_folder(folder: Path, options: ReadOptions) -> tuple[TablesBySplit, lis
         files_by_split["train"] = [file for file in files if file not in held_out]
 
     tables: TablesBySplit = {}
-    used = set()
+    used: set[Path] = set()
     for split, split_files in files_by_split.items():
         for file in split_files:
             tables.setdefault(split, []).append(read_table(folder / file, options))

@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 
 from sio.evaluation.intervals import estimate_difference, estimate_mean
-from sio.storage.evaluation import Change, Estimate
+from sio.storage.figures import Change, Estimate
 from sio.storage.records import Record
 
 

@@ -5,7 +5,7 @@ from typing import Literal
 
 from sio.evaluation.remedies import AS_IS, BEST_ORDER
 from sio.evaluation.warnings import collapsed
-from sio.storage.evaluation import Advice, Control, Estimate, RemedyFigures
+from sio.storage.figures import Advice, Control, Estimate, RemedyFigures
 from sio.storage.records import Record
 
 TRAINING, NOTHING = "training", "nothing"
@@ -40,12 +40,16 @@ def advise(
     records: Sequence[Record],
     metrics: Mapping[str, Estimate],
     controls: Mapping[str, Control],
+    order_may_inform: bool = False,
 ) -> Advice:
     found, chosen = sensitivity(metrics, controls), None
     for name, own in remedies.items():
         # Where samples differ anyway, a vote helps for a reason that a greedy answer does not have.
         fair = own.passes == 1 or found != "sampling"
-        helps = _more_accurate(own) or (found == "sensitive" and _steadier(name, own))
+        # A vote throws away what a retriever's order says, so only a gain in accuracy can justify it.
+        helps = _more_accurate(own) or (
+            found == "sensitive" and not order_may_inform and _steadier(name, own)
+        )
         if name != AS_IS and fair and helps and not (own.collapsed or _unchanged(own)):
             chosen = name if chosen is None or _clearly_better(own, remedies[chosen]) else chosen
     if chosen is not None:
@@ -121,6 +125,4 @@ def _case_for(name: str, remedy: RemedyFigures, as_is: RemedyFigures) -> str:
     reason = f"Use {title(name, remedy).lower()}: it takes {' and '.join(changes)}, in {cost} a question."
     if as_is.collapsed and (remedy.flips_change.value or 0) > 0 and name != BEST_ORDER:
         reason += " The prompt as it is flips less because it gives most questions the same answer."
-    if remedy.calibrated:
-        reason += " The gain holds for rows whose answers are mixed as these are."
     return reason + " Its accuracy is unknown without targets." * (remedy.accuracy.value is None)

@@ -6,16 +6,16 @@ from statistics import fmean
 
 from sio.answers.fields import changed_fields, right_fields, share_right
 from sio.evaluation.intervals import estimate_mean
-from sio.storage.evaluation import FieldFigures
+from sio.storage.figures import FieldFigures
 from sio.storage.records import Record
 
 _MOST_FIELDS = 100
 
 
 def field_accuracy(record: Record) -> float | None:
-    if record.form != "json" or record.target is None or not record.heard:
+    if record.form != "json" or record.target is None or not record.not_refused:
         return None
-    return fmean(share_right(answer, record.target) for v in record.variants for answer in v.heard)
+    return fmean(share_right(answer, record.target) for v in record.variants for answer in v.not_refused)
 
 
 def field_flip_rate(record: Record) -> float | None:
@@ -25,9 +25,9 @@ def field_flip_rate(record: Record) -> float | None:
 
 
 def valid_json_share(record: Record) -> float | None:
-    if record.form != "json" or not record.heard:
+    if record.form != "json" or not record.not_refused:
         return None
-    return fmean(answer is not None for variant in record.variants for answer in variant.heard)
+    return fmean(answer is not None for variant in record.variants for answer in variant.not_refused)
 
 
 def study_fields(records: Sequence[Record]) -> dict[str, FieldFigures]:
@@ -49,12 +49,12 @@ def _right(record: Record) -> dict[str, float]:
     if record.target is None:
         return {}
     marks = defaultdict(list)
-    for answer in (answer for variant in record.variants for answer in variant.heard):
+    for answer in (answer for variant in record.variants for answer in variant.not_refused):
         for name, right in right_fields(answer, record.target).items():
             marks[name].append(right)
     return {name: fmean(own) for name, own in marks.items()}
 
 
 def _changed(record: Record) -> dict[str, bool]:
-    tops = dict.fromkeys(variant.top_answer for variant in record.variants if variant.ended)
+    tops = dict.fromkeys(variant.top_answer for variant in record.variants if variant.completed)
     return {} if record.flipped is None else changed_fields(tops)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from sio.evaluation.metrics import METRICS
-from sio.storage.evaluation import Estimate
+from sio.storage.figures import Estimate
 from sio.storage.records import Record
 from sio.support.errors import UserError
 

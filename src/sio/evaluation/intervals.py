@@ -10,7 +10,7 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 from scipy.special import betaincinv
 
-from sio.storage.evaluation import Estimate
+from sio.storage.figures import Estimate
 
 TAIL = 0.025
 _BINS, _MOST_CLUSTERS = 512, 1000

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from sio.evaluation.intervals import estimate_mean
-from sio.storage.evaluation import NO_ANSWER, AnswerFigures
+from sio.storage.figures import NO_ANSWER, AnswerFigures
 from sio.storage.records import Record
 
 _MOST_ANSWERS = 10
@@ -98,7 +98,7 @@ def study_answers(records: Sequence[Record], labels: Sequence[str] = ()) -> dict
 
 
 def _shares(record: Record) -> dict[str, float]:
-    answers = [answer or NO_ANSWER for variant in record.variants for answer in variant.heard]
+    answers = [answer or NO_ANSWER for variant in record.variants for answer in variant.not_refused]
     return {answer: count / len(answers) for answer, count in Counter(answers).items()}
 
 

@@ -12,17 +12,20 @@ from sio.evaluation import Metric
 from sio.evaluation.fields import field_accuracy, field_flip_rate, valid_json_share
 from sio.evaluation.intervals import TAIL, estimate_mean, estimate_ratio
 from sio.evaluation.labels import f1_bias, f1_parts, recall_parts
-from sio.storage.evaluation import Change, Estimate
+from sio.inference.voting import voted_answer
+from sio.storage.figures import Change, Estimate
 from sio.storage.records import Record
 
 
 def accuracy(record: Record) -> float | None:
     """pass@m, averaged over variants."""
-    return _mean(record.target in variant.answers for variant in record.heard)
+    return _mean(any(map(record.is_correct, variant.answers)) for variant in record.not_refused)
 
 
 def accuracy_difference(record: Record) -> float | None:
-    return _mean((record.target in a) != (record.target in b) for a, b in _answer_sets(record))
+    return _mean(
+        any(map(record.is_correct, a)) != any(map(record.is_correct, b)) for a, b in _answer_sets(record)
+    )
 
 
 def jaccard_distance(record: Record) -> float | None:
@@ -30,7 +33,7 @@ def jaccard_distance(record: Record) -> float | None:
 
 
 def pass_at_1(record: Record) -> float | None:
-    return _mean(answer == record.target for variant in record.variants for answer in variant.heard)
+    return _mean(record.is_correct(answer) for variant in record.variants for answer in variant.not_refused)
 
 
 def token_f1(record: Record) -> float | None:
@@ -50,12 +53,15 @@ def best_variant_accuracy(record: Record) -> float | None:
 
 
 def vote_accuracy(record: Record) -> float | None:
-    return record.vote == record.target if record.heard else None
+    samples = range(len(record.variants[0].answers))
+    return _mean(record.is_correct(voted_answer(record, n)) for n in samples) if record.not_refused else None
 
 
 def decisive_flip_rate(record: Record) -> float | None:
     """Flips between a right answer and a wrong one. The others change the wording, or the wrong answer."""
-    return record.flipped and len({v.top_answer == record.target for v in record.variants if v.ended}) > 1
+    return (
+        record.flipped and len({record.is_correct(v.top_answer) for v in record.variants if v.completed}) > 1
+    )
 
 
 def first_position_share(record: Record) -> float | None:
@@ -63,7 +69,9 @@ def first_position_share(record: Record) -> float | None:
 
 
 def unparsable_share(record: Record) -> float | None:
-    return _mean(answer is None for v in record.variants if v.responses is not None for answer in v.heard)
+    return _mean(
+        answer is None for v in record.variants if v.responses is not None for answer in v.not_refused
+    )
 
 
 def cut_off_share(record: Record) -> float | None:
@@ -78,14 +86,14 @@ class TopAnswerShare(Metric):
     """The share of prompts that get the commonest answer. Near 1, the model has collapsed."""
 
     def values(self, records: Sequence[Record]) -> np.ndarray:
-        tops = [[variant.top_said for variant in record.heard] for record in records]
+        tops = [[variant.top_raw_answer for variant in record.not_refused] for record in records]
         counts = Counter(answer for own in tops for answer in own)
         commonest = max(counts, key=counts.__getitem__, default=None)
         return np.array([_mean(answer == commonest for answer in own) for own in tops], float)
 
     def _estimate(self, values: np.ndarray, records: Sequence[Record]) -> Estimate:
         # The highest of many shares is high by luck, so its lower end allows for each rival.
-        rivals = len({variant.top_said for record in records for variant in record.heard})
+        rivals = len({variant.top_raw_answer for record in records for variant in record.not_refused})
         return estimate_mean(values, [record.cluster for record in records], tail=TAIL / max(1, rivals))
 
 
@@ -106,7 +114,7 @@ class LabelMean(Metric):
         return _widened(found, self.bias(records), least=0)
 
     def change(self, before: Sequence[Record], after: Sequence[Record]) -> Change:
-        both = [(a, b) for a, b in zip(before, after, strict=True) if a.heard and b.heard]
+        both = [(a, b) for a, b in zip(before, after, strict=True) if a.not_refused and b.not_refused]
         old, new = ([pair[side] for pair in both] for side in (0, 1))
         found = estimate_ratio(
             self.parts(new), [a.cluster or b.cluster for a, b in both], less=self.parts(old)
@@ -130,12 +138,12 @@ def _widened(found: Estimate, bias: float, least: float) -> Estimate:
 
 
 def _rights(record: Record) -> list[bool]:
-    return [variant.top_answer == record.target for variant in record.heard]
+    return [record.is_correct(variant.top_answer) for variant in record.not_refused]
 
 
 def _answer_sets(record: Record) -> list[tuple[set[str | None], set[str | None]]]:
     """Each pair of variants that can be compared. Two without an answer neither agree nor differ."""
-    sets = [set(variant.answers) - {None} for variant in record.variants if variant.ended]
+    sets = [set(variant.answers) - {None} for variant in record.variants if variant.completed]
     return [(a, b) for a, b in combinations(sets, 2) if a or b]
 
 

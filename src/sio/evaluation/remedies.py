@@ -1,227 +1,208 @@
-"""What each remedy that needs no training would give, replayed on an audit's records.
+"""Replays each remedy that needs no training on an audit's records, without asking the model again.
 
-A remedy is run as `sio predict` runs it, with one response to each prompt. It is then run again on orders
-that it has not used, and its flips are how often the two runs differ.
+A remedy is first applied as `sio predict` would apply it. It is then applied to orders that it has not used,
+and its flips are how often the two answers differ.
 """
 
 import math
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import softmax
 
 from sio.data.task import Task
 from sio.evaluation.intervals import estimate_difference, estimate_mean
 from sio.evaluation.warnings import dominates
-from sio.inference.calibration import for_labels, shift_to
-from sio.storage.evaluation import RemedyFigures
-from sio.storage.records import Record, VariantRecord
+from sio.inference.calibration import (
+    MIN_ROWS_PER_LABEL,
+    can_calibrate,
+    measure_label_bias,
+    measure_position_bias,
+)
+from sio.inference.remedies import Remedy
+from sio.inference.voting import Ballot
+from sio.storage.figures import RemedyFigures
+from sio.storage.records import Record
+from sio.storage.remedy import Calibration
 
-AS_IS, BEST_ORDER = "as_is", "best_order"
+AS_IS = "as_is"
+BEST_ORDER = "best_order"
+
 _FOLDS = 2
-_UNSEEN = 1e-6
-"""The probability of a label that is not among a server's likeliest tokens."""
+_MAX_LISTED_LENGTH = 8
+"""A longer list has more orders than an audit may have variants."""
+
+Trials = list[Sequence[int]]
+"""The variants that a remedy uses on one question, followed by the other sets that it is compared with."""
 
 
-class _Ballot(NamedTuple):
-    """One response."""
+class _Replay(NamedTuple):
+    """What a remedy gave on each question."""
 
-    answer: str | None
-    shares: Mapping[str, float]
-    cut_off: bool = False
-
-
-_Ballots = list[list[_Ballot]]
-"""A question's, by sample and then by variant."""
-_Runs = list[Sequence[int]]
-"""The variants that a remedy uses, and then those of each other run."""
-
-
-def study_remedies(
-    records: Sequence[Record], task: Task, mix: Mapping[str, float]
-) -> dict[str, RemedyFigures]:
-    """The cheapest first. `mix` is each label's weight among the right answers, as calibration assumes it."""
-    records = [record for record in records if not any(variant.refused for variant in record.variants)]
-    if not records:
-        return {}
-    plain, count = list(map(_ballots, records)), max(len(record.variants) for record in records)
-    scored = _mostly_scored(records)
-    can_calibrate = (
-        scored and task.answer == "label" and not task.thinking and len(records) >= 2 * len(mix) > 0
-    )
-    calibrated = _calibrated(records, plain, task, mix) if can_calibrate else None
-    alone = [_singly(0, len(record.variants)) for record in records]
-    baseline = _replay(records, plain, alone)
-
-    def remedy(
-        ballots: Sequence[_Ballots], runs: Sequence[_Runs], order: list[int] | None = None
-    ) -> RemedyFigures:
-        found = baseline if ballots is plain and runs is alone else _replay(records, ballots, runs)
-        clusters = [record.cluster for record in records]
-        return RemedyFigures(
-            passes=max(len(own[0]) for own in runs),
-            calibrated=ballots is calibrated,
-            order=order,
-            accuracy=estimate_mean(found.right, clusters),
-            gain=estimate_difference(found.right - baseline.right, clusters),
-            flips=estimate_mean(found.flips, clusters),
-            flips_change=estimate_difference(found.flips - baseline.flips, clusters),
-            collapsed=_collapsed(found.answers, records),
-        )
-
-    def votes(size: int) -> list[_Runs]:
-        return [_together(record, size, task) for record in records]
-
-    remedies = {AS_IS: remedy(plain, alone)}
-    if task.demos and task.noise == ("order",) and (best := _best_orders(records)):
-        picks, overall = best
-        runs = [_singly(pick, count) for pick in picks]
-        remedies[BEST_ORDER] = remedy(plain, runs, records[0].variants[overall].order)
-    if calibrated:
-        remedies["calibration"] = remedy(calibrated, alone)
-    # Without probabilities, two voters can only tie.
-    fewest = 2 if scored else 3
-    half = count // 2 if count // 2 >= fewest else count
-    if half >= fewest:
-        remedies["vote"] = remedy(plain, votes(half))
-        if calibrated:
-            remedies["calibrated_vote"] = remedy(calibrated, votes(half))
-    if half < count:
-        remedies["full_vote"] = remedy(plain, votes(count))
-    return remedies
-
-
-class _Replayed(NamedTuple):
-    right: np.ndarray
+    accuracy: np.ndarray
     flips: np.ndarray
     answers: list[str | None]
 
 
-def _replay(records: Sequence[Record], ballots: Sequence[_Ballots], runs: Sequence[_Runs]) -> _Replayed:
-    right, flips, answers = [], [], []
-    for record, samples, own_runs in zip(records, ballots, runs, strict=True):
-        given = [[_pooled([sample[index] for index in run]) for run in own_runs] for sample in samples]
-        # Giving no answer is not agreement, and what was cut off is unknown.
-        changed = [
-            first.answer != other.answer
-            for first, *others in given
-            for other in others
-            if (first.answer or other.answer) and not (first.cut_off or other.cut_off)
+def study_remedies(
+    records: Sequence[Record], task: Task, proportions: Mapping[str, float]
+) -> dict[str, RemedyFigures]:
+    """Returns the figures of each remedy that applies, the cheapest first.
+
+    `proportions` are the labels' shares among the right answers, as calibration assumes them.
+    """
+    records = _without_refusals(records)
+    if not records:
+        return {}
+    count = max(len(record.variants) for record in records)
+    calibration = measure_calibration(records, task, proportions)
+    given_order = [_one_at_a_time(0, len(record.variants)) for record in records]
+    baseline = _replay(Remedy("check"), records, given_order)
+
+    def figures(remedy: Remedy, trials: Sequence[Trials]) -> RemedyFigures:
+        return _figures(remedy, records, trials, baseline)
+
+    def votes(size: int) -> list[Trials]:
+        return [_vote_trials(record, size, task) for record in records]
+
+    remedies = {AS_IS: figures(Remedy("check"), given_order)}
+    best_orders = _best_orders(records) if task.demos and task.noise == ("order",) else None
+    if best_orders:
+        by_question, overall = best_orders
+        remedies[BEST_ORDER] = figures(Remedy("check"), [_one_at_a_time(best, count) for best in by_question])
+        remedies[BEST_ORDER].order = records[0].variants[overall].order
+    if calibration:
+        remedies["calibration"] = figures(Remedy("check", calibration), given_order)
+
+    # Two voters can only tie, unless they have probabilities or a tie is itself an answer.
+    two_suffice = (
+        _mostly_scored(records) or records[0].names_positions or records[0].form in ("ranking", "score")
+    )
+    fewest = 2 if two_suffice else 3
+    size = count // 2 if count // 2 >= fewest else count
+    if size >= fewest:
+        remedies["vote"] = figures(Remedy("vote"), votes(size))
+        if calibration:
+            remedies["calibrated_vote"] = figures(Remedy("vote", calibration), votes(size))
+    if size < count:
+        remedies["full_vote"] = figures(Remedy("vote"), votes(count))
+    return remedies
+
+
+def measure_calibration(
+    records: Sequence[Record], task: Task, proportions: Mapping[str, float]
+) -> Calibration | None:
+    """Measures the model's bias on an audit's records, if they allow it. No target is read."""
+    records = _without_refusals(records)
+    enough = len(records) >= MIN_ROWS_PER_LABEL * len(task.labels or ())
+    if not (can_calibrate(task) and enough and _mostly_scored(records)):
+        return None
+    if task.positions:
+        return measure_position_bias(records, task.positions)
+    return measure_label_bias(records, proportions)
+
+
+def _without_refusals(records: Sequence[Record]) -> list[Record]:
+    return [record for record in records if not any(variant.refused for variant in record.variants)]
+
+
+def _figures(
+    remedy: Remedy, records: Sequence[Record], trials: Sequence[Trials], baseline: _Replay
+) -> RemedyFigures:
+    replay = _replay(remedy, records, trials)
+    clusters = [record.cluster for record in records]
+    return RemedyFigures(
+        passes=max(len(used) for used, *_ in trials),
+        calibrated=remedy.calibration is not None,
+        accuracy=estimate_mean(replay.accuracy, clusters),
+        gain=estimate_difference(replay.accuracy - baseline.accuracy, clusters),
+        flips=estimate_mean(replay.flips, clusters),
+        flips_change=estimate_difference(replay.flips - baseline.flips, clusters),
+        collapsed=_has_collapsed(replay.answers, records),
+    )
+
+
+def _replay(remedy: Remedy, records: Sequence[Record], trials: Sequence[Trials]) -> _Replay:
+    accuracy = []
+    flips = []
+    answers = []
+    for record, (used, *others) in zip(records, trials, strict=True):
+        samples = range(len(record.variants[0].answers))
+        ballots = [remedy.apply(record, used, sample).ballot for sample in samples]
+        changes = [
+            _differ(ballots[sample], remedy.apply(record, variants, sample).ballot)
+            for sample in samples
+            for variants in others
         ]
-        right.append(record.target and fmean(first.answer == record.target for first, *_ in given))
-        flips.append(fmean(changed) if changed else None)
-        answers.append(given[0][0].answer)
-    return _Replayed(np.array(right, float), np.array(flips, float), answers)
+        known_changes = [changed for changed in changes if changed is not None]
+        accuracy.append(record.target and fmean(record.is_correct(ballot.answer) for ballot in ballots))
+        flips.append(fmean(known_changes) if known_changes else None)
+        answers.append(ballots[0].answer)
+    return _Replay(np.array(accuracy, float), np.array(flips, float), answers)
 
 
-def _pooled(ballots: Sequence[_Ballot]) -> _Ballot:
-    """The answer with the highest mean probability, or the most votes. A tie goes to the earlier."""
-    if len(ballots) == 1:
-        return ballots[0]
-    totals = defaultdict[str, float](float)
-    for answer, share in (pair for ballot in ballots for pair in ballot.shares.items()):
-        totals[answer] += share
-    if not totals:
-        return _Ballot(None, {}, any(ballot.cut_off for ballot in ballots))
-    return _Ballot(max(totals, key=totals.__getitem__), totals)
+def _differ(first: Ballot, second: Ballot) -> bool | None:
+    """Two replies without an answer do not agree, and the answer of one that was cut off is unknown."""
+    if not (first.complete and second.complete) or first.answer is second.answer is None:
+        return None
+    return first.answer != second.answer
 
 
-def _singly(used: int, count: int) -> _Runs:
+def _one_at_a_time(used: int, count: int) -> Trials:
     return [[used], *([other] for other in range(count) if other != used)]
 
 
-def _together(record: Record, size: int, task: Task) -> _Runs:
-    """Where the variants are all the orders that there are, a second vote has the same ones in reverse."""
-    count, first = len(record.variants), record.variants[0]
+def _vote_trials(record: Record, size: int, task: Task) -> Trials:
+    count = len(record.variants)
     if 2 * size <= count:
         return [range(size), range(size, 2 * size)]
-    listed = first.order if task.noise == ("order",) else first.item_order
-    one_list = task.noise == ("order",) or (task.noise in (("items",), ("options",)) and not task.shots)
-    exact = first.responses is None  # a response might differ if it were asked for again
-    if one_list and exact and size >= count == math.factorial(min(len(listed), 8)) > 1:
+    # Where the variants are all the orders that there are, a second vote has the same ones in reverse.
+    first = record.variants[0]
+    order = first.order if task.noise == ("order",) else first.item_order
+    one_list_varies = task.noise == ("order",) or (
+        task.noise in (("items",), ("options",)) and not task.shots
+    )
+    is_exact = first.responses is None  # a generated reply might differ if it were asked for again
+    all_orders = math.factorial(min(len(order), _MAX_LISTED_LENGTH))
+    if one_list_varies and is_exact and size >= count == all_orders > 1:
         return [range(count), range(count)[::-1]]
     return [range(min(size, count))]
 
 
 def _best_orders(records: Sequence[Record]) -> tuple[list[int], int] | None:
-    """For each question, the variant that did best on the other fold; and the one that did best on all."""
+    """Returns for each question the variant that did best on the other fold, and the one that did best on
+    all.
+    """
     orders = [variant.order for variant in records[0].variants]
     if any([variant.order for variant in record.variants] != orders for record in records):
         return None
-    numbers: dict[Hashable, int] = {}
-    names = (record.cluster or index for index, record in enumerate(records))
-    labelled = np.array([record.target is not None for record in records])
-    # Dealt apart, so that each fold has its share of the questions with a target.
-    folds = np.array(
-        [
-            numbers.setdefault(n, len(numbers)) % _FOLDS if has else 0
-            for n, has in zip(names, labelled, strict=True)
-        ]
-    )
-    if len(numbers) < _FOLDS:
+
+    # The clusters that have a target are dealt out in turn, so that each fold gets its share.
+    cluster_numbers: dict[Hashable, int] = {}
+    folds = np.zeros(len(records), int)
+    for index, record in enumerate(records):
+        if record.target is not None:
+            folds[index] = cluster_numbers.setdefault(record.cluster or index, len(cluster_numbers)) % _FOLDS
+    if len(cluster_numbers) < _FOLDS:
         return None
-    right = np.array([[v.answers.count(r.target) for v in r.variants] for r in records]) * labelled[:, None]
-    chosen = [int(right[folds != fold].sum(0).argmax()) for fold in range(_FOLDS)]
-    return [chosen[fold] for fold in folds], int(right.sum(0).argmax())
 
-
-def _ballots(record: Record) -> _Ballots:
-    def ballot(variant: VariantRecord, sample: int) -> _Ballot:
-        if (answer := variant.answers[sample]) is None:
-            return _Ballot(None, {}, bool(variant.cut_off and variant.cut_off[sample]))
-        return _Ballot(answer, variant.probabilities or {answer: 1.0})
-
-    return [[ballot(v, sample) for v in record.variants] for sample in range(len(record.variants[0].answers))]
+    correct = np.array(
+        [[sum(map(record.is_correct, variant.answers)) for variant in record.variants] for record in records]
+    )
+    best_elsewhere = [int(correct[folds != fold].sum(0).argmax()) for fold in range(_FOLDS)]
+    return [best_elsewhere[fold] for fold in folds], int(correct.sum(0).argmax())
 
 
 def _mostly_scored(records: Sequence[Record]) -> bool:
     return fmean(bool(variant.probabilities) for record in records for variant in record.variants) > 0.5
 
 
-def _calibrated(
-    records: Sequence[Record], plain: Sequence[_Ballots], task: Task, mix: Mapping[str, float]
-) -> list[_Ballots]:
-    """Each variant's answers are brought to `mix`. No target is read."""
-    spoken = [[_as_spoken(variant, task) for variant in record.variants] for record in records]
-    peers = defaultdict(list)
-    for variants in spoken:
-        for number, (meant, log_probs) in enumerate(variants):
-            if meant and np.isfinite(log_probs).all():  # items that are the same text have one probability
-                peers[number, len(meant)].append(log_probs)
-    shares = [mix[label] / sum(mix.values()) for label in task.labels or ()]
-    shifts = {key: shift_to(np.array(own), for_labels(key[1], shares)) for key, own in peers.items()}
-
-    def ballot(number: int, meant: list[str], log_probs: np.ndarray, was: _Ballot) -> _Ballot:
-        if was.answer is None or not meant:
-            return was
-        shares = softmax(log_probs + shifts.get((number, len(meant)), 0))
-        return _Ballot(meant[shares.argmax()], dict(zip(meant, shares.tolist(), strict=True)))
-
-    return [
-        [[ballot(number, *variants[number], was) for number, was in enumerate(sample)] for sample in samples]
-        for variants, samples in zip(spoken, plain, strict=True)
-    ]
-
-
-def _as_spoken(variant: VariantRecord, task: Task) -> tuple[list[str], np.ndarray]:
-    """What each label means here, and its log-prob. A judge's bias is in what it says."""
-    if not variant.probabilities:
-        return [], np.empty(0)
-    positions = task.positions or ()
-    meanings = {said: positions[item] for said, item in zip(positions, variant.item_order, strict=False)}
-    meant = [meanings.get(label, label) for label in task.labels or () if label in variant.probabilities]
-    shares = np.array([variant.probabilities[label] for label in meant])
-    if variant.responses is not None:
-        shares = np.maximum(shares * (variant.label_mass or 1), _UNSEEN)
-    with np.errstate(divide="ignore"):
-        return meant, np.log(shares / shares.sum())
-
-
-def _collapsed(answers: Sequence[str | None], records: Sequence[Record]) -> bool:
-    ((answer, count),) = Counter(answers).most_common(1)
-    targets = [record.target for record in records if record.target is not None]
-    due = targets.count(answer) / len(targets) if answer is not None and targets else 0.5
-    return len(answers) > 1 and dominates(count / len(answers), due)
+def _has_collapsed(answers: Sequence[str | None], records: Sequence[Record]) -> bool:
+    ((commonest, count),) = Counter(answers).most_common(1)
+    labelled = [record for record in records if record.target is not None]
+    expected_share = 0.5
+    if commonest is not None and labelled:
+        expected_share = fmean(record.is_correct(commonest) for record in labelled)
+    return len(answers) > 1 and dominates(count / len(answers), expected_share)

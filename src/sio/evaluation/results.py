@@ -1,6 +1,7 @@
 """What `evaluate`, `compare` and a dry run return."""
 
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -9,18 +10,21 @@ from typing import Any, Literal, NamedTuple, Self
 from pydantic import BaseModel
 
 from sio.evaluation.fields import study_fields
+from sio.evaluation.gates import Requirement, unmet
 from sio.evaluation.labels import confusion, study_answers
+from sio.evaluation.metrics import estimate_all
 from sio.evaluation.orders import study_orders, study_positions
+from sio.evaluation.sampling_noise import sampling_controls
+from sio.evaluation.warnings import warnings_for
 from sio.prompts.variant import Prompt
-from sio.storage.evaluation import (
+from sio.storage.evaluation import EvaluationFolder, EvaluationIdentity
+from sio.storage.figures import (
     Advice,
     AnswerFigures,
     Change,
     Control,
     Estimate,
     EvaluationFigures,
-    EvaluationFolder,
-    EvaluationIdentity,
     FieldFigures,
     Orders,
     RemedyFigures,
@@ -47,6 +51,25 @@ class Evaluation:
     remedies: Mapping[str, RemedyFigures] = field(default_factory=dict)
     advice: Advice | None = None
     """An evaluation that an earlier release stored has neither, until it is run again."""
+
+    @classmethod
+    def of(
+        cls,
+        identity: EvaluationIdentity,
+        records: Sequence[Record],
+        warnings: Sequence[str] = (),
+        requirements: Sequence[Requirement] = (),
+        folder: Path | None = None,
+    ) -> Self:
+        """Takes the figures from the records, and checks the requirements against them."""
+        metrics = estimate_all(records)
+        all_warnings = [*warnings, *warnings_for(records, metrics)]
+        if identity.server and metrics["self_inconsistency"].value is None:
+            all_warnings.insert(
+                0, "A server does not give its whole distribution, so Self-Inconsistency is unavailable."
+            )
+        failures = unmet(requirements, metrics, records)
+        return cls(metrics, all_warnings, records, identity, sampling_controls(records), failures, folder)
 
     @classmethod
     def load(cls, folder: str | Path) -> Self:
@@ -124,7 +147,7 @@ class Evaluation:
                 "target": record.target,
                 "variant": index,
                 "answer": own.top_answer,
-                "correct": None if record.target is None else own.top_answer == record.target,
+                "correct": None if record.target is None else record.is_correct(own.top_answer),
                 "flipped": record.flipped,
                 "order": own.order,
                 "item_order": own.item_order,
@@ -156,6 +179,7 @@ class Comparison:
     pairs: Sequence[tuple[Record, Record]] = field(repr=False)
     evaluations: Mapping[str, Compared] = field(default_factory=dict, repr=False)
     """All of them, by name."""
+    folder: Path | None = field(default=None, compare=False)
 
     def to_pandas(self) -> Any:
         """Each metric's change, from the first evaluation to each of the rest."""
@@ -199,13 +223,25 @@ class Plan:
     settings: Mapping[str, Any]
 
     @classmethod
-    def of(cls, work: Sequence[tuple[Sequence[Prompt], Sequence[int]]], settings: BaseModel) -> Self:
-        """From each question's prompts, and the lengths of the responses to each of them."""
-        lengths = [len(prompt.ids) for prompts, _ in work for prompt in prompts]
-        responses, tokens = (sum(len(prompts) * total(own) for prompts, own in work) for total in (len, sum))
-        examples = [prompt.text for prompt in work[0][0][:2]]
-        dumped = settings.model_dump(mode="json")
-        return cls(examples, len(work), len(lengths), sum(lengths), max(lengths), responses, tokens, dumped)
+    def of(cls, workloads: Iterable[tuple[Sequence[Prompt], Sequence[int]]], settings: BaseModel) -> Self:
+        """Adds up each question's prompts, and the lengths of the responses to each of them."""
+        examples: list[str] = []
+        totals: Counter[str] = Counter()
+        longest_prompt = 0
+        for prompts, response_lengths in workloads:
+            examples = examples or [prompt.text for prompt in prompts[:2]]
+            prompt_lengths = [len(prompt.ids) for prompt in prompts]
+            longest_prompt = max(longest_prompt, *prompt_lengths)
+            totals.update(
+                questions=1,
+                prompts=len(prompts),
+                prompt_tokens=sum(prompt_lengths),
+                responses=len(prompts) * len(response_lengths),
+                response_tokens=len(prompts) * sum(response_lengths),
+            )
+        return cls(
+            examples, longest_prompt=longest_prompt, settings=settings.model_dump(mode="json"), **totals
+        )
 
     def to_pandas(self) -> Any:
         """One row, of its counts."""

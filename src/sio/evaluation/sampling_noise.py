@@ -10,7 +10,7 @@ import numpy as np
 
 from sio.evaluation.intervals import estimate_difference
 from sio.evaluation.metrics import METRICS
-from sio.storage.evaluation import Control
+from sio.storage.figures import Control
 from sio.storage.records import Record, VariantRecord
 
 
@@ -28,5 +28,9 @@ def sampling_controls(records: Sequence[Record]) -> dict[str, Control]:
 def _same_prompt(record: Record) -> Record:
     repeats = [VariantRecord(prompt="", answers=answers) for answers in record.repeats]
     return Record(
-        question="", target=record.target, form=record.form, variants=[record.variants[0], *repeats]
+        question="",
+        target=record.target,
+        accepted=record.accepted,
+        form=record.form,
+        variants=[record.variants[0], *repeats],
     )

@@ -5,13 +5,13 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from sio.data import in_memory
 from sio.data.dataset import TaskData, load_task, load_tasks
-from sio.data.invalid_rows import are_few, first_few
 from sio.data.task import IN_PROMPT, Task, build_task
 from sio.evaluation.leaks import TrainedRows, demonstrated, row_of
+from sio.inference.models import without_long_demonstrations as without_long_demonstrations
 from sio.prompts.question import Question, sample
 from sio.storage.run import Run, StoredRecipe
 from sio.support.errors import UserError
@@ -19,9 +19,6 @@ from sio.support.files import MAX_BYTES, file_digest
 from sio.support.functions import is_function, was_passed
 from sio.support.progress import log
 from sio.support.seeds import digest
-
-if TYPE_CHECKING:
-    from sio.model.source import ModelSource
 
 _FILES = ("data", "test_data", "demos")
 
@@ -205,29 +202,6 @@ def for_training(data: TaskData, recipe: StoredRecipe) -> TaskData:
             f"and {len(validation)} to validate on. {advice}"
         )
     return replace(data, train=train, validation=validation)
-
-
-def without_long_demonstrations(data: TaskData, source: "ModelSource") -> TaskData:
-    """One that leaves no room for a usual prompt around it would spoil every prompt that drew it."""
-
-    def tokens(text: str) -> int:
-        return len(source.tokenizer(text, verbose=False)["input_ids"])
-
-    texts = [question.text + (question.solution or "") for question in data.demonstration]
-    if not (texts and source.context):
-        return data
-    room = source.context - data.task.shots * tokens(sorted(texts, key=len)[len(texts) // 2])
-    long = [
-        q
-        for q, text in zip(data.demonstration, texts, strict=True)
-        if len(text.encode()) > room and tokens(text) > room
-    ]
-    enough = 0 < data.task.shots <= len(texts) - len(long)
-    if data.task.demos or not (long and enough and are_few(len(long), len(texts))):
-        return data
-    warning = f"Too long for the model, so never demonstrations: {first_few([q.place for q in long])}."
-    kept = [question for question in data.demonstration if question not in long]
-    return replace(data, demonstration=kept, warnings=[*data.warnings, warning])
 
 
 def _untraced(past: TrainingProvenance, data: TaskData) -> list[str]:

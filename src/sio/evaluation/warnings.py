@@ -3,13 +3,13 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from sio.storage.evaluation import Estimate
+from sio.storage.figures import Estimate
 from sio.storage.records import Record
 
 
 def collapse(records: Sequence[Record]) -> str | None:
     """In words, how one answer or position has taken over, well past what the targets (if any) call for."""
-    seen = [(record, variant) for record in records for variant in record.heard]
+    seen = [(record, variant) for record in records for variant in record.not_refused]
     if len(records) < 2 or not seen:
         return None
     picks = Counter(v.picked for _, v in seen if v.picked is not None and len(v.item_order) > 1)
@@ -22,8 +22,10 @@ def collapse(records: Sequence[Record]) -> str | None:
         ]
         if dominates(count / picks.total(), sum(due) / len(due)):
             return f"the item at position {place + 1} is chosen {count / picks.total():.0%} of the time"
-    ((answer, count),) = Counter(variant.top_said for _, variant in seen).most_common(1)
-    if any(v.top_said == answer and v.said is not None and v.picked is not None for _, v in seen):
+    ((answer, count),) = Counter(variant.top_raw_answer for _, variant in seen).most_common(1)
+    if any(
+        v.top_raw_answer == answer and v.raw_answers is not None and v.picked is not None for _, v in seen
+    ):
         return None  # it names a position
     targets = [record.target for record in records if record.target is not None]
     if dominates(
@@ -76,7 +78,9 @@ def warnings_for(records: Sequence[Record], metrics: Mapping[str, Estimate]) -> 
         )
     if (unparsable := metrics["unparsable_share"].value or 0) > 0.2:
         warnings.append(f"{unparsable:.0%} of responses have no parsable answer.")
-    spans = [(r.target, answer) for r in records for v in r.variants if v.overlaps for answer in v.heard]
+    spans = [
+        (r.target, answer) for r in records for v in r.variants if v.overlaps for answer in v.not_refused
+    ]
     if (wordy := sum(said != gold and f" {gold} " in f" {said} " for gold, said in spans)) > len(spans) / 10:
         warnings.append(
             f"{wordy / len(spans):.0%} of responses hold the right answer among other words, which exact "

@@ -1,137 +1,259 @@
-"""From what a model said to a record of what it meant."""
+"""Turns what a model wrote into a record of what it meant, in the order in which the items were given."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from dataclasses import replace
+from typing import NamedTuple, TypeVar, cast, get_args
 
 import numpy as np
 from scipy.special import rel_entr, softmax
 
 from sio.answers import spans
 from sio.answers.kinds import Grade, called_tool
+from sio.answers.references import NO_ITEMS, ShownItems
 from sio.backends import Reply
 from sio.data.dataset import TaskData
+from sio.data.task import Task
 from sio.prompts.question import Question
 from sio.prompts.variant import Prompt, ShownQuestion, Variant
-from sio.storage.records import Record, VariantRecord
+from sio.storage.records import Form, Record, VariantRecord
+
+T = TypeVar("T")
 
 
 class Case(NamedTuple):
+    """A question with its variants, rendered for one model."""
+
     question: Question
     prompts: list[Prompt]
     cluster: str | None = None
 
 
-def grade(data: TaskData, shown: ShownQuestion, text: str, finished: bool) -> Grade:
-    """The answer is what the response means. One that was cut off has given none."""
+def shown_items(shown: ShownQuestion) -> ShownItems:
+    """Returns what an answer kind needs to map a reply's references back to their items."""
     question = shown.source
+    return ShownItems(shown.item_order, question.items, question.positions) if question.items else NO_ITEMS
+
+
+def grade(data: TaskData, shown: ShownQuestion, text: str, finished: bool) -> Grade:
+    """Reads and grades a reply to one variant. A reply that was cut off has given no answer."""
     if not finished:
         return Grade(None, False, False)
-    target = question.target and shown.to_shown(question.target)
-    found = data.answer_kind_for(question).grade(text, target, data.task.thinking, question.accepted)
-    answer = shown.to_given(found.answer)
-    return found._replace(answer=answer, correct=answer is not None and answer == question.target)
+    question = shown.source
+    kind = data.answer_kind_for(question)
+    return kind.grade(text, question.target, data.task.thinking, question.accepted, shown_items(shown))
 
 
-def graded(data: TaskData, prompt: Prompt, replies: Sequence[Reply]) -> VariantRecord:
-    shown = prompt.variant.question
-    grades = [grade(data, shown, reply.text, reply.finished and not reply.refused) for reply in replies]
-    seen = _variant(prompt, [own.answer for own in grades])
-    seen.responses = [reply.text for reply in replies]
-    seen.response_ids = [list(reply.ids) for reply in replies if reply.ids is not None] or None
-    seen.cut_off = [not (reply.finished or reply.refused) for reply in replies]
-    seen.refused = [reply.refused for reply in replies] if any(reply.refused for reply in replies) else None
-    seen.checker_failures = sum(own.checker_failed for own in grades)
-    if data.task.answer == "span" and shown.source.target is not None:
-        seen.overlaps = [
-            own.overlap or 0 for own, reply in zip(grades, replies, strict=True) if not reply.refused
+def record_replies(data: TaskData, case: Case, replies_by_prompt: Sequence[Sequence[Reply]]) -> Record:
+    """Records the samples for each of a case's prompts.
+
+    Any further samples are repeats of the first prompt.
+    """
+    variants = []
+    repeats = []
+    accepted: dict[str, None] = {}
+    for index, replies in enumerate(replies_by_prompt):
+        is_repeat = index >= len(case.prompts)
+        prompt = case.prompts[0 if is_repeat else index]
+        grades = [
+            grade(data, prompt.variant.question, reply.text, reply.finished and not reply.refusal)
+            for reply in replies
         ]
-        seen.contained = [_contains(data, shown.source, reply.text) for reply in replies if not reply.refused]
-    if (glimpsed := replies[0].probabilities) and (mass := sum(glimpsed.values())):
-        labels = data.answer_kind_for(shown.source).labels
-        seen.probabilities = _by_meaning(shown, {label: glimpsed.get(label, 0) / mass for label in labels})
-        seen.label_mass = mass
-    if shown.source.positions:
-        rule = data.answer_kind_for(shown.source)
-        texts = zip(seen.responses, seen.answers, strict=True)
-        seen.said = [answer and rule.grade(text, None, data.task.thinking).answer for text, answer in texts]
-    seen.picked = _picked(prompt.variant, seen)
-    return seen
+        variant = _generated_variant(data, prompt, replies, grades)
+        for answer, graded in zip(variant.answers, grades, strict=True):
+            if graded.correct and answer is not None and answer != case.question.target:
+                accepted[answer] = None
+        if not is_repeat:
+            variants.append(variant)
+        elif variant.completed:
+            repeats.append(variant.answers)
+
+    record = _record(data.task, case, variants)
+    record.repeats = repeats
+    record.accepted = list(accepted | dict.fromkeys(_best_top_items(data, case.question)))
+    return record
 
 
-def chosen(data: TaskData, case: Case, log_probs: np.ndarray) -> Record:
-    """From each label's log-prob under each prompt."""
-    labels, variants = data.answer_kind_for(case.question).labels, []
+def record_label_scores(data: TaskData, case: Case, log_probs: np.ndarray) -> Record:
+    """Records a choice task's question from its [prompts, labels] log-probs."""
+    labels = data.answer_kind_for(case.question).labels
+    variants = []
     for prompt, row in zip(case.prompts, log_probs, strict=True):
-        shown, said = prompt.variant.question, labels[row.argmax()]
-        seen = _variant(prompt, [shown.to_given(said)])
-        seen.said = [said] if case.question.positions else None
-        seen.probabilities = _by_meaning(shown, dict(zip(labels, softmax(row).tolist(), strict=True)))
-        seen.label_mass, seen.picked = float(np.exp(row).sum()), _picked(prompt.variant, seen)
-        variants.append(seen)
-    return recorded(case, variants)
+        shown = prompt.variant.question
+        likeliest = labels[row.argmax()]
+        variant = _new_variant(prompt, [shown.to_given(likeliest)])
+        variant.raw_answers = [likeliest] if case.question.positions else None
+        variant.probabilities = _in_given_order(shown, dict(zip(labels, softmax(row).tolist(), strict=True)))
+        variant.label_mass = float(np.exp(row).sum())
+        variant.picked = _picked_position(prompt.variant, variant)
+        variants.append(variant)
+    return _record(data.task, case, variants)
 
 
-def recorded(case: Case, seen: Sequence[VariantRecord]) -> Record:
-    """`seen` is the variants, and then any repeats of the first."""
-    question, variants = case.question, list(seen[: len(case.prompts)])
-    shares = [list(variant.probabilities.values()) for variant in variants if variant.probabilities]
-    in_options = question.target in question.options and not question.items
-    return Record(
+def add_target(data: TaskData, question: Question, case: Case, record: Record) -> None:
+    """Marks which of a record's answers are right, where its case was asked without the question's target."""
+    record.target = question.target
+    if question.target in question.positions:  # items with the same text are one answer
+        best = question.items[question.positions.index(question.target)]
+        record.accepted = [
+            label for label, item in zip(question.positions, question.items, strict=True) if item == best
+        ]
+        return
+    record.accepted = _best_top_items(data, question)
+    for prompt, variant in zip(case.prompts, record.variants, strict=True):
+        shown = replace(prompt.variant.question, source=question)
+        for answer, response in zip(variant.answers, variant.responses or (), strict=False):
+            if answer is not None and grade(data, shown, response, finished=True).correct:
+                record.accepted.append(answer)
+
+
+def jensen_shannon(probabilities: np.ndarray) -> float:
+    """Returns the Jensen-Shannon divergence between the rows of a [variants, labels] array, in nats."""
+    return max(0.0, float(rel_entr(probabilities, probabilities.mean(0)).sum(-1).mean()))
+
+
+def _record(task: Task, case: Case, variants: list[VariantRecord]) -> Record:
+    question = case.question
+    record = Record(
         question=question.text,
         target=question.target,
         variants=variants,
         key=question.key,
-        right_item=question.options.index(question.target) if in_options else question.right_item,
+        form=_answer_form(task),
+        right_item=question.right_item,
         cluster=case.cluster,
-        self_inconsistency=jsd(np.array(shares)) if len(shares) == len(variants) > 1 else None,
-        repeats=[repeat.answers for repeat in seen[len(variants) :] if repeat.ended],
     )
+    if question.target is not None and question.target in question.options and not question.items:
+        record.right_item = question.options.index(question.target)
+    if task.positions:
+        record.tie_label = next((label for label in task.labels or () if label not in task.positions), None)
+    distributions = [list(variant.probabilities.values()) for variant in variants if variant.probabilities]
+    if len(distributions) == len(variants) > 1:
+        record.self_inconsistency = jensen_shannon(np.array(distributions))
+    return record
 
 
-def jsd(shares: np.ndarray) -> float:
-    return max(0.0, float(rel_entr(shares, shares.mean(0)).sum(-1).mean()))
+def _answer_form(task: Task) -> Form:
+    if task.answer in ("label", "verdict"):
+        return None if task.choices else "label"  # options that differ from row to row are no labels
+    return cast(Form, task.answer if task.answer in get_args(Form) else None)
 
 
-def _contains(data: TaskData, question: Question, text: str) -> bool:
-    """A response that was cut off counts too, since nothing that follows can take its words back."""
-    words = data.answer_kind_for(question).grade(text, None, data.task.thinking).answer or ""
-    return any(right and spans.contains(words, right) for right in (question.target, *question.accepted))
-
-
-def _variant(prompt: Prompt, answers: list[str | None]) -> VariantRecord:
+def _new_variant(prompt: Prompt, answers: list[str | None]) -> VariantRecord:
     variant = prompt.variant
-    labelled = variant.frame.labels and not variant.question.source.positions
+    has_labels = variant.frame.labels and not variant.question.source.positions
     return VariantRecord(
         prompt=prompt.text,
         answers=answers,
         order=list(variant.order),
-        shown=[own.response for own in variant.demonstrations] if labelled else [],
+        demonstration_labels=[shown.response for shown in variant.demonstrations] if has_labels else [],
         item_order=list(variant.question.item_order),
     )
 
 
-def _by_meaning(shown: ShownQuestion, probabilities: Mapping[str, float]) -> dict[str, float]:
-    meant = dict.fromkeys(probabilities, 0.0)
-    for said, probability in probabilities.items():
-        meant[shown.to_given(said) or said] += probability
-    return meant
+def _generated_variant(
+    data: TaskData, prompt: Prompt, replies: Sequence[Reply], grades: Sequence[Grade]
+) -> VariantRecord:
+    shown = prompt.variant.question
+    question = shown.source
+    kind = data.answer_kind_for(question)
+
+    variant = _new_variant(prompt, [graded.answer and kind.outcome(graded.answer) for graded in grades])
+    variant.responses = [reply.text for reply in replies]
+    variant.response_ids = [list(reply.ids) for reply in replies if reply.ids is not None] or None
+    variant.cut_off = [not (reply.finished or reply.refusal) for reply in replies]
+    if any(reply.refusal for reply in replies):
+        variant.refused = [reply.refusal is not None for reply in replies]
+    variant.confidences = _unless_all_none([reply.confidence for reply in replies])
+    variant.checker_failures = sum(graded.checker_failed for graded in grades)
+    variant.citations = _unless_all_none([_as_list(graded.citations) for graded in grades])
+    variant.rankings = _unless_all_none([_as_list(graded.ranking) for graded in grades])
+    variant.ndcgs = _unless_all_none([graded.ndcg for graded in grades])
+    if data.task.answer in ("ranking", "meaning", "tool"):
+        variant.full_answers = [graded.answer for graded in grades]
+
+    if data.task.answer == "span" and question.target is not None:
+        not_refused = [
+            (reply, graded) for reply, graded in zip(replies, grades, strict=True) if not reply.refusal
+        ]
+        variant.overlaps = [graded.overlap or 0 for _, graded in not_refused]
+        variant.contained = [_contains_answer(data, question, reply.text) for reply, _ in not_refused]
+
+    # Cached probabilities are of the labels that the task had when the reply was asked for.
+    probabilities = replies[0].probabilities
+    if probabilities and probabilities.keys() <= set(kind.labels):
+        variant.label_mass = sum(probabilities.values())
+        normalised = {label: probabilities.get(label, 0) / variant.label_mass for label in kind.labels}
+        variant.probabilities = _in_given_order(shown, normalised)
+
+    if question.positions:
+        variant.raw_answers = [
+            answer and kind.grade(reply.text, None, data.task.thinking).answer
+            for reply, answer in zip(replies, variant.answers, strict=True)
+        ]
+    variant.picked = _picked_position(prompt.variant, variant)
+    return variant
 
 
-def _picked(variant: Variant, seen: VariantRecord) -> int | None:
-    shown, question, answer = variant.question, variant.question.source, seen.top_answer
-    if answer is None:
+def _best_top_items(data: TaskData, question: Question) -> list[str]:
+    """Returns each top item that would make a ranking right. A vote may put one first that no reply did."""
+    if data.task.answer != "ranking" or question.target is None:
+        return []
+    shown = ShownQuestion.of(question)
+    thought_end = "</think>" if data.task.thinking else ""
+    grades = [grade(data, shown, f"{thought_end}[{item + 1}]", True) for item in range(len(question.items))]
+    return [data.answer_kind.outcome(graded.answer) for graded in grades if graded.correct and graded.answer]
+
+
+def _contains_answer(data: TaskData, question: Question, text: str) -> bool:
+    """A reply that was cut off counts too, since nothing that follows can take its words back."""
+    words = data.answer_kind_for(question).grade(text, None, data.task.thinking).answer or ""
+    return any(right and spans.contains(words, right) for right in (question.target, *question.accepted))
+
+
+def _in_given_order(shown: ShownQuestion, probabilities: Mapping[str, float]) -> dict[str, float]:
+    """Files the probability of each position's label under the label that its item has in the given order."""
+    given = dict.fromkeys(probabilities, 0.0)
+    for label, probability in probabilities.items():
+        given[shown.to_given(label) or label] += probability
+    return given
+
+
+def _picked_position(variant: Variant, recorded: VariantRecord) -> int | None:
+    """Returns the position of the one item that the top answer chose or was taken from, if there is one."""
+    question = variant.question.source
+    if recorded.top_answer is None:
         return None
-    if seen.said is not None:
-        said = seen.said[seen.answers.index(answer)]
-        return question.positions.index(said) if said in question.positions else None
+    if recorded.raw_answers is not None:
+        label = recorded.top_raw_answer
+        return question.positions.index(label) if label in question.positions else None
+    items = _source_items(variant, recorded)
+    return variant.question.item_order.index(items[0]) if len(items) == 1 else None
+
+
+def _source_items(variant: Variant, recorded: VariantRecord) -> Sequence[int]:
+    """Returns the items, or options, that the top answer may have come from."""
+    question = variant.question.source
+    answer = recorded.top_answer or ""
+    if recorded.rankings:
+        return (recorded.rankings[recorded.top_sample] or [])[:1]
     if question.tools or not question.items:
         name = (called_tool(answer) or answer) if question.tools else answer
-        found = [index for index, own in enumerate(question.items or question.options) if own == name]
-    elif variant.frame.labels or question.options:  # a label is no quotation
-        return None
-    elif answer == question.target and question.right_item is not None:
-        found = [question.right_item]
-    else:
-        words, texts = spans.normalise(answer), map(spans.normalise, question.items)
-        found = [index for index, item in enumerate(texts) if spans.contains(item, words)]
-    return shown.item_order.index(found[0]) if len(found) == 1 else None
+        return [index for index, item in enumerate(question.items or question.options) if item == name]
+    if variant.frame.labels or question.options:  # a label is no quotation
+        return []
+    if answer == question.target and question.right_item is not None:
+        return [question.right_item]
+    words = spans.normalise(answer)
+    quoted = [
+        index for index, item in enumerate(question.items) if spans.contains(spans.normalise(item), words)
+    ]
+    cited = recorded.citations and recorded.citations[recorded.top_sample]
+    return quoted or cited or []
+
+
+def _unless_all_none(values: list[T | None]) -> list[T | None] | None:
+    return values if any(value is not None for value in values) else None
+
+
+def _as_list(items: Sequence[int] | None) -> list[int] | None:
+    return None if items is None else list(items)

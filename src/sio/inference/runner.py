@@ -1,187 +1,237 @@
-"""Putting questions to a back end under each of their variants, and recording what comes back."""
+"""The runner: it puts questions to a model under their variants, and returns a record of each.
+
+Audits, predictions and a run's validation all go through it.
+"""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Literal
 
-import numpy as np
-
-from sio.backends import Backend, GenerationRequest, ScoringBackend
+from sio.backends import Backend, GenerationRequest, Reply, ScoringBackend, ScoringRequest
 from sio.data.dataset import TaskData
-from sio.inference.recording import Case, chosen, graded, jsd, recorded
+from sio.data.task import Task
+from sio.inference.calls import CachedModel
+from sio.inference.controls import Controls
+from sio.inference.meanings import accept_equivalent_answers, merge_equivalent_answers
+from sio.inference.recording import Case, record_label_scores, record_replies
+from sio.meaning import Comparer, LocalComparer
 from sio.model.packed.prefix_tree import TokenIds
+from sio.prompts.drawing import default_variant_count
 from sio.prompts.question import Question
 from sio.prompts.variant import Prompt
-from sio.storage.evaluation import EvalConfig
-from sio.storage.records import Record, VariantRecord, answer_form
+from sio.storage.cache import ResponseCache
+from sio.storage.evaluation import RunnerConfig
+from sio.storage.records import Record
 from sio.support import processes
 from sio.support.errors import InvalidRow
 from sio.support.progress import bar
 from sio.support.seeds import seed_of
 
-_MISLABELLED, _ROUNDED = 16, 2
-"""How many questions are asked again with wrong demonstrations, and in another shape of batch."""
-_ROUNDED_TOKENS = 64
+MAX_BALANCED_VARIANTS = 12
+_SHORT_REPLY_TOKENS = 64
+
+# How many questions of a choice task are scored together. Fixed demonstrations are run once for each batch,
+# so their batches are large.
+_QUESTIONS_PER_BATCH = 8
+_QUESTIONS_PER_BATCH_WITH_FIXED_DEMONSTRATIONS = 128
+
+ReferenceResponses = Mapping[str, Sequence[TokenIds]]
+"""By a question's key, responses on which to take Self-Inconsistency in place of the model's own."""
+
+
+def default_config(task: Task, served: bool, most_items: int = MAX_BALANCED_VARIANTS) -> RunnerConfig:
+    """Returns the settings that suit a task, given the length of its longest list."""
+    config = RunnerConfig(variants=default_variant_count(task.noise, task.shots, RunnerConfig().variants))
+    writes_labels = served and task.kind == "choice"
+    if task.reorder or writes_labels:  # once and greedily, as in production
+        config = config.replace(samples=1, temperature=0.0)
+    if writes_labels or (task.answer == "span" and not task.thinking):
+        config = config.replace(max_new_tokens=_SHORT_REPLY_TOKENS)
+    if task.noise == ("items",):
+        config = config.replace(variants=min(max(2, most_items), MAX_BALANCED_VARIANTS), balanced=True)
+    return config.replace(**task.sampling)
 
 
 @dataclass(frozen=True)
 class Runner:
     backend: Backend
     data: TaskData
-    protocol: EvalConfig
+    config: RunnerConfig
     seed: int
     controls: bool = False
-    """Whether to measure sampling noise, rounding noise and reliance on the demonstrations too."""
+    """Whether to also measure sampling noise, rounding noise and reliance on the demonstrations."""
+    cache: ResponseCache | None = None
+    comparer: Comparer = field(default_factory=LocalComparer)
+    purpose: Literal["evaluation", "prediction"] = "evaluation"
+    """A prediction needs each reply's confidence. An evaluation needs Self-Inconsistency instead."""
 
-    def case(self, question: Question, *draw: object, cluster: str | None = None) -> Case:
-        """Without a `draw`, a question has its own. Fixed demonstrations have the same orders for all."""
+    @cached_property
+    def model(self) -> CachedModel:
+        return CachedModel(self.backend, self.cache)
+
+    @property
+    def scores_labels(self) -> bool:
+        """Whether the labels are scored, so that nothing is generated."""
+        return isinstance(self.backend, ScoringBackend) and self.data.task.kind == "choice"
+
+    def variant_count(self, question: Question) -> int:
+        if self.config.balanced:
+            return min(self.config.variants, len(question.items))
+        return self.config.variants
+
+    def case(self, question: Question, *draw: object, cluster: str | None = None, count: int = 0) -> Case:
+        """Renders a question's variants, `count` of them unless that is left to the config.
+
+        Questions with the same `draw` get the same demonstrations in the same orders. By default each
+        question has a draw of its own, unless the task's demonstrations are fixed.
+        """
         draw = draw or ("evaluation", self.seed, None if self.data.task.demos else question.key)
-        count = (
-            min(self.protocol.variants, len(question.items))
-            if self.protocol.balanced
-            else self.protocol.variants
-        )
-        prompts = self.backend.prompts(question, count, self.protocol.max_new_tokens, *draw)
+        count = count or self.variant_count(question)
+        prompts = self.backend.prompts(question, count, self.config.max_new_tokens, *draw)
         return Case(question, prompts, cluster or question.cluster)
 
     def cases(
         self, questions: Sequence[Question], per_draw: int | None = None
     ) -> tuple[list[Case], dict[str, str]]:
-        """And by key, why each of the others cannot be asked. For a validation, `per_draw` share a draw."""
-        cases, odd, task = [], {}, self.data.task
+        """Returns the cases that can be asked, and by key why each other question cannot.
+
+        In a validation, `per_draw` questions share a draw of demonstrations, and so form a cluster.
+        """
+        task = self.data.task
+        cases = []
+        errors = {}
         for index, question in enumerate(questions):
             draw = ("validation", self.seed, index // per_draw) if per_draw else ()
-            shared = f"{task.name} {draw[-1]}" if draw and task.shots and not task.demos else None
+            cluster = f"{task.name} {draw[-1]}" if draw and task.shots and not task.demos else None
             try:
-                cases.append(self.case(question, *draw, cluster=shared))
+                cases.append(self.case(question, *draw, cluster=cluster))
             except InvalidRow as error:
-                odd[question.key] = str(error)
-        return cases, odd
+                errors[question.key] = str(error)
+        return cases, errors
 
-    def work(self, case: Case) -> tuple[list[Prompt], list[int]]:
-        """The prompts that a case takes, and the most tokens of each response to one of them."""
-        if scorer := self._label_scorer:
-            return case.prompts, list(map(len, scorer.labels(case.question)))
-        return self._asked(case), [self.protocol.max_new_tokens] * self.protocol.samples
+    def workload(self, case: Case) -> tuple[list[Prompt], list[int]]:
+        """Returns the prompts that a case takes, and the most tokens of each response to one of them."""
+        if self.scores_labels:
+            return case.prompts, [len(label) for label in self.model.scorer.labels(case.question)]
+        return self._prompts_with_repeats(case), [self.config.max_new_tokens] * self.config.samples
 
     def measure(
         self,
         cases: Sequence[Case],
         title: str,
-        texts: Mapping[str, Sequence[TokenIds]] | None = None,
+        reference_responses: ReferenceResponses | None = None,
         done: Collection[str] = (),
     ) -> Iterator[list[Record]]:
-        """Yields the records of the questions whose keys are not `done`, batch by batch, on every process.
+        """Runs the cases whose keys are not `done`, with a progress bar, and yields their records in batches.
 
-        `texts` holds, by key, responses to take Self-Inconsistency on in place of the model's own.
+        Several processes share the work, and each gets all the records.
         """
-        if not (left := [case for case in cases if case.question.key not in done]):
+        remaining = [case for case in cases if case.question.key not in done]
+        if not remaining:
             return
-        if self._label_scorer:
-            size = 128 if self.data.task.demos else 8  # fixed demonstrations are read once a batch
-        else:
-            size = max(1, self.backend.rows() // (len(self._asked(left[0])) * self.protocol.samples))
-        size *= processes.count()
-        checked = [case.question for case in cases[:_MISLABELLED]] if self.controls else []
-        with bar(title, len(cases), len(cases) - len(left)) as advance:
-            for start in range(0, len(left), size):
-                own = processes.shard(left[start : start + size])
-                records = (
-                    (self._choose(own) if self._label_scorer else self._generate(own, texts)) if own else []
-                )
-                self._check(
-                    [pair for pair in zip(own, records, strict=True) if pair[0].question in checked], checked
-                )
-                for record in records:
-                    record.form = answer_form(self.data.task)
+        controls = Controls(self, cases) if self.controls else None
+        batch_size = self._questions_per_batch(remaining[0]) * processes.count()
+        with bar(title, len(cases), len(cases) - len(remaining)) as advance:
+            for start in range(0, len(remaining), batch_size):
+                shard = processes.shard(remaining[start : start + batch_size])
+                records = self.run(shard, reference_responses)
+                if controls:
+                    controls.add_to(records, shard)
                 records = processes.gather(records)
                 advance(len(records))
                 yield records
 
-    @property
-    def _label_scorer(self) -> ScoringBackend | None:
-        return self._scorer if self.data.task.kind == "choice" else None
-
-    @property
-    def _scorer(self) -> ScoringBackend | None:
-        return self.backend if isinstance(self.backend, ScoringBackend) else None
-
-    def _asked(self, case: Case) -> list[Prompt]:
-        """The variants; then for the control, the first again in place of each of the others."""
-        noisy = self.controls and (self.protocol.temperature > 0 or not self.backend.deterministic)
-        return [*case.prompts, *case.prompts[:1] * (len(case.prompts) - 1) * noisy]
-
-    def _choose(self, cases: Sequence[Case]) -> list[Record]:
-        scorer = self._scorer
-        assert scorer is not None
-        scores = scorer.log_probs([(case.prompts, scorer.labels(case.question)) for case in cases])
-        return list(map(partial(chosen, self.data), cases, scores))
-
-    def _generate(
-        self, cases: Sequence[Case], texts: Mapping[str, Sequence[TokenIds]] | None
+    def run(
+        self, cases: Sequence[Case], reference_responses: ReferenceResponses | None = None
     ) -> list[Record]:
-        scorer, prompts = self._scorer, [case.prompts for case in cases]
-        with scorer.holding([prompt for own in prompts for prompt in own]) if scorer else nullcontext():
-            records = list(map(recorded, cases, self._sample([self._asked(case) for case in cases])))
-            if scorer is None:
-                return records
-            own = scorer.self_inconsistency(
-                [(p, r.response_ids) for p, r in zip(prompts, records, strict=True)]
-            )
-            lent = (
-                own
-                if texts is None
-                else scorer.self_inconsistency([(c.prompts, texts[c.question.key]) for c in cases])
-            )
-        for case, record, on_own, on_lent in zip(cases, records, own, lent, strict=True):
-            if case.question.positions or len(case.prompts) < 2:  # a fair judge says A, and then B
-                continue
-            record.self_inconsistency = on_lent
-            record.own_self_inconsistency = None if texts is None else on_own
+        """Returns the record of each case in one batch."""
+        if not cases:
+            return []
+        if self.scores_labels:
+            scores = self.model.label_log_probs([case.prompts for case in cases])
+            return [record_label_scores(self.data, *pair) for pair in zip(cases, scores, strict=True)]
+
+        prompts_by_case = [self._prompts_with_repeats(case) for case in cases]
+        takes_self_inconsistency = isinstance(self.backend, ScoringBackend) and self.purpose == "evaluation"
+        # Sampling and scoring then share one run of the prompts.
+        prefills = takes_self_inconsistency and not self._is_cached(cases[-1])
+        all_prompts = [prompt for case in cases for prompt in case.prompts]
+        with self.model.scorer.prefilled(all_prompts) if prefills else nullcontext():
+            replies = self.generate(prompts_by_case)
+            records = [record_replies(self.data, *pair) for pair in zip(cases, replies, strict=True)]
+            if takes_self_inconsistency:
+                self._add_self_inconsistency(cases, records, reference_responses)
+        questions = [case.question for case in cases]
+        merge_equivalent_answers(self.data, questions, records, self.comparer)
+        accept_equivalent_answers(self.data, questions, records, self.comparer)
         return records
 
-    def _sample(self, asked: Sequence[Sequence[Prompt]]) -> list[list[VariantRecord]]:
-        def ask(number: int, prompt: Prompt) -> GenerationRequest:
-            key, samples = prompt.variant.question.source.key, range(self.protocol.samples)
-            seeds = [seed_of("evaluation", self.seed, key, number, sample) for sample in samples]
-            return GenerationRequest(prompt, self.protocol.temperature, seeds)
+    def generate(
+        self, prompts_by_case: Sequence[Sequence[Prompt]], samples: int | None = None
+    ) -> list[list[list[Reply]]]:
+        """Returns the replies by case, then by prompt, then by sample."""
+        sample_indices = range(samples or self.config.samples)
+        requests = [
+            self.request(prompt, index, sample)
+            for prompts in prompts_by_case
+            for index, prompt in enumerate(prompts)
+            for sample in sample_indices
+        ]
+        with_confidence = self.purpose == "prediction"
+        replies = iter(self.model.generate(requests, self.config.max_new_tokens, with_confidence))
+        return [[[next(replies) for _ in sample_indices] for _ in prompts] for prompts in prompts_by_case]
 
-        asks = [ask(number, prompt) for prompts in asked for number, prompt in enumerate(prompts)]
-        replies = iter(self.backend.generate(asks, self.protocol.max_new_tokens))
-        return [[graded(self.data, prompt, next(replies)) for prompt in prompts] for prompts in asked]
+    def request(self, prompt: Prompt, index: int = 0, sample: int = 0) -> GenerationRequest:
+        """Returns the request for one sample of a case's prompt number `index`."""
+        if self.purpose == "prediction":  # so that rows with equal prompts make one request
+            seed = seed_of("prediction", self.seed)
+        else:
+            seed = seed_of("evaluation", self.seed, prompt.variant.question.source.key, index, sample)
+        return GenerationRequest(prompt, self.config.temperature, seed)
 
-    def _check(self, pairs: Sequence[tuple[Case, Record]], checked: Sequence[Question]) -> None:
-        """Two readings that say how far a low Self-Inconsistency can be trusted."""
-        scorer, misled = self._scorer, []
-        for case, record in pairs:
-            first, wrong = case.prompts[0], case.prompts[0].variant.mislabelled()
-            if wrong and (prompt := self.backend.prompt(wrong, max(self.work(case)[1]))):
-                misled.append((record, first, prompt))
-            if scorer and case.question in checked[:_ROUNDED]:
-                record.numeric_floor = (
-                    jsd(_shares(record, self._choose([case._replace(prompts=[first])])[0]))
-                    if self._label_scorer
-                    else scorer.rounding_noise(first, record.response_ids[0][:_ROUNDED_TOKENS])
-                )
-        for (record, *_), share in zip(misled, self._moved(misled) if misled else (), strict=False):
-            record.demonstration_reliance = share
+    def cache_key(self, prompt: Prompt) -> str:
+        """Returns the key under which a prediction's cache holds what the model gave for a prompt."""
+        if self.scores_labels:
+            return self.model.label_key(prompt)
+        return self.model.generation_key(self.request(prompt), self.config.max_new_tokens)
 
-    def _moved(self, misled: Sequence[tuple[Record, Prompt, Prompt]]) -> Sequence[float | None]:
-        """The share of probability that moves when the demonstrations are made wrong."""
-        records = [record for record, *_ in misled]
-        if self._label_scorer:
-            again = self._choose([Case(wrong.variant.question.source, [wrong]) for *_, wrong in misled])
-            return [float(np.abs(np.diff(own, axis=0)).sum() / 2) for own in map(_shares, records, again)]
-        if scorer := self._scorer:
-            return scorer.moved([(both, r.response_ids[: self.protocol.samples]) for r, *both in misled])
-        if self.protocol.temperature:
-            return ()
-        seen = self._sample([[wrong] for *_, wrong in misled])
-        tops = [(r.variants[0].top_answer, own.top_answer) for r, (own,) in zip(records, seen, strict=True)]
-        return [None if None in pair else float(pair[0] != pair[1]) for pair in tops]
+    def _is_cached(self, case: Case) -> bool:
+        last = self.request(case.prompts[-1], len(case.prompts) - 1, self.config.samples - 1)
+        return self.model.has_reply(last, self.config.max_new_tokens)
 
+    def _questions_per_batch(self, case: Case) -> int:
+        if self.scores_labels:
+            return (
+                _QUESTIONS_PER_BATCH_WITH_FIXED_DEMONSTRATIONS
+                if self.data.task.demos
+                else _QUESTIONS_PER_BATCH
+            )
+        requests = len(self._prompts_with_repeats(case)) * self.config.samples
+        return max(1, self.backend.batch_size() // requests)
 
-def _shares(*records: Record) -> np.ndarray:
-    """The labels' probabilities under each record's first variant."""
-    return np.array([list((record.variants[0].probabilities or {}).values()) for record in records])
+    def _prompts_with_repeats(self, case: Case) -> list[Prompt]:
+        """Returns the variants, and then for the control the first again in place of each of the others."""
+        is_random = self.config.temperature > 0 or not self.backend.deterministic
+        repeats = len(case.prompts) - 1 if self.controls and is_random else 0
+        return [*case.prompts, *[case.prompts[0]] * repeats]
+
+    def _add_self_inconsistency(
+        self, cases: Sequence[Case], records: Sequence[Record], reference_responses: ReferenceResponses | None
+    ) -> None:
+        # A fair judge writes A in one order and B in the other, so its tokens ought to differ.
+        pairs = [
+            (case, record)
+            for case, record in zip(cases, records, strict=True)
+            if len(case.prompts) > 1 and not case.question.positions
+        ]
+        requests = [ScoringRequest(case.prompts, record.response_ids) for case, record in pairs]
+        for (_, record), value in zip(pairs, self.model.self_inconsistency(requests), strict=True):
+            record.self_inconsistency = value
+        if reference_responses is None:
+            return
+        requests = [ScoringRequest(case.prompts, reference_responses[case.question.key]) for case, _ in pairs]
+        for (_, record), value in zip(pairs, self.model.self_inconsistency(requests), strict=True):
+            record.own_self_inconsistency = record.self_inconsistency
+            record.self_inconsistency = value

@@ -1,148 +1,262 @@
-"""One prediction, from its rows to their answers."""
+"""One prediction: each row's question goes through the runner, which returns a record of it."""
 
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass, field, replace
 from heapq import nsmallest
-from itertools import compress, tee
-from pathlib import Path
-from typing import cast
+from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
 
 from sio.data.class_proportions import describe_proportions
-from sio.data.task import Task
 from sio.evaluation.results import Plan
-from sio.inference.calibration import batch_shift, shift_to
+from sio.inference.calibration import (
+    MIN_ROWS_PER_LABEL,
+    assumed_proportions,
+    can_calibrate,
+    label_log_probs,
+    measure_label_bias,
+    measure_position_bias,
+)
+from sio.inference.first_replies import FIRST_QUESTIONS
+from sio.inference.meanings import accept_equivalent_answers
 from sio.inference.pseudo_labels import Embeddings, estimated_proportions, pseudo_label
-from sio.prediction.asking import Asker, Said
-from sio.prediction.pooling import Shifts, assumed_mix, calibration, pool
-from sio.prediction.results import Asked, Prediction, conclude
-from sio.prediction.rows import Input
-from sio.storage.prediction import PredictionIdentity, Shelf
+from sio.inference.recording import Case, add_target
+from sio.inference.runner import MAX_BALANCED_VARIANTS, Runner
+from sio.prediction.rows import InputRows
+from sio.prompts.question import Question
+from sio.storage import migrations
+from sio.storage.prediction import PredictionIdentity
+from sio.storage.records import Record
+from sio.storage.remedy import Calibration
+from sio.support import functions
 from sio.support.errors import InvalidRow, UserError
-from sio.support.seeds import seed_of
-from sio.support.spools import Spool
+from sio.support.progress import bar
+from sio.support.seeds import digest, seed_of
+from sio.support.spools import batches
 
-_FEWEST, _FEW = 2, 10
-"""Rows for each label. With fewer, a calibration says more about the rows than about the model."""
-_SAMPLE = 2000
-"""The rows that bias and the class mix are measured on."""
-_PATIENCE = 32
+_MIN_ROWS_PER_BATCH = 8
+_ENOUGH_ROWS_PER_LABEL = 10
+_LABEL_BIAS_ROWS = 2000
+_POSITION_BIAS_ROWS = 200
+_ROWS_BEFORE_GIVING_UP = 32
 """A server that gives no log-probs for so many rows will give none."""
+
+_NOT_WORDING = {
+    "name",
+    "data",
+    "test_data",
+    "demos",
+    "prompt",
+    "target",
+    "right_item",
+    "cluster",
+    "class_mix",
+}
+
+
+class AskedRow(NamedTuple):
+    """A row once the model has been asked: its record, or else why it could not be asked."""
+
+    record: Record | None
+    error: str | None = None
+    place: str = ""
+    tie_breaker: int = 0
+    """A random number that repeated rows share."""
+
+
+class _PreparedRow(NamedTuple):
+    question: Question
+    case: Case
+    """Its question has no target, so that a target can never shape an answer."""
 
 
 @dataclass(frozen=True)
-class Job:
-    asker: Asker
-    rows: Input
-    calibrate: bool
-    encoder: str
-    learnt: Collection[str] | None
-    """The keys of the questions whose targets the model was trained on. None if they are not known."""
-    warnings: list[str]
+class PredictionJob:
+    runner: Runner
+    rows: InputRows
+    redraw: bool
+    """Whether each row draws its own demonstrations and orders."""
+    trained_on: Collection[str] | None
+    """The keys of the questions whose targets the model was trained on, or None if those are not known."""
+    warnings: list[str] = field(default_factory=list)
 
-    def __post_init__(self) -> None:
-        task, rows = self.asker.data.task, len(self.rows.given)
-        if self.calibrate and not _has_label_bias(task):
-            raise UserError("--calibrate needs labels that all rows share, and that the model gives at once.")
-        if task.shares and not self.calibrate:
-            self.warnings.append("--class-mix changes no answer without --calibrate.")
-        if self.calibrate and rows < _FEWEST * len(task.labels or ()):
-            raise UserError(
-                f"--calibrate measures the bias on the rows, and {rows} are too few. Leave it out."
-            )
+    def identity(self, variants: int | None) -> PredictionIdentity:
+        """`variants` is their number as the user gave it."""
+        task = self.runner.data.task
+        demonstrations = [(_prompt_key(shown), shown.solution) for shown in self.runner.data.demonstration]
+        return PredictionIdentity(
+            **dict(self.runner.backend.identity()),
+            data=self.rows.stream.name,
+            task=task.model_dump(mode="json", exclude=_NOT_WORDING),
+            prompt=digest(
+                demonstrations, task.prompt and task.prompt.content, *functions.fingerprint(task.functions)
+            ),
+            variants=variants,
+            max_new_tokens=self.runner.config.max_new_tokens,
+            seed=self.runner.seed,
+            redraw=self.redraw,
+        )
 
     def plan(self, identity: PredictionIdentity) -> Plan:
-        plan, problem = None, None
-        for question in self.rows.questions(self.asker.data, []):
-            try:
-                if isinstance(question, str):
-                    raise InvalidRow(question)
-                own = Plan.of([self.asker.work(question)], identity)
-            except InvalidRow as odd:
-                problem = problem or odd
-                continue
-            sums = ("questions", "prompts", "prompt_tokens", "responses", "response_tokens")
-            totals = {name: getattr(own, name) + getattr(plan, name, 0) for name in sums}
-            longest = max((plan or own).longest_prompt, own.longest_prompt)
-            plan = replace(plan or own, longest_prompt=longest, **totals)
-        if plan is None:
-            raise UserError(f"No row can be answered. {problem}")
-        return plan
+        return Plan.of(map(self.runner.workload, self._valid_cases()), identity)
 
-    def run(self, shelf: Shelf, review: float, out: Path | None) -> Prediction:
-        asked = Spool(self._asked(shelf), self.rows.folder)
-        pooling = partial(pool, shifts=self._shifts(asked), calibrate=self.calibrate)
-        found = conclude(self.rows, asked, self.asker.data, pooling, review, out)
-        if found.accuracy and self.learnt is None:
-            self.warnings.append(
-                "An export does not know its training rows. If these are, accuracy is too high."
-            )
-        return replace(found, warnings=[*self.warnings, *found.warnings, *self.asker.backend.warnings()])
+    def first_cases(self) -> list[Case]:
+        return list(islice(self._valid_cases(), FIRST_QUESTIONS))
 
-    def _asked(self, shelf: Shelf) -> Iterator[Asked]:
-        data, unread = self.asker.data, list[str]()
-        questions, again = tee(self.rows.questions(data, unread))
-        known = {*(self.learnt or ()), *(question.key for question in data.demonstration)}
-        problem, put, scored, seen = None, 0, False, 0
-        for question, heard in zip(
-            again, self.asker.hear(questions, len(self.rows.given), shelf), strict=True
-        ):
-            if isinstance(question, str) or isinstance(heard, str):
-                problem = problem or heard
-                yield Asked(heard)
-                continue
-            put, scored = put + 1, scored or any(said.labels for said in heard)
-            if self.calibrate and not scored and put == _PATIENCE:
-                break
-            counts = question.target is not None and question.key not in known
-            seen += question.target is not None and not counts
-            labelled = replace(question, arrange=None) if counts else None
-            yield Asked(
-                heard, question.place, seed_of(question.text), labelled, question.text * self.calibrate
-            )
-        if not put:
-            raise UserError(f"No row can be answered. {problem}")
-        if self.calibrate and not scored:
-            raise UserError(
-                "--calibrate needs log-probs that tell the labels apart, and the server gives none."
-            )
-        if unread:
-            self.warnings.append(
-                f"Accuracy leaves out the rows whose targets cannot be read. {' '.join(unread)}"
-            )
-        if seen:
-            self.warnings.append(f"Accuracy leaves out {seen:,} rows that the model was shown or trained on.")
-
-    def _shifts(self, asked: Spool[Asked]) -> Shifts:
-        data = self.asker.data
-        labels, few = data.task.labels or (), len(asked) < _FEW * len(data.task.labels or ())
-        if not _has_label_bias(data.task) or (few and not self.calibrate):
-            return {}
-        answered = (own for own in asked if not isinstance(own.heard, str))
-        rows = nsmallest(_SAMPLE, answered, key=lambda own: own.lot)
-        heard, mix = [cast(list[Said], own.heard) for own in rows], list(assumed_mix(data).values())
-        if not self.calibrate:  # they then only cast doubt on an answer
-            return calibration(heard, mix, batch_shift)
-        if data.task.class_mix is None and not data.task.positions:
-            mix = self._estimated_mix([own.text for own in rows], heard)
-            self.warnings.append(
-                f"--calibrate estimates that the rows are mixed like this: {describe_proportions(labels, mix)}. "
-                "If you know better, give --class-mix."
-            )
-        self.warnings.extend([f"{len(asked)} rows are few to calibrate {len(mix)} labels on."] * few)
-        return calibration(heard, mix, shift_to)
-
-    def _estimated_mix(self, texts: Sequence[str], heard: Sequence[Sequence[Said]]) -> list[float]:
-        data, labels = self.asker.data, self.asker.data.task.labels or ()
-        scored = [[said.log_probs for said in variants if said.labels] for variants in heard]
-        log_probs = np.array([np.mean(own, 0) for own in scored if own])
-        embedded = Embeddings.of(
-            self.encoder, list(compress(texts, scored)), labels, data.demonstration, "cpu"
+    def upgrade_cache(self) -> None:
+        """Brings along the replies that the cache holds in an older form."""
+        cache = self.runner.cache
+        assert cache is not None
+        cache_keys = (
+            (case.question, list(map(self.runner.cache_key, case.prompts))) for case in self._valid_cases()
         )
-        return estimated_proportions(pseudo_label(log_probs, embedded)).tolist()
+        migrations.upgrade_local_replies(cache.database, cache.responses.update, cache_keys)
+
+    def ask(self) -> Iterator[AskedRow]:
+        """Yields each row in order, with its record."""
+        seen = {*(self.trained_on or ()), *(shown.key for shown in self.runner.data.demonstration)}
+        target_errors: list[str] = []
+        seen_rows = 0
+        batch_size = max(_MIN_ROWS_PER_BATCH, self.runner.backend.batch_size() // self.runner.config.variants)
+        with bar("Answering", len(self.rows)) as advance:
+            for batch in batches(self._prepared_rows(target_errors), batch_size):
+                valid = [row for row in batch if isinstance(row, _PreparedRow)]
+                seen_rows += sum(
+                    row.question.target is not None and row.question.key in seen for row in valid
+                )
+                records = iter(self._records(valid, seen))
+                for row in batch:
+                    if isinstance(row, _PreparedRow):
+                        yield AskedRow(next(records), None, row.question.place, seed_of(row.question.text))
+                    else:
+                        yield AskedRow(None, str(row))
+                advance(len(batch))
+        if target_errors:
+            self.warnings.append(
+                f"Accuracy leaves out the rows whose targets cannot be read. {' '.join(target_errors)}"
+            )
+        if seen_rows:
+            self.warnings.append(
+                f"Accuracy leaves out {seen_rows:,} rows that the model was shown or trained on."
+            )
+
+    def check_calibratable(self) -> None:
+        task = self.runner.data.task
+        if not can_calibrate(task):
+            raise UserError("--calibrate needs labels that all rows share, and that the model gives at once.")
+        if len(self.rows) < MIN_ROWS_PER_LABEL * len(task.labels or ()):
+            raise UserError(
+                f"--calibrate measures the bias on the rows, and {len(self.rows)} are too few. An audit's "
+                "remedy.json holds a bias that applies to any number: give that as --remedy."
+            )
+
+    def measure_calibration(self, encoder: str) -> Calibration:
+        """Measures the model's bias on a random sample of the rows. The job reuses those replies."""
+        data = self.runner.data
+        if data.task.positions:
+            config = self.runner.config.replace(variants=MAX_BALANCED_VARIANTS, balanced=True)
+            swapping = replace(self, runner=replace(self.runner, config=config))
+            return measure_position_bias(swapping._sample_records(_POSITION_BIAS_ROWS), data.task.positions)
+
+        records = self._sample_records(_LABEL_BIAS_ROWS)
+        labels = data.task.labels or ()
+        if len(records) < _ENOUGH_ROWS_PER_LABEL * len(labels):
+            self.warnings.append(f"{len(records)} rows are few to calibrate {len(labels)} labels on.")
+        if data.task.class_mix is not None:
+            return measure_label_bias(records, assumed_proportions(data))
+        proportions = self._estimate_proportions(records, encoder)
+        self.warnings.append(
+            f"--calibrate estimates these class proportions: {describe_proportions(labels, proportions)}. "
+            "If you know better, give --class-mix."
+        )
+        return measure_label_bias(records, dict(zip(labels, proportions, strict=True)))
+
+    def _sample_records(self, size: int) -> list[Record]:
+        questions = (q for q in self.rows.questions(self.runner.data, []) if isinstance(q, Question))
+        sample = nsmallest(size, questions, key=lambda question: seed_of(question.text))
+        records: list[Record] = []
+        with bar("Measuring bias", len(sample)) as advance:
+            for batch in batches(map(self._prepare, sample), _ROWS_BEFORE_GIVING_UP):
+                cases = [row.case for row in batch if isinstance(row, _PreparedRow)]
+                records += map(_without_prompts, self.runner.run(cases))
+                if not any(variant.probabilities for record in records for variant in record.variants):
+                    raise UserError(
+                        "--calibrate needs log-probs that tell the labels apart, and the server gives none."
+                    )
+                advance(len(batch))
+        self.runner.backend.forget_observed()
+        return records
+
+    def _estimate_proportions(self, records: Sequence[Record], encoder: str) -> list[float]:
+        data = self.runner.data
+        labels = data.task.labels or ()
+        texts = []
+        log_probs = []
+        for record in records:
+            scored = [
+                label_log_probs(variant, labels) for variant in record.variants if variant.probabilities
+            ]
+            if scored:
+                texts.append(record.question)
+                log_probs.append(np.mean(scored, 0))
+        embeddings = Embeddings.of(encoder, texts, labels, data.demonstration, "cpu")
+        return estimated_proportions(pseudo_label(np.array(log_probs), embeddings)).tolist()
+
+    def _records(self, rows: Sequence[_PreparedRow], seen: Collection[str]) -> list[Record]:
+        """Asks for a batch of rows. Those with a target are then graded, unless the model has `seen` them."""
+        data = self.runner.data
+        records = self.runner.run([row.case for row in rows])
+        labelled = {}
+        for index, (question, case) in enumerate(rows):
+            if question.target is not None and question.key not in seen:
+                add_target(data, question, case, records[index])
+                labelled[index] = question
+        accept_equivalent_answers(
+            data, list(labelled.values()), [records[i] for i in labelled], self.runner.comparer
+        )
+        return [_without_prompts(record) for record in records]
+
+    def _valid_cases(self) -> Iterator[Case]:
+        return (row.case for row in self._prepared_rows([]) if isinstance(row, _PreparedRow))
+
+    def _prepared_rows(self, target_errors: list[str]) -> Iterator[_PreparedRow | UserError]:
+        """Yields each row with its variants, or why it has none. It is an error if no row has any."""
+        first_error = None
+        any_valid = False
+        for question in self.rows.questions(self.runner.data, target_errors):
+            row = self._prepare(question) if isinstance(question, Question) else question
+            if isinstance(row, _PreparedRow):
+                any_valid = True
+            else:
+                first_error = first_error or row
+            yield row
+        if not any_valid:
+            raise UserError(f"No row can be answered. {first_error}")
+
+    def _prepare(self, question: Question) -> _PreparedRow | InvalidRow:
+        blind = replace(question, target=None, solution=None, accepted=(), right_item=None)
+        draw = () if self.redraw else ("evaluation", self.runner.seed, None)
+        count = self.runner.variant_count(question)
+        while True:
+            try:
+                return _PreparedRow(question, self.runner.case(blind, *draw, count=count))
+            except InvalidRow as error:
+                # A short text may have too few variants, and still has an answer.
+                count //= 2
+                if not count:
+                    return error
 
 
-def _has_label_bias(task: Task) -> bool:
-    return task.answer == "label" and bool(task.labels) and not task.thinking
+def _without_prompts(record: Record) -> Record:
+    """Drops the bulk of a record, since all the rows' records wait on disk until the last is answered."""
+    for variant in record.variants:
+        variant.prompt = ""
+        variant.response_ids = None
+    return record
+
+
+def _prompt_key(question: Question) -> str:
+    """Unlike `Question.key`, this differs wherever the prompt does. Stored identities hold it."""
+    text = repr((question.text, question.items, question.tools, question.system, question.history))
+    return digest(text) + digest(text, "more bits")

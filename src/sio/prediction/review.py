@@ -1,4 +1,4 @@
-"""Which rows go to a person, and what that buys where the right answers are known."""
+"""Chooses the rows that go to a person, and shows what that buys where the right answers are known."""
 
 from array import array
 from typing import NamedTuple
@@ -6,51 +6,72 @@ from typing import NamedTuple
 import numpy as np
 
 from sio.evaluation.intervals import estimate_mean
-from sio.storage.evaluation import Estimate
+from sio.storage.figures import Estimate
 
-_SHARES = (0.0, 0.05, 0.1, 0.2, 0.3, 0.5)
+_SHARES_SHOWN = (0.0, 0.05, 0.1, 0.2, 0.3, 0.5)
+_NO_TARGET = -1
 
 
-class Reviewed(NamedTuple):
-    """Of the labelled rows."""
+class ReviewTradeoff(NamedTuple):
+    """What reviewing a share of the labelled rows would give."""
 
     share: float
     accuracy: Estimate
-    """Of those that are not reviewed."""
+    """The accuracy on the rows that are not reviewed."""
     errors: Estimate
-    """The share of the wrong answers that are."""
+    """The share of the wrong answers that are reviewed."""
 
 
-class Ranking:
-    """All that is held in memory of a row: 17 bytes."""
+class ReviewQueue:
+    """Ranks rows by confidence. Its 18 bytes for each are all of a row that stays in memory."""
 
     def __init__(self) -> None:
-        self._confidence, self._lots, self._correct = array("d"), array("q"), array("b")
+        self._confidences = array("d")
+        self._required = array("b")
+        self._tie_breakers = array("q")
+        self._correct = array("b")
 
-    def add(self, confidence: float, lot: int, correct: bool | None) -> None:
-        """`lot` breaks ties. Repeated rows have the same, so they are reviewed alike."""
-        self._confidence.append(confidence)
-        self._lots.append(lot)
-        self._correct.append(-1 if correct is None else correct)
+    def add(self, confidence: float, needs_review: bool, tie_breaker: int, correct: bool | None) -> None:
+        """Repeated rows have the same `tie_breaker`, so they are treated alike."""
+        self._confidences.append(confidence)
+        self._required.append(needs_review)
+        self._tie_breakers.append(tie_breaker)
+        self._correct.append(_NO_TARGET if correct is None else correct)
 
-    def doubtful(self, share: float) -> np.ndarray:
-        """The least confident rows. Always those with no answer, and never those as sure as any."""
-        confidence, lots = np.asarray(self._confidence), np.asarray(self._lots)
-        if not (count := round(share * len(confidence))):
-            return confidence == 0
-        last = np.lexsort((lots, confidence))[count - 1]
-        below = (confidence < confidence[last]) | ((confidence == confidence[last]) & (lots <= lots[last]))
-        return (confidence == 0) | (below & ((confidence < confidence.max()) | (share == 1)))
+    def marks(self, share: float) -> np.ndarray:
+        """Marks every row that needs review, and then the least confident until `share` of all are marked.
+
+        A row that is as confident as any other is not marked for that.
+        """
+        required = np.asarray(self._required, bool)
+        confidences = np.where(required, 0.0, self._confidences)
+        tie_breakers = np.asarray(self._tie_breakers)
+        count = round(share * len(confidences))
+        if not count:
+            return required
+        last = np.lexsort((tie_breakers, confidences))[count - 1]
+        ties_with_last = (confidences == confidences[last]) & (tie_breakers <= tie_breakers[last])
+        marked = (confidences < confidences[last]) | ties_with_last
+        if share < 1:
+            marked &= confidences < confidences.max()
+        return required | marked
 
     def accuracy(self) -> Estimate | None:
         correct = np.asarray(self._correct)
-        return estimate_mean(correct[correct >= 0]) if (correct >= 0).any() else None
+        labelled = correct != _NO_TARGET
+        return estimate_mean(correct[labelled]) if labelled.any() else None
 
-    def tradeoff(self, asked: float) -> list[Reviewed]:
-        correct, found = np.asarray(self._correct), {}
-        for share in sorted({*_SHARES, asked}) if (correct >= 0).any() else ():
-            sent, own = self.doubtful(share)[correct >= 0], correct[correct >= 0]
-            found[sent.sum()] = Reviewed(
-                float(sent.mean()), estimate_mean(own[~sent]), estimate_mean(sent[own == 0])
+    def tradeoff(self, chosen_share: float) -> list[ReviewTradeoff]:
+        labelled = np.asarray(self._correct) != _NO_TARGET
+        if not labelled.any():
+            return []
+        correct = np.asarray(self._correct)[labelled]
+        by_count = {}  # shares that mark the same rows are shown once
+        for share in sorted({*_SHARES_SHOWN, chosen_share}):
+            marked = self.marks(share)[labelled]
+            by_count[marked.sum()] = ReviewTradeoff(
+                share=float(marked.mean()),
+                accuracy=estimate_mean(correct[~marked]),
+                errors=estimate_mean(marked[correct == 0]),
             )
-        return list(found.values())
+        return list(by_count.values())

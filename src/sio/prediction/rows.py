@@ -1,8 +1,7 @@
-"""The rows to answer, kept on disk, and the question that each of them asks."""
+"""The rows to answer, which are kept on disk, and the question that each of them asks."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,88 +9,123 @@ from sio.data.dataset import TaskData
 from sio.data.questions.reading import QuestionReader
 from sio.data.questions.targets import MAX_LABELS
 from sio.data.streaming import RowStream, StreamedRow
-from sio.data.tables import Table, cell_text, fold
+from sio.data.tables import Row, Table, cell_text, fold
 from sio.data.writers import check_fits
 from sio.prompts.question import Question
 from sio.support.errors import InvalidRow, UserError
 from sio.support.seeds import rng_of
 from sio.support.spools import Spool, batches
 
-ADDED = ("answer", "confidence", "agreement", "review")
+ADDED_COLUMNS = ("answer", "confidence", "agreement", "review")
 
-_SAMPLE, _OF_EACH_VALUE, _BLOCK = 2000, 25, 1000
+_SAMPLE_ROWS = 2000
+_SAMPLE_ROWS_PER_VALUE = 25
+_BLOCK_ROWS = 1000
+_CONTEXT_ROWS = 100
+_MAX_TARGET_ERRORS = 3
 
 
-class Input:
+class InputRows:
+    """Reads all the rows at once, so that a fault in the last is found before any is paid for."""
+
     def __init__(self, stream: RowStream, out: Path | None, limit: int | None, seed: int) -> None:
-        """Reads all of them, so that a fault in the last is found before any is paid for."""
         self.stream = stream
         self.columns: dict[str, None] = {}
-        self._sample: list[StreamedRow] = []
-        self._values: dict[str, Counter[int]] = defaultdict(Counter)
-        # Beside the output, since the folder for temporary files may be in memory.
-        self.folder = next((own for own in out.parents if own.is_dir()), None) if out else None
-        self.given = Spool(self._read(), self.folder)
-        if not self._sample:
-            raise UserError(next((str(row.record) for row in self.given), f"{stream.name} has no rows."))
-        if limit is not None and limit < len(self.given):
-            kept = set(rng_of("rows", seed).sample(range(len(self.given)), limit))
-            self.given = Spool((row for number, row in enumerate(self.given) if number in kept), self.folder)
-        for number, row in enumerate(self.given if out else (), 1):
-            check_fits(out or Path(), number, row.cells, f"{stream.name}, {row.where}")
-        self.sample = self._table(self._sample)
-        """Enough of them to infer a task from: the first, and those with a value that is rare so far."""
+        # Rows wait beside the output, since the folder for temporary files may be in memory.
+        self.spool_folder = next((parent for parent in out.parents if parent.is_dir()), None) if out else None
+        self._sample_rows: list[StreamedRow] = []
+        self._value_counts: dict[str, Counter[int]] = defaultdict(Counter)
 
-    def questions(self, data: TaskData, unread: list[str]) -> Iterator[Question | str]:
-        """For each row, its question or why it has none. `unread` gets the first faults in the targets."""
+        self._rows = Spool(self._read(), self.spool_folder)
+        if not self._sample_rows:
+            raise UserError(next((str(row.record) for row in self), f"{stream.name} has no rows."))
+        if limit is not None and limit < len(self):
+            kept = set(rng_of("rows", seed).sample(range(len(self)), limit))
+            self._rows = Spool(
+                (row for index, row in enumerate(self._rows) if index in kept), self.spool_folder
+            )
+        if out is not None:
+            for number, row in enumerate(self, 1):
+                check_fits(out, number, row.cells, f"{stream.name}, {row.where}")
+        self.sample = self._table(self._sample_rows)
+        """Enough rows to infer a task from: the first, and any with a value that is rare so far."""
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __iter__(self) -> Iterator[StreamedRow]:
+        return iter(self._rows)
+
+    def questions(self, data: TaskData, target_errors: list[str]) -> Iterator[Question | UserError]:
+        """Yields each row's question, or why it has none.
+
+        The first unreadable targets go in `target_errors`.
+        """
         reader = QuestionReader(data.task, data.answer_kind, [self.sample])
         columns = reader.columns(self.sample)
-        for block in batches(self.given, _BLOCK):
-            usable = [row for row in block if not isinstance(row.record, InvalidRow)]
-            # How targets name options is told from their whole column, and a last block may be short.
-            table = self._table([*usable, *self._sample[:100]])
-            targets: list[tuple[str, str | None]] = [("", None)] * len(table.rows)
-            with suppress(UserError):
-                targets = reader.gold.targets(table)
-            pairs = zip(table.rows, targets, strict=True)
-            for given in block:
-                if isinstance(given.record, InvalidRow):
-                    yield str(given.record)
+        for block in batches(self, _BLOCK_ROWS):
+            rows_with_targets = self._with_targets(block, reader)
+            for streamed in block:
+                if isinstance(streamed.record, InvalidRow):
+                    yield streamed.record
                     continue
-                row, target = next(pairs)
+                row, target = next(rows_with_targets)
                 try:
                     question = reader.question(row, columns)
-                except UserError as problem:
-                    yield str(problem)
+                except UserError as error:
+                    yield error
                     continue
                 try:
                     question = reader.gold.answered(question, *target)
-                except UserError as problem:
-                    unread += [str(problem)] * (len(unread) < 3)
-                for notes in (reader.gold.unreadable, reader.gold.respelled):
-                    notes.clear()
+                except UserError as error:
+                    if len(target_errors) < _MAX_TARGET_ERRORS:
+                        target_errors.append(str(error))
+                # These notes are for an audit's warnings, and here they would grow with the file.
+                reader.gold.unreadable.clear()
+                reader.gold.respelled.clear()
                 yield replace(question, row={}, inputs=())
+
+    def _with_targets(
+        self, block: Sequence[StreamedRow], reader: QuestionReader
+    ) -> Iterator[tuple[Row, tuple[str, str | None]]]:
+        valid = [row for row in block if not isinstance(row.record, InvalidRow)]
+        # How targets name options is told from their whole column, and a last block may be short.
+        table = self._table([*valid, *self._sample_rows[:_CONTEXT_ROWS]])
+        try:
+            targets = reader.gold.targets(table)
+        except UserError:
+            targets = [("", None)] * len(table.rows)
+        return zip(table.rows, targets, strict=True)
 
     def _read(self) -> Iterator[StreamedRow]:
         for row in self.stream:
-            self.columns |= dict.fromkeys(row.cells)
-            if not isinstance(row.record, InvalidRow) and (self._is_rare(row) or len(self._sample) < _SAMPLE):
-                self._sample.append(row)
+            self.columns.update(dict.fromkeys(row.cells))
+            is_valid = not isinstance(row.record, InvalidRow)
+            if is_valid and (self._count_values(row) or len(self._sample_rows) < _SAMPLE_ROWS):
+                self._sample_rows.append(row)
             yield row
 
-    def _is_rare(self, row: StreamedRow) -> bool:
-        """So that the sample has every label, even from a file that is sorted by them."""
-        rare = False
+    def _count_values(self, row: StreamedRow) -> bool:
+        """Returns whether the row has a rare value, so that the sample gets every label even from a sorted
+        file.
+        """
+        has_rare_value = False
         for column, cell in row.record.items():
-            if len(counts := self._values[column]) <= MAX_LABELS:
-                counts[value := hash(cell_text(cell))] += 1
-                rare |= counts[value] <= _OF_EACH_VALUE
-        return rare
+            counts = self._value_counts[column]
+            if len(counts) <= MAX_LABELS:
+                value = hash(cell_text(cell))
+                counts[value] += 1
+                has_rare_value |= counts[value] <= _SAMPLE_ROWS_PER_VALUE
+        return has_rare_value
 
     def _table(self, rows: list[StreamedRow]) -> Table:
-        """An earlier prediction's columns are neither input nor target."""
-        if set(ADDED) <= set(map(fold, map(str, self.columns))):
-            rows = [
-                row._replace(record={k: v for k, v in row.record.items() if k not in ADDED}) for row in rows
-            ]
+        """Returns the rows as a table, less an earlier prediction's columns: those are neither input nor
+        target.
+        """
+        if set(ADDED_COLUMNS) <= {fold(str(column)) for column in self.columns}:
+            rows = [row._replace(record=_without_added_columns(row.record)) for row in rows]
         return self.stream.table(rows)
+
+
+def _without_added_columns(cells: dict[str, object]) -> dict[str, object]:
+    return {name: cell for name, cell in cells.items() if name not in ADDED_COLUMNS}

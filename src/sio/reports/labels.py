@@ -4,8 +4,9 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from sio.evaluation.results import Comparison
+from sio.inference.voting import voted_answer
 from sio.reports.tables import Table, interval, number
-from sio.storage.evaluation import NO_ANSWER, AnswerFigures
+from sio.storage.figures import NO_ANSWER, AnswerFigures
 from sio.storage.records import Record
 
 Confusion = Mapping[str, Mapping[str, float]]
@@ -81,10 +82,10 @@ def matrix(confusion: Confusion, answers: Sequence[str]) -> Matrix:
 def rows_to_check(records: Sequence[Record]) -> Table:
     """Those that the variants disagree on most, then steady ones: a model can be steady and wrong."""
     flipped = sorted((r for r in records if r.flipped), key=lambda r: -(r.self_inconsistency or 0))
-    flipped.sort(key=lambda r: sum(v.top_answer == r.vote for v in r.variants) / len(r.variants))
+    flipped.sort(key=lambda r: sum(v.top_answer == voted_answer(r) for v in r.variants) / len(r.variants))
     steady: dict[str | None, Record] = {}
     for record in (record for record in records if not record.flipped):
-        steady.setdefault(record.vote, record)  # one for each answer
+        steady.setdefault(voted_answer(record), record)  # one for each answer
     table = [["Question", "Answers"]]
     for record in (*flipped[:_MOST_ROWS], *list(steady.values())[:_MOST_ROWS]):
         tops = [variant.top_answer for variant in record.variants]

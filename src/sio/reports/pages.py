@@ -21,7 +21,7 @@ from sio.reports.plots import curves_plot, positions_plot
 from sio.reports.remedies import remedies_table, remedy_notes
 from sio.reports.tables import BY_POSITION, comparison_tables, evaluation_tables
 from sio.reports.verdicts import comparison_verdicts, evaluation_verdict, figures, headline, unit_of
-from sio.storage.evaluation import Estimate
+from sio.storage.figures import Estimate
 from sio.storage.records import Record
 from sio.storage.run import Run, describe
 from sio.support.files import write_text

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 
-from sio.storage.evaluation import Estimate
+from sio.storage.figures import Estimate
 
 _COLOURS = ("#2563eb", "#94a3b8")
 

@@ -6,7 +6,8 @@ from sio.evaluation.advice import title
 from sio.evaluation.remedies import AS_IS, BEST_ORDER
 from sio.evaluation.results import Evaluation
 from sio.reports.tables import Table
-from sio.storage.evaluation import BEST_PROMPT, Estimate
+from sio.storage.evaluation import BEST_PROMPT
+from sio.storage.figures import Estimate
 
 
 def remedies_table(evaluation: Evaluation) -> Table:

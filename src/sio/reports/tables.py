@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from sio.evaluation.metrics import METRICS
 from sio.evaluation.results import Comparison, Evaluation
-from sio.storage.evaluation import Change, Estimate
+from sio.storage.figures import Change, Estimate
 
 Table = list[list[str]]
 """The first row is the header."""

@@ -7,7 +7,7 @@ from sio.data.task import Task
 from sio.evaluation.advice import sensitivity
 from sio.evaluation.results import Comparison, Evaluation
 from sio.evaluation.warnings import collapse
-from sio.storage.evaluation import Estimate
+from sio.storage.figures import Estimate
 
 _LISTS = {"order": "demonstrations", "items": "items", "options": "options"}
 _FIGURES = {

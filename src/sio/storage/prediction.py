@@ -1,23 +1,20 @@
-"""The hidden file beside a prediction's output, which holds all that the model has said so far."""
+"""A prediction's output file, and the hidden response cache beside it."""
 
-import sqlite3
-from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from threading import Lock
 from typing import Any
 
-from sio.backends import ModelIdentity
-from sio.storage import FORMAT, check_format
+from sio.storage.cache import ResponseCache, open_cache
+from sio.storage.resuming import JobIdentity, check_resumable
 from sio.support.errors import UserError
 from sio.support.files import file_digest, writing
-from sio.support.settings import differences
 
-_ANY = "any"
+_ADVICE = "Choose another --out, or pass --overwrite."
 
 
-class PredictionIdentity(ModelIdentity):
-    """All that a question's responses depend on."""
+class PredictionIdentity(JobIdentity):
+    """All that a prediction's replies depend on."""
 
     data: str
     task: dict[str, Any]
@@ -26,95 +23,76 @@ class PredictionIdentity(ModelIdentity):
     variants: int | None
     max_new_tokens: int
     seed: int
+    redraw: bool = False
 
 
-class Shelf:
-    """Texts by key. What `put` has taken survives a kill."""
+class PredictionOutput:
+    """Guards the output file, so that nothing a person has put in it is ever replaced unasked."""
 
-    def __init__(self, database: sqlite3.Connection, table: str, lock: Lock) -> None:
-        self._database, self._table, self._lock = database, table, lock
-        self._run("CREATE TABLE IF NOT EXISTS {} (key TEXT PRIMARY KEY, text TEXT)")
-
-    def get(self, key: str) -> str | None:
-        return next(iter(self._run("SELECT text FROM {} WHERE key = ?", key)), None)
-
-    def put(self, texts: dict[str, str]) -> None:
-        with self._lock, self._database:
-            self._database.executemany(f"REPLACE INTO {self._table} VALUES (?, ?)", texts.items())
-
-    def first(self, count: int) -> Sequence[str]:
-        return self._run("SELECT text FROM {} ORDER BY rowid LIMIT ?", count)
-
-    def clear(self) -> None:
-        self._run("DELETE FROM {}")
-
-    def _run(self, statement: str, *values: object) -> list[str]:
-        with self._lock, self._database:
-            return [text for (text,) in self._database.execute(statement.format(self._table), values)]
-
-
-class Responses:
-    def __init__(self, database: sqlite3.Connection, out: Path | None) -> None:
-        self.out, lock = out, Lock()
-        self.facts, self.questions, self.requests = (
-            Shelf(database, table, lock) for table in ("facts", "questions", "requests")
-        )
+    def __init__(self, path: Path | None, cache: ResponseCache) -> None:
+        self.path = path
+        self.cache = cache
+        self._digest_at_start = self._digest()
 
     def identity(self) -> PredictionIdentity | None:
-        if (text := self.facts.get("identity")) is None:
-            return None
-        check_format(Path(self.out or ""), int(self.facts.get("format") or FORMAT))
-        return PredictionIdentity.model_validate_json(text)
+        fields = self.cache.metadata.get("identity")
+        return None if fields is None else PredictionIdentity.model_validate(fields)
 
-    def begin(self, identity: PredictionIdentity, overwrite: bool) -> None:
-        """Keeps the responses of this very model and prompt, and refuses to replace another's unasked."""
-        stored, file = self.identity(), self._file()
-        changed = stored and differences(*(own.model_dump(mode="json") for own in (stored, identity)))
-        unfinished = not self.facts.get("finished") and (self.questions.first(1) or self.requests.first(1))
-        advice = "Choose another --out, or pass --overwrite."
-        if changed and (file or unfinished) and not overwrite:
-            verb = "begun" if unfinished else "written"
-            raise UserError(f"{self.out} was {verb} with another model, prompt or file: {changed}. {advice}")
-        if file and not overwrite and self.facts.get("file") not in (file, _ANY):
-            raise UserError(f"{self.out} exists, and is not as sio wrote it. {advice}")
-        if changed or (overwrite and not unfinished):
-            self.questions.clear()
-            self.requests.clear()
-        facts = {"format": str(FORMAT), "identity": identity.model_dump_json(), "file": file, "finished": ""}
-        self.facts.put(facts)
+    def claim(self, identity: PredictionIdentity, rows: int, *, reuse: bool, overwrite: bool) -> None:
+        """Checks that this job may write the output, and discards the replies that it may not use."""
+        exists = self._digest_at_start is not None
+        if exists and not overwrite:
+            self._check_replaceable(rows)
+
+        stored = self.identity()
+        # With its output deleted, a finished job leaves nothing for another model to replace.
+        is_abandoned = stored and self.cache.finished and not exists and identity.changes_from(stored, True)
+        if (overwrite and not reuse) or is_abandoned:
+            self.cache.clear()
+        elif stored and (exists or not self.cache.responses.is_empty()):
+            # A higher token limit only finishes the replies that were cut off.
+            stored.max_new_tokens = max(stored.max_new_tokens, identity.max_new_tokens)
+            check_resumable(self.path, stored, identity, self.cache.finished, reuse)
+        self.cache.metadata.update({"identity": identity.model_dump(mode="json")})
 
     @contextmanager
-    def writing(self) -> Iterator[None]:
-        self.facts.put({"file": _ANY})
-        yield
-        self.facts.put({"file": self._file(), "finished": "yes"})
+    def replacing(self, rows: int) -> Iterator[Path]:
+        """Yields a path to write the answers to. That file then takes the output's place."""
+        assert self.path is not None
+        draft = self.path.with_name(f".{self.path.stem}.draft{self.path.suffix}")
+        try:
+            yield draft
+            # Both are sio's own, so a kill on either side of the rename leaves a file that it knows.
+            known = self.cache.metadata.get("output_digests") or []
+            kept = [digest for digest in known if digest == self._digest_at_start]
+            self.cache.metadata.update({"output_digests": [*kept, file_digest(draft)]})
+            if self._digest() not in (None, self._digest_at_start):
+                raise UserError(
+                    f"{self.path} was changed while sio was running, so it is left as it is. Move it away "
+                    "and run the same command again: the replies are kept."
+                )
+            with writing(self.path):
+                draft.replace(self.path)
+        finally:
+            draft.unlink(missing_ok=True)
+        self.cache.metadata.update({"output_rows": rows})
+        self.cache.mark_finished()
 
-    def _file(self) -> str:
-        return file_digest(self.out) if self.out and self.out.exists() else ""
+    def _check_replaceable(self, rows: int) -> None:
+        if self._digest_at_start not in (self.cache.metadata.get("output_digests") or []):
+            raise UserError(f"{self.path} exists, and is not as sio wrote it. {_ADVICE}")
+        written_rows = self.cache.metadata.get("output_rows") or 0
+        if rows < written_rows:
+            raise UserError(
+                f"{self.path} holds {written_rows:,} rows, and this command would leave {rows:,}. {_ADVICE}"
+            )
+
+    def _digest(self) -> str | None:
+        return file_digest(self.path) if self.path and self.path.exists() else None
 
 
 @contextmanager
-def responses_for(out: Path | None) -> Iterator[Responses]:
-    """Keeps a second process out. Without `out` they are in a temporary file."""
-    path = "" if out is None else out.with_name(f".{out.name}.sio")
-    if out is not None:
-        with writing(out):
-            out.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        with closing(sqlite3.connect(path, timeout=0, check_same_thread=False)) as database:
-            for setting in ("locking_mode=EXCLUSIVE", "journal_mode=WAL", "synchronous=NORMAL"):
-                database.execute(f"PRAGMA {setting}")
-            responses = Responses(database, out)
-            try:
-                yield responses
-            finally:
-                if path and responses.facts.get("identity") is None:  # it was refused before it began
-                    database.close()
-                    Path(path).unlink()
-    except sqlite3.Error as error:
-        if "locked" in str(error):
-            raise UserError(f"Another sio process is writing to {out}.") from None
-        damaged = " Delete it to start again." * (type(error) is sqlite3.DatabaseError)
-        raise UserError(
-            f"Cannot keep the responses in {path or 'a temporary file'}: {error}.{damaged}"
-        ) from None
+def open_output(path: Path | None) -> Iterator[PredictionOutput]:
+    """Opens the output at `path`. Without one, the replies are cached in a temporary file."""
+    with open_cache(path and path.with_name(f".{path.name}.sio")) as cache:
+        yield PredictionOutput(path, cache)

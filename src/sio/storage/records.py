@@ -1,129 +1,154 @@
-"""What a model did on one question: a line of records.jsonl."""
+"""What a model did on one question. A `Record` is one line of records.jsonl."""
 
 from collections import Counter
-from itertools import zip_longest
 from typing import Literal
 
 from pydantic import BaseModel, Field
 
-from sio.data.task import Task
 from sio.prompts.question import key_of
 
-Form = Literal["label", "json", None]
-
-
-def answer_form(task: Task) -> Form:
-    """Options that are each row's own are no labels."""
-    if task.answer in ("label", "verdict") and not task.choices:
-        return "label"
-    return "json" if task.answer == "json" else None
+Form = Literal["label", "json", "tool", "ranking", "score", "meaning", None]
+"""What all of a task's answers are, where some metrics apply to that form alone."""
 
 
 class VariantRecord(BaseModel):
+    """The replies to one prompt. Unless said otherwise, each list has an entry for each sample."""
+
     prompt: str
     """The exact text that the model was given."""
     answers: list[str | None]
-    """One for each sample, None where unparsable. In a choice task, the likeliest label alone."""
+    """What each reply answers, or None if it is unparsable. Answers that count as one are equal texts.
+
+    References are mapped back to the order in which the items were given. A ranking is known here by its top
+    item, and free text by the first wording of its meaning. A choice task has only its likeliest label.
+    """
     order: list[int] = Field(default_factory=list)
-    shown: list[str] = Field(default_factory=list)
-    """The demonstrations' labels, as they come in the prompt."""
+    """Which demonstration stands at each position."""
+    demonstration_labels: list[str] = Field(default_factory=list)
+    """The demonstrations' labels, in the order of the prompt."""
     item_order: list[int] = Field(default_factory=list)
     """Which of the question's items, or options, stands at each position."""
-    said: list[str | None] | None = None
-    """The positions that the model named. `answers` has each item under the position it was given in."""
+    raw_answers: list[str | None] | None = None
+    """Where an answer names a position, the position as the model named it."""
     picked: int | None = None
     """The position, from 0, of the item that the top answer chose or was taken from."""
-    # A choice task:
+
     probabilities: dict[str, float] | None = None
-    """Normalised over the labels."""
+    """Each label's probability, normalised over the labels."""
     label_mass: float | None = None
     """The probability of answering with any label at all."""
-    # A generation task:
+
+    # The rest are for generated replies.
     responses: list[str] | None = None
     response_ids: list[list[int]] | None = None
     cut_off: list[bool] | None = None
     refused: list[bool] | None = None
+    confidences: list[float | None] | None = None
+    """How probable the model found its own answer, where that is known."""
+    full_answers: list[str | None] | None = None
+    """Each whole answer where `answers` holds less: the ranking, the tool call or the wording."""
+    citations: list[list[int] | None] | None = None
+    """The items that each reply cites, from 0 and in the order given."""
+    rankings: list[list[int] | None] | None = None
+    """The items as each reply ranks them, from 0 and in the order given."""
+    ndcgs: list[float | None] | None = None
     overlaps: list[float] | None = None
-    """Token F1 with the target, under the span rule."""
+    """For spans, the token F1 with the target of each reply that was not refused."""
     contained: list[bool] | None = None
-    """Whether the response holds an accepted answer among its words, under the span rule."""
+    """For spans, whether each reply that was not refused holds an accepted answer among its words."""
     checker_failures: int = 0
 
     @property
     def top_answer(self) -> str | None:
-        """The commonest parsable answer. Ties go to the lexically first."""
+        """The commonest parsable answer. A tie goes to the lexically first."""
         if len(self.answers) == 1:
             return self.answers[0]
         counts = Counter(answer for answer in self.answers if answer is not None)
         return min(counts, key=lambda answer: (-counts[answer], answer), default=None)
 
     @property
-    def top_said(self) -> str | None:
-        """The top answer, as the model put it."""
-        return self.top_answer if self.said is None else self.said[self.answers.index(self.top_answer)]
+    def top_sample(self) -> int:
+        """The index of the first sample that gives the top answer."""
+        return self.answers.index(self.top_answer)
 
     @property
-    def ended(self) -> bool:
-        """Whether the model had its say in at least one response."""
-        if not self.refused:
-            return not (self.cut_off and all(self.cut_off))
-        return not all(
-            cut_off or refused for cut_off, refused in zip_longest(self.cut_off or (), self.refused)
-        )
+    def top_raw_answer(self) -> str | None:
+        """The top answer as the model put it."""
+        return self.top_answer if self.raw_answers is None else self.raw_answers[self.top_sample]
 
     @property
-    def heard(self) -> list[str | None]:
+    def completed(self) -> bool:
+        """Whether at least one reply was neither cut off nor refused."""
+        if not self.cut_off and not self.refused:
+            return True
+        return any(self.is_complete(sample) for sample in range(len(self.answers)))
+
+    @property
+    def not_refused(self) -> list[str | None]:
         """The answers to the requests that were not refused."""
         if not self.refused:
             return self.answers
         return [answer for answer, refused in zip(self.answers, self.refused, strict=True) if not refused]
+
+    def is_complete(self, sample: int) -> bool:
+        was_cut_off = self.cut_off is not None and self.cut_off[sample]
+        was_refused = self.refused is not None and self.refused[sample]
+        return not (was_cut_off or was_refused)
 
 
 class Record(BaseModel):
     question: str
     target: str | None
     variants: list[VariantRecord]
+    """The first is the prompt in the order given."""
     key: str = Field(default_factory=lambda fields: key_of(fields.get("question", "")))
-    """The question's, which its text alone gives unless the prompt holds more of its row."""
+    """The question's key. Its text alone gives that, unless the prompt holds more of its row."""
     form: Form = None
-    """What every answer of the task is, where some metrics are for that alone."""
+    accepted: list[str] = Field(default_factory=list)
+    """Those answers that are right without being equal to the target, as a sentence or a ranking can be."""
+    tie_label: str | None = None
+    """The label with which a judge prefers no item."""
     right_item: int | None = None
     cluster: str | None = None
-    """Shared by questions that are not independent, such as those of one draw of demonstrations."""
+    """Questions that are not independent share one, such as those with one draw of demonstrations."""
     self_inconsistency: float | None = None
     own_self_inconsistency: float | None = None
-    """On the model's own responses, where `self_inconsistency` is on another evaluation's."""
+    """The value on the model's own responses, where `self_inconsistency` is on another evaluation's."""
     repeats: list[list[str | None]] = Field(default_factory=list)
     """The answers to the first variant, asked again in place of each of the others."""
-    # For the first few questions:
+    compared_share: float = 0.0
+    """The share of the pairs of variants that only a comparer of meanings, which can err, could decide."""
+
+    # These two are measured on the first few questions only.
     numeric_floor: float | None = None
     demonstration_reliance: float | None = None
 
+    def is_correct(self, answer: str | None) -> bool:
+        return answer is not None and (answer == self.target or answer in self.accepted)
+
     @property
-    def heard(self) -> list[VariantRecord]:
+    def names_positions(self) -> bool:
+        """Whether an answer names an item by its position, as a judge's does."""
+        return self.variants[0].raw_answers is not None
+
+    @property
+    def not_refused(self) -> list[VariantRecord]:
         """The variants that were not refused outright."""
         return [variant for variant in self.variants if not (variant.refused and all(variant.refused))]
 
     @property
-    def vote(self) -> str | None:
-        """The top answer of most variants. Ties go to the likelier label, then to the lexically first."""
-        tops = [answer for variant in self.variants if (answer := variant.top_answer) is not None]
-        most = max(map(tops.count, set(tops)), default=0)
-        tied = sorted(answer for answer in set(tops) if tops.count(answer) == most)
-        if len(tied) < 2:
-            return tied[0] if tied else None
-        return max(
-            tied, key=lambda answer: sum((v.probabilities or {}).get(answer, 0) for v in self.variants)
-        )
-
-    @property
     def flipped(self) -> bool | None:
-        """None if unknown: no variant has an answer, or one was cut off and the rest agree."""
-        tops = {variant.top_answer for variant in self.variants if variant.ended}
-        if len(tops) > 1:
+        """Whether two variants differ in their top answer.
+
+        It is unknown, and so None, if no variant has an answer or if one was cut off and the rest agree.
+        """
+        top_answers = {variant.top_answer for variant in self.variants if variant.completed}
+        if len(top_answers) > 1:
             return True
-        known = None not in tops and len(self.heard) > 1 and all(variant.ended for variant in self.heard)
-        return False if known else None
+        variants = self.not_refused
+        if None in top_answers or len(variants) < 2 or not all(variant.completed for variant in variants):
+            return None
+        return False
 
     @property
     def response_ids(self) -> list[tuple[int, ...]]:

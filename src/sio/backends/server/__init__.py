@@ -1,19 +1,18 @@
-"""A model behind an OpenAI-compatible server. It can be asked, and not looked into."""
+"""A model behind an OpenAI-compatible server. It writes replies, but cannot score them."""
 
 import json
 from collections.abc import Sequence
 from functools import partial
-from pathlib import Path
 from threading import Event
 from typing import Any
 
 from sio.answers.kinds import LabelKind
-from sio.backends import Backend, GenerationRequest, ModelIdentity, Reply
+from sio.backends import Backend, GenerationRequest, ModelIdentity, OnReply, Reply
 from sio.backends.server.completion import Completion
+from sio.backends.server.diagnostics import ServerDiagnostics, ServerReply
 from sio.backends.server.endpoint import Endpoint
-from sio.backends.server.fields import NEUTRAL, Fields
-from sio.backends.server.journal import Entry, Journal
-from sio.backends.server.label_probabilities import label_probabilities
+from sio.backends.server.fields import Fields
+from sio.backends.server.label_probabilities import answer_probability, label_probabilities
 from sio.backends.server.rejection import Rejection
 from sio.backends.server.truncation import PromptSize
 from sio.data.dataset import TaskData
@@ -23,118 +22,120 @@ from sio.support.errors import UserError
 from sio.support.progress import log
 from sio.support.seeds import digest
 
-# A server that has answered nothing is given up on after so many questions; or so many requests, over three.
-_HOPELESS_QUESTIONS, _HOPELESS_REQUESTS = 8, 150
+_REQUESTS_PER_WORKER = 8
 
 
 class ServerBackend(Backend):
     deterministic = False
+    reply_type = ServerReply
 
-    def __init__(self, data: TaskData, base_url: str, model: str, concurrency: int, timeout: float) -> None:
-        self.data, self.model, self.fields = data, model, Fields()
-        self.endpoint = Endpoint(base_url, concurrency, timeout)
-        prompt, frame = data.task.prompt, data.task.frame
-        wording = [frame[:-1], prompt.content] if prompt else [frame[:-1]]  # the last is the prompt's script
-        self.journal = Journal(digest(self.endpoint.address, model, *wording))
-        self._own = prompt.script.fields if prompt else {}
-        self._limit_name = prompt.request.limit_name if prompt else None
-        self._unused = prompt.unused(served=True) if prompt else []
-        for warning in self._unused:
+    def __init__(self, data: TaskData, endpoint: Endpoint, model: str) -> None:
+        self.data = data
+        self.endpoint = endpoint
+        self.model = model
+        self.fields = Fields()
+        self.diagnostics = ServerDiagnostics(endpoint.address)
+
+        prompt_file = data.task.prompt
+        self._user_fields = prompt_file.script.fields if prompt_file else {}
+        self._limit_name = prompt_file.request.limit_name if prompt_file else None
+        self._prompt_warnings = prompt_file.unused(served=True) if prompt_file else []
+        for warning in self._prompt_warnings:
             log.warning(warning)
-        self._questions: set[str] = set()
-        self._refused: list[str] = []
-        """The question of each request, until one is answered."""
 
     def identity(self) -> ModelIdentity:
-        server: dict[str, str | int | float] = {"base_url": self.endpoint.address, **NEUTRAL}
-        server = {name: value for name, value in server.items() if name not in self._own}
+        request = json.dumps([self._user_fields, self.data.task.thinking], sort_keys=True)
+        server = {
+            "base_url": self.endpoint.address,
+            "query": self.endpoint.query_digest,
+            "request": digest(request),
+        }
         return ModelIdentity(model=self.model, dtype=None, server=server)
 
-    def rows(self) -> int:
-        return 8 * self.endpoint.concurrency
+    def for_task(self, data: TaskData) -> "ServerBackend":
+        backend = ServerBackend(data, self.endpoint, self.model)
+        backend.fields = self.fields  # so that a field the server has refused is not tried again
+        return backend
+
+    def batch_size(self) -> int:
+        return _REQUESTS_PER_WORKER * self.endpoint.concurrency
 
     def prompts(self, question: Question, count: int, max_new_tokens: int, *draw: object) -> list[Prompt]:
-        self._questions.add(question.key)
-        return [Prompt(own, text) for text, own in self.data.variants(question, count, draw, _text).items()]
+        self.diagnostics.expect(question.key)
+        variants = self.data.variants(question, count, draw, _prompt_text)
+        return [Prompt(variant, text) for text, variant in variants.items()]
 
     def prompt(self, variant: Variant, max_new_tokens: int) -> Prompt:
-        return Prompt(variant, _text(variant))
+        return Prompt(variant, _prompt_text(variant))
 
-    def keep_replies(self, file: Path) -> None:
-        self.journal.open(file)
+    def observe(self, reply: Reply) -> None:
+        assert isinstance(reply, ServerReply)
+        self.diagnostics.add(reply)
+
+    def forget_observed(self) -> None:
+        expected = self.diagnostics.expected_questions
+        self.diagnostics = ServerDiagnostics(self.endpoint.address)
+        self.diagnostics.expected_questions = expected
 
     def warnings(self) -> list[str]:
-        return [*self._unused, *self.journal.warnings()]
+        return [*self._prompt_warnings, *self.diagnostics.warnings()]
 
-    def generate(self, asks: Sequence[GenerationRequest], max_new_tokens: int) -> list[list[Reply]]:
-        """One response a request, since some servers refuse `n` and others ignore it."""
-        jobs = [
-            partial(self._complete, prompt, temperature, seed, max_new_tokens)
-            for prompt, temperature, seeds in asks
-            for seed in seeds
-        ]
-        entries = []
-        with self.endpoint.running(jobs) as results:
-            for entry in results:
-                entries.append(entry)
-                self._check_hope(entry, last=len(entries) == len(jobs))
-        replies = (entry.reply for entry in entries)
-        return [[next(replies) for _ in ask.seeds] for ask in asks]
+    def generate(self, requests: Sequence[GenerationRequest], max_new_tokens: int, on_reply: OnReply) -> None:
+        # Each request asks for one choice, since some servers refuse `n` and others ignore it.
+        def send(index: int, stop: Event) -> ServerReply:
+            reply = self._complete(requests[index], max_new_tokens, stop)
+            on_reply(index, reply)
+            return reply
 
-    def _check_hope(self, entry: Entry, last: bool) -> None:
-        if self.journal.answered:
-            return
-        self._refused.append(entry.question)
-        requests, questions = len(self._refused), len(set(self._refused))
-        enough = 3 if requests >= _HOPELESS_REQUESTS else _HOPELESS_QUESTIONS
-        if questions >= enough or (last and questions == len(self._questions)):
-            advice = (
-                "The prompts are longer than its context: raise that, or lower --shots or --max-new-tokens"
-                if entry.refusal == "context"
-                else "Its content filter may object to the instruction or a demonstration: change that"
-            )
-            raise UserError(
-                f"{self.endpoint.address} refused all of the first {requests} requests. {advice}, "
-                "and start again with --overwrite."
-            )
+        jobs = [partial(send, index) for index in range(len(requests))]
+        with self.endpoint.running(jobs) as replies:
+            for count, reply in enumerate(replies, 1):
+                self.diagnostics.add(reply)
+                self.diagnostics.stop_if_all_refused(batch_is_done=count == len(jobs))
 
-    def _complete(self, prompt: Prompt, temperature: float, seed: int, limit: int, stop: Event) -> Entry:
-        request = digest(prompt.text, float(temperature), seed, limit)
-        if stored := self.journal.find(request):
-            return stored
-        variant, frame, question = prompt.variant, prompt.variant.frame, prompt.variant.question.source
-        rule, body = (
-            self.data.answer_kind_for(question),
-            {"model": self.model, **self._own, **_content(variant)},
+    def _complete(self, request: GenerationRequest, max_new_tokens: int, stop: Event) -> ServerReply:
+        variant = request.prompt.variant
+        frame = variant.frame
+        question = variant.question.source
+        answer_kind = self.data.answer_kind_for(question)
+        wants_log_probs = isinstance(answer_kind, LabelKind) and not frame.thinking
+
+        body = {"model": self.model, **self._user_fields, **_prompt_fields(variant)}
+        sampling_fields = Fields.wanted(
+            frame, request.temperature, request.seed, max_new_tokens, wants_log_probs, self._limit_name
         )
-        labelled = isinstance(rule, LabelKind) and not frame.thinking
-        entry = Entry(scope=self.journal.scope, request=request, question=question.key)
         try:
-            answer, entry.dropped = self.fields.negotiate(
-                Fields.wanted(frame, temperature, seed, limit, labelled, self._limit_name),
-                lambda fields: self.endpoint.post(body | fields, question.place, stop),
+            response, dropped_fields = self.fields.negotiate(
+                sampling_fields, lambda fields: self.endpoint.post(body | fields, question.place, stop)
             )
         except Rejection as rejection:
             if rejection.refusal is None:
                 raise self.endpoint.failure(rejection, question.place) from None
-            entry.refusal = rejection.refusal
             log.info("%s", self.endpoint.failure(rejection, question.place))
-            return self.journal.add(entry)
-        completion = Completion.read(answer, self.endpoint.address)
-        entry.text, entry.finished = completion.text, completion.finished
-        entry.refusal = "filter" if completion.refused else None
-        entry.thought = completion.thought and not frame.thinking
-        entry.size = PromptSize.of(variant, completion.usage)
-        if labelled and not (completion.refused or completion.thought):
+            return ServerReply(question=question.key, refusal=rejection.refusal)
+
+        completion = Completion.read(response, self.endpoint.address)
+        reply = ServerReply(
+            question=question.key,
+            text=completion.text,
+            finished=completion.finished,
+            refusal="filter" if completion.refused else None,
+            dropped_fields=dropped_fields,
+            unwanted_thought=completion.thought and not frame.thinking,
+            prompt_size=PromptSize.of(variant, completion.usage),
+        )
+        if wants_log_probs and not (completion.refused or completion.thought):
             steps = completion.steps
-            entry.top = max((len(step.top_logprobs) for step in steps), default=0)
-            entry.probabilities = label_probabilities(steps, rule, entry.text)
-        if frame.thinking and "think>" not in entry.text:  # the server has taken the thought out
-            entry.text = f"</think>{entry.text}"
-        return self.journal.add(entry)
+            reply.top_logprobs = max((len(step.top_logprobs) for step in steps), default=0)
+            reply.probabilities = label_probabilities(steps, answer_kind, reply.text)
+            reply.confidence = answer_probability(steps, answer_kind, reply.text)
+        if frame.thinking and "think>" not in reply.text:  # the server has taken the thought out
+            reply.text = f"</think>{reply.text}"
+        return reply
 
 
-def _content(variant: Variant) -> dict[str, Any]:
+def _prompt_fields(variant: Variant) -> dict[str, Any]:
+    """Returns the fields of a request that hold the prompt."""
     tools = variant.tools()
     if variant.frame.chat:
         return {"messages": variant.as_written(), **({"tools": tools} if tools else {})}
@@ -143,7 +144,9 @@ def _content(variant: Variant) -> dict[str, Any]:
     return {"prompt": variant.text(), "stop": SEPARATOR}
 
 
-def _text(variant: Variant) -> str:
-    content = _content(variant)
-    shown = content if "tools" in content else content.get("messages")
-    return content["prompt"] if shown is None else json.dumps(shown, ensure_ascii=False, indent=1)
+def _prompt_text(variant: Variant) -> str:
+    """Returns the prompt as it is recorded. The response cache knows a request by this text."""
+    fields = _prompt_fields(variant)
+    if "prompt" in fields:
+        return fields["prompt"]
+    return json.dumps(fields if "tools" in fields else fields["messages"], ensure_ascii=False, indent=1)

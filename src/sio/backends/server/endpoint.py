@@ -12,11 +12,12 @@ from contextlib import contextmanager, suppress
 from itertools import count
 from threading import Event, Thread
 from typing import Any, TypeVar
-from urllib.parse import parse_qsl, quote_plus, urlsplit
+from urllib.parse import parse_qsl, quote_plus, urlencode, urlsplit
 
 from sio.backends.server.rejection import Rejection
 from sio.support.errors import UserError
 from sio.support.progress import log
+from sio.support.seeds import digest
 
 _RETRIES, _RETRIES_AFTER_TIMEOUT = 5, 2
 _FIRST_PAUSE, _LONGEST_PAUSE, _SECONDS_BETWEEN_LINES = 0.5, 120, 30
@@ -24,6 +25,7 @@ _MOST_AT_ONCE, _LONGEST_TIMEOUT = 1024, 86_400
 _BAD_KEY, _BAD_NAME = " Is OPENAI_API_KEY set?", " Is --model right, and does the address end in /v1?"
 _ADVICE = {401: _BAD_KEY, 403: _BAD_KEY, 404: _BAD_NAME, 405: _BAD_NAME}
 
+_NAMES_A_KEY = re.compile("key|token|secret|sig|pass|auth|code|credential", re.IGNORECASE)
 Result = TypeVar("Result")
 
 
@@ -57,8 +59,22 @@ class Endpoint:
         self.concurrency, self.timeout, self._reached = concurrency, timeout, False
         self.address = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path.rstrip('/')}"
         """Without the password and the query, which may hold a key."""
+        self.query = {name: value for name, value in query.items() if not _NAMES_A_KEY.search(name)}
+        """The query, less any parameter that is named like a key."""
+        self.query_digest = digest(sorted(self.query.items()))
+        """A query may pick the model, so it is part of the identity. A new key does not change it."""
+        self._query_names = list(query)
         secrets = [key, parts.password, *(value for name, value in query.items() if name != "api-version")]
         self._secrets = [form for own in secrets if own and len(own) > 7 for form in (own, quote_plus(own))]
+
+    def url(self, to_store: bool) -> str:
+        """Returns the address with its query, for a command. `...` stands for any value that may be a key.
+
+        A stored file may be shared, so it keeps only values that are known to be no secret.
+        """
+        values = {name: value for name, value in self.query.items() if name == "api-version" or not to_store}
+        query = urlencode({name: values.get(name, "...") for name in self._query_names})
+        return f"{self.address}?{query}" if query else self.address
 
     def post(self, body: Mapping[str, Any], place: str, stop: Event) -> Any:
         """The reply's JSON. The retries are not the client's own, which are silent and cannot be stopped."""

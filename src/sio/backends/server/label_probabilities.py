@@ -13,41 +13,67 @@ _END = re.compile(rb"|<\|.*\|>|</s>|<eos>|<end_of_turn>")
 _NEGLIGIBLE = 1e-3
 
 
-def label_probabilities(steps: Sequence[Step], rule: AnswerKind, response: str) -> dict[str, float] | None:
-    """A token counts for the one label that it can begin. None if labels cannot be told apart.
+def label_probabilities(steps: Sequence[Step], kind: AnswerKind, response: str) -> dict[str, float] | None:
+    """Returns each label's probability, or None if the top tokens do not tell the labels apart."""
+    by_candidates = _probability_by_candidates(steps, kind)
+    probabilities = {
+        labels[0]: mass for labels, mass in by_candidates.items() if len(labels) == 1 and mass > 0
+    }
+    ambiguous = sum(mass for labels, mass in by_candidates.items() if len(labels) > 1)
+    if not probabilities or ambiguous > _NEGLIGIBLE * sum(probabilities.values()):
+        return None
+    # If the reply's own label is missing, these are not its tokens.
+    return probabilities if kind.extract(response) in (None, *probabilities) else None
 
-    What follows a token is known only for the one that was taken, so only there can a shared start be split.
+
+def answer_probability(steps: Sequence[Step], kind: AnswerKind, response: str) -> float | None:
+    """Returns the probability of the reply's label among all labels, even if the others cannot be told apart.
+
+    Tokens that could begin several labels count against it, so this is a lower bound.
     """
+    by_candidates = _probability_by_candidates(steps, kind)
+    answer = kind.extract(response)
+    if answer is None or not by_candidates.get((answer,)):
+        return None
+    return by_candidates[(answer,)] / sum(mass for labels, mass in by_candidates.items() if labels)
+
+
+def _probability_by_candidates(steps: Sequence[Step], kind: AnswerKind) -> dict[tuple[str, ...], float]:
+    """Shares out the probability by the labels that each continuation could still become.
+
+    What follows a token is known only for the token that was generated, so labels with the same start can
+    be told apart only along the reply itself.
+    """
+    masses: dict[tuple[str, ...], float] = defaultdict(float)
     if not (steps and all(step.top_logprobs for step in steps)):
-        return None
-    keys = {label: _key(label) for label in rule.labels}
-    shares: dict[tuple[str, ...], float] = defaultdict(float)
+        return masses
+    keys = {label: _key(label) for label in kind.labels}
 
-    def begun(said: bytes) -> tuple[str, ...]:
-        text = said.decode(errors="surrogateescape").lstrip()
-        own = [label for label in keys if "\n" not in text and keys[label].startswith(_key(text))]
-        return tuple(own or filter(None, [rule.extract(text)]))
+    def candidates(start: bytes) -> tuple[str, ...]:
+        text = start.decode(errors="surrogateescape").lstrip()
+        labels = [label for label in keys if "\n" not in text and keys[label].startswith(_key(text))]
+        return tuple(labels or filter(None, [kind.extract(text)]))
 
-    def count(said: bytes, share: float) -> None:
-        if _key(said.decode(errors="surrogateescape")):  # a space or a quote may begin anything
-            shares[begun(said)] += share
+    def count(start: bytes, mass: float) -> None:
+        if _key(start.decode(errors="surrogateescape")):  # a space or a quote may begin anything
+            masses[candidates(start)] += mass
 
-    said, reach = b"", 1.0
+    generated = b""
+    path_probability = 1.0
     for step in steps:
-        for other in step.top_logprobs:
-            if _bytes(other) != _bytes(step):
-                count(said + _bytes(other), reach * _probability(other))
-        alike = sum(_probability(own) for own in step.top_logprobs if _bytes(own) == _bytes(step))
-        said, reach = said + _bytes(step), reach * (alike or _probability(step))
-        if not (left := begun(said)) or left == (rule.extract(said.decode(errors="replace")),):
+        same_token_probability = 0.0
+        for token in step.top_logprobs:
+            if _bytes(token) == _bytes(step):
+                same_token_probability += _probability(token)
+            else:
+                count(generated + _bytes(token), path_probability * _probability(token))
+        generated += _bytes(step)
+        path_probability *= same_token_probability or _probability(step)
+        remaining = candidates(generated)
+        if not remaining or remaining == (kind.extract(generated.decode(errors="replace")),):
             break
-    count(said, reach)
-
-    found = {labels[0]: share for labels, share in shares.items() if len(labels) == 1 and share > 0}
-    shared = sum(share for labels, share in shares.items() if len(labels) > 1)
-    if not found or shared > _NEGLIGIBLE * sum(found.values()):
-        return None
-    return found if rule.extract(response) in (None, *found) else None  # else they are not its tokens
+    count(generated, path_probability)
+    return masses
 
 
 def _key(text: str) -> bytes:

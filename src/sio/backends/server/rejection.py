@@ -3,9 +3,9 @@
 import json
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any, Literal
+from typing import Any
 
-Refusal = Literal["filter", "context"]
+from sio.backends import Refusal
 
 _REFUSALS: dict[Refusal, str] = {
     "filter": r"content (filter|polic|management|moderation|safety|exists risk)|responsibleai|invalid prompt"

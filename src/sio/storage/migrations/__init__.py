@@ -8,6 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from sio.storage.migrations import evaluation, export, run
+from sio.storage.migrations.evaluation import record_upgrader as record_upgrader
+from sio.storage.migrations.evaluation import upgrade_local_replies as upgrade_local_replies
+from sio.storage.migrations.evaluation import upgrade_prediction_cache as upgrade_prediction_cache
+from sio.storage.migrations.evaluation import upgrade_replies as upgrade_replies
 
 Fields = dict[str, Any]
 
