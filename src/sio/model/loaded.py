@@ -69,9 +69,6 @@ class LoadedSource(ModelSource):
         ]
         return digest(checksum, self.config.to_json_string(), repr(adapters), self.tokenizer.chat_template)
 
-    def dated_fingerprint(self) -> str:
-        return ""
-
     def _generation_config(self) -> Any:
         return self.model.generation_config
 

@@ -122,16 +122,6 @@ class ModelSource:
             files.append(self.checkpoint.file)
         return digest(self.revision or self.weights, [file_digest(file) for file in files if file.exists()])
 
-    def dated_fingerprint(self) -> str:
-        """From file times, as earlier evaluations hold it."""
-        files = [
-            *sorted(Path(self.base).glob("*.safetensors")),
-            *([self.checkpoint.file] if self.checkpoint else []),
-        ]
-        return digest(
-            self.revision, [(file.name, file.stat().st_mtime_ns) for file in files if file.exists()]
-        )
-
     def stop_ids(self) -> set[int]:
         """Returns every id that ends a response. Gemma, for one, names its end of turn in only one file."""
         stop_ids: set[int] = set()
