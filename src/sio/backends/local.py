@@ -20,7 +20,7 @@ from sio.model.footprint import fit_batch_sizes
 from sio.model.hardware import choose_device, choose_dtype, memory_advice
 from sio.model.loaded import LoadedSource
 from sio.model.merging import fold_adapters
-from sio.model.packed.backbone import PrefixCache
+from sio.model.packed.prefix_cache import PrefixCache
 from sio.model.packed.prefix_tree import TokenIds, shared_length
 from sio.model.packed.scoring import ScoringGroup, mean_divergence, response_log_probs, self_inconsistency
 from sio.model.policy import Policy
@@ -87,7 +87,10 @@ class LocalModel:
         """The sampling engine, with `auto` resolved."""
         if self.sampling.engine != "auto":
             return self.sampling.engine
-        return "vllm" if self.device.type == "cuda" and find_spec("vllm") is not None else "local"
+        # vLLM takes the first visible GPU, and cannot be handed a quantised model's weights.
+        suits_vllm = self.device.type == "cuda" and not self.source.quantised
+        on_its_gpu = not self.device.index or processes.count() > 1
+        return "vllm" if suits_vllm and on_its_gpu and find_spec("vllm") is not None else "local"
 
     @cached_property
     def sampler(self) -> Sampler:
