@@ -10,8 +10,18 @@ from itertools import product
 from typing import NamedTuple
 
 from sio.meaning import vocabulary
-from sio.meaning.terms import CONTENT, END_OF_SENTENCE, FACTS, ParsedPair, ParsedText, Term, TermKind
+from sio.meaning.terms import (
+    CONTENT,
+    END_OF_SENTENCE,
+    FACTS,
+    ParsedPair,
+    ParsedText,
+    Term,
+    TermKind,
+    same_fact,
+)
 
+_MANY_SHARED_WORDS = 3
 _SHARE_OF_CLAUSE = 2 / 3
 """A clause denies another that holds this share of its words."""
 
@@ -37,6 +47,7 @@ def has_conflict(pair: ParsedPair) -> bool:
         or _denies(second, first)
         or _changes_unit(first, second)
         or _replaces_fact(pair)
+        or _refills_sentence(first, second)
         or _swaps_facts(first, second)
         or _shares_no_fact(pair)
     )
@@ -113,6 +124,29 @@ def _replaces_fact(pair: ParsedPair) -> bool:
     return False
 
 
+def _refills_sentence(first: ParsedText, second: ParsedText) -> bool:
+    """As in "So it is Paris" against "So it is Lyon", even if both texts mention both cities elsewhere."""
+    first_facts, second_facts = _facts_by_frame(first, second), _facts_by_frame(second, first)
+    return any(
+        _has_other_fact(first_facts[frame], second_facts[frame])
+        and _has_other_fact(second_facts[frame], first_facts[frame])
+        for frame in first_facts.keys() & second_facts.keys()
+    )
+
+
+def _facts_by_frame(text: ParsedText, other: ParsedText) -> dict[tuple[Term, ...], set[Term]]:
+    """The facts of the sentences that `other` lacks, by what is left of a sentence without them."""
+    facts = defaultdict(set)
+    for sentence in set(text.sentences) - set(other.sentences):
+        frame = tuple(term._replace(words=()) if term.kind in FACTS else term for term in sentence)
+        facts[frame].update(term for term in sentence if term.kind in FACTS)
+    return facts
+
+
+def _has_other_fact(facts: set[Term], others: set[Term]) -> bool:
+    return any(not any(same_fact(fact, other) for other in others) for fact in facts - others)
+
+
 def _swaps_facts(first: ParsedText, second: ParsedText) -> bool:
     """As in "from Paris to Rome" against "from Rome to Paris"."""
     rivals = set(_rivals(first, second, width=1))
@@ -146,7 +180,7 @@ def _facts_by_slot(text: ParsedText, width: int) -> dict[Slot, set[Term]]:
 
 def _gives_role(neighbours: Sequence[Term]) -> bool:
     """Whether these terms say what the fact beside them is for. "Born in" and "from" do; "and" does not."""
-    if any(term.words == (END_OF_SENTENCE,) for term in neighbours):
+    if END_OF_SENTENCE in neighbours:
         return False
     if len(neighbours) > 1:
         return any(term.kind in CONTENT for term in neighbours)
@@ -157,6 +191,10 @@ def _gives_role(neighbours: Sequence[Term]) -> bool:
 
 def _shares_no_fact(pair: ParsedPair) -> bool:
     """As in "It opened in 1901" against "1902 was its first year": both give a year, and none is shared."""
+    has_several_sentences = max(len(pair.first.sentences), len(pair.second.sentences)) > 1
+    shared_words = pair.second.words.intersection(pair.new_words(pair.first))
+    if has_several_sentences and len(shared_words) >= _MANY_SHARED_WORDS:
+        return False  # Longer texts with much in common each bring their own background.
     first_facts, second_facts = pair.new_facts(pair.first), pair.new_facts(pair.second)
     shared = [fact for fact in first_facts if pair.second.mentions(fact)]
     shared += [fact for fact in second_facts if pair.first.mentions(fact)]

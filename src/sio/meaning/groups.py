@@ -26,7 +26,7 @@ def group_by_meaning(count: int, same: Mapping[tuple[int, int], bool]) -> list[i
         agree[first, second] = agree[second, first] = same[first, second]
     # Among equally linked groups, those that also agree about the other answers go first. Otherwise a wrong
     # link could be taken before the right ones.
-    alike = (agree[:, None] == agree[None]).mean(axis=2)
+    alike = (agree[:, None] == agree[None]).sum(axis=2)
 
     groups = np.arange(count)
     while (joined := _closest_groups(groups, agree, alike)) is not None:

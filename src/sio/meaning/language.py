@@ -16,8 +16,11 @@ from sio.support.errors import UserError
 _ALSO_FOREIGN = "a also am an as at be do for had has her i in is me my of on or per s so to via was we will"
 _ENGLISH_WORDS = vocabulary.FUNCTION_WORDS - set(_ALSO_FOREIGN.split())
 _MIN_ENGLISH_SHARE = 0.1
+_MIN_PLAIN_SHARE = 0.25
 _MIN_ODDS = 30
 """How many times likelier than English another language must be."""
+_TECHNICAL = ("la", "zxx")
+"""The detector takes scientific terms for Latin, and code for no language."""
 _SHORT_SENTENCE_WORDS = 1
 _LONG_SENTENCE_WORDS = 6
 _UNPUNCTUATED_SENTENCE_WORDS = 4
@@ -33,12 +36,16 @@ def require_english(question: str, first: str, second: str) -> None:
     texts = first, second
     foreign = [text for text in texts if _is_foreign(text)]
     for text in foreign:
-        if len(_plain_words(text)) >= _LONG_SENTENCE_WORDS:
+        words = _plain_words(text)
+        is_long = len(set(words) - vocabulary.FUNCTION_WORDS) >= _LONG_SENTENCE_WORDS
+        if is_long and _is_foreign(" ".join(words)):
             raise _refusal(text)
     if any(map(_has_english_words, texts)):
         return
-    if len(foreign) == len(texts) or (foreign and not _has_english_words(question)):
-        raise _refusal(foreign[0])
+    for text in foreign:
+        is_sign_enough = len(_plain_words(text)) > _SHORT_SENTENCE_WORDS and not _has_english_words(question)
+        if is_sign_enough or len(foreign) == len(texts):
+            raise _refusal(text)
     if len(_plain_words(question)) > _SHORT_SENTENCE_WORDS and _is_foreign(question):
         raise _refusal(question)
 
@@ -49,16 +56,22 @@ def _is_foreign(text: str) -> bool:
         is_sentence = len(words) >= _SHORT_SENTENCE_WORDS
     else:
         is_sentence = len(words) >= _UNPUNCTUATED_SENTENCE_WORDS
-    if not is_sentence or _has_english_words(text):
+    is_list_of_names = len(set(words)) < _MIN_PLAIN_SHARE * len(set(_WORD.findall(text)))
+    if not is_sentence or is_list_of_names or _has_english_words(text):
         return False
     probabilities = dict(_detector().rank(text))
-    return max(probabilities.values()) > _MIN_ODDS * probabilities["en"]
+    language = max(probabilities, key=probabilities.__getitem__)
+    return language not in _TECHNICAL and probabilities[language] > _MIN_ODDS * probabilities["en"]
 
 
 def _plain_words(text: str) -> list[str]:
-    """The words that are no part of a name."""
+    """The words that are no part of a name as English text would spell it."""
     words = _WORD.findall(unicodedata.normalize("NFC", text))
-    return [word for word in words if not word[0].isupper() and word not in vocabulary.NAME_PARTICLES]
+    return [word for word in words if not _is_name_part(word)]
+
+
+def _is_name_part(word: str) -> bool:
+    return unicodedata.name(word[0], "").startswith("LATIN CAPITAL") or word in vocabulary.NAME_PARTICLES
 
 
 def _has_english_words(text: str) -> bool:

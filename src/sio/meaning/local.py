@@ -9,6 +9,7 @@ A pair goes through three steps:
 """
 
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 from sio.meaning import overlap
@@ -16,7 +17,7 @@ from sio.meaning.comparer import Comparer, GradedText, TextPair
 from sio.meaning.conflicts import has_conflict
 from sio.meaning.language import require_english
 from sio.meaning.models import AnswerExtractor, EntailmentModel, Inference
-from sio.meaning.sentences import declines, find_question, sentence_at, split_sentences
+from sio.meaning.sentences import declines, find_question, sentence_at, split_sentences, strip_citations
 from sio.meaning.terms import ParsedPair, ParsedText
 
 BARE_ANSWER_WORDS = 4
@@ -40,12 +41,14 @@ class LocalComparer(Comparer):
     Raises `UserError` on text in another language, and if a model cannot be loaded.
 
     Example:
-        >>> pair = TextPair("What is the capital?", "The capital is Paris.", "It's Paris, as the passage says.")
+        >>> pair = TextPair("What is the capital?", "The capital is Paris.", "It's Paris, as it says.")
         >>> LocalComparer().same_meaning([pair])
         [True]
     """
 
     name = "local"
+    same_rule = overlap.SAME_MEANING
+    correct_rule = overlap.CORRECT
 
     def __init__(self) -> None:
         super().__init__()
@@ -56,7 +59,7 @@ class LocalComparer(Comparer):
         parsed = [_parse(*pair) for pair in pairs]
         verdicts = {pair: verdict_by_rule(pair) for pair in parsed}
         undecided = [pair for pair in parsed if verdicts[pair] is None]
-        overlapping = map(overlap.SAME_MEANING.accepts, self.pair_features(undecided))
+        overlapping = map(self.same_rule.accepts, self.pair_features(undecided))
         verdicts.update(zip(undecided, self._check(undecided, list(overlapping)), strict=True))
         return [bool(verdicts[pair]) for pair in parsed]
 
@@ -68,10 +71,10 @@ class LocalComparer(Comparer):
             verdicts = {pair: verdict_by_rule(pair) for pair in pairs}
             correct[index] = any(verdicts.values())
             undecided.update((pair, index) for pair in pairs if verdicts[pair] is None and not correct[index])
-        overlapping = {pair: overlap.CORRECT.accepts(overlap.grade_features(pair)) for pair in undecided}
-        # A response that has every word of an accepted answer needs no model.
+        overlapping = {pair: self.correct_rule.accepts(overlap.grade_features(pair)) for pair in undecided}
+        # A response with every word of an accepted answer needs no model, unless it may name both choices.
         for pair, index in undecided.items():
-            if overlapping[pair] and pair.second.words <= pair.first.words:
+            if overlapping[pair] and pair.second.words <= pair.first.words and not pair.offers_choice:
                 correct[index] = True
         pairs = [pair for pair, index in undecided.items() if not correct[index]]
         self._extract_answers(pairs)
@@ -91,22 +94,29 @@ class LocalComparer(Comparer):
     def _check(self, pairs: Sequence[ParsedPair], overlapping: Sequence[bool]) -> list[bool]:
         """Lets the entailment model overrule the verdicts that rest on shared words."""
         claims = {pair: self.claims(pair) for pair in pairs}
-        # Without a question, shared words may be only the topic, as in "Oslo weather" and "Oslo hotels".
         doubted = [
             pair
             for pair, overlaps in zip(pairs, overlapping, strict=True)
-            if not overlaps or (not pair.given and _differ_in_few_words(*claims[pair]))
+            if not overlaps or _may_share_only_topic(pair, claims[pair])
         ]
         inferences = self.infer([claims[pair] for pair in doubted])
         same = dict.fromkeys(pairs, True)
         for pair in doubted:
             same[pair] = _either_entails(inferences[claims[pair]])
 
-        edits = {pair: list(_edited_sentences(pair, claims[pair])) for pair in pairs if same[pair]}
-        inferences = self.infer([edit for pair_edits in edits.values() for edit in pair_edits])
-        for pair, pair_edits in edits.items():
-            same[pair] = not any(_both_contradict(inferences[edit]) for edit in pair_edits)
+        suspects = {pair: self._suspects(pair, claims[pair]) for pair in pairs if same[pair]}
+        inferences = self.infer(list(chain.from_iterable(suspects.values())))
+        for pair, sentences in suspects.items():
+            same[pair] = not any(_both_contradict(inferences[suspect]) for suspect in sentences)
         return [same[pair] for pair in pairs]
+
+    def _suspects(self, pair: ParsedPair, claims: Claims) -> list[Claims]:
+        """The sentences in which texts that seem to agree could still contradict each other."""
+        suspects = list(_edited_sentences(pair))
+        first_span, second_span = (ParsedText(self._span(pair, text)) for text in (pair.first, pair.second))
+        if _differ_in_few_words(*claims) or first_span.words.isdisjoint(second_span.words):
+            suspects.append(claims)
+        return [suspect for suspect in suspects if suspect.first != suspect.second]
 
     def infer(self, claims: Sequence[Claims]) -> dict[Claims, tuple[Inference, Inference]]:
         """Runs the entailment model in both directions."""
@@ -119,7 +129,8 @@ class LocalComparer(Comparer):
         sentences = []
         for text in (pair.first, pair.second):
             end = self.extractor.results[pair.question, text.text].end if _has_span(pair, text) else 0
-            sentences.append(f"{pair.question} {sentence_at(text.text, end)}".strip())
+            sentence = strip_citations(sentence_at(text.text, end))
+            sentences.append(f"{pair.question} {sentence}".strip())
         return Claims(*sentences)
 
     def _extract_answers(self, pairs: Sequence[ParsedPair]) -> None:
@@ -154,6 +165,13 @@ def _has_span(pair: ParsedPair, text: ParsedText) -> bool:
     return bool(pair.question) and len(text.text.split()) > BARE_ANSWER_WORDS
 
 
+def _may_share_only_topic(pair: ParsedPair, claims: Claims) -> bool:
+    """With no question to discount, "Oslo weather" and "Oslo hotels" overlap like a paraphrase."""
+    if pair.given or claims.first == claims.second:
+        return False
+    return pair.offers_choice or _differ_in_few_words(*claims) or max(overlap.shared_words(pair)) <= 1 / 2
+
+
 def _either_entails(inferences: Sequence[Inference]) -> bool:
     is_contradicted = any(inference.contradiction > LIKELY for inference in inferences)
     return any(inference.entailment > LIKELY for inference in inferences) and not is_contradicted
@@ -174,11 +192,9 @@ def _is_edit(first: frozenset[str], second: frozenset[str]) -> bool:
     return max(len(first - second), len(second - first)) <= FEW_WORDS
 
 
-def _edited_sentences(pair: ParsedPair, claims: Claims) -> Iterator[Claims]:
+def _edited_sentences(pair: ParsedPair) -> Iterator[Claims]:
     """Pairs of sentences, from anywhere in the texts, that are nearly but not quite the same."""
-    if claims.first != claims.second and _differ_in_few_words(*claims):
-        yield claims
-    first, second = split_sentences(pair.first.text), split_sentences(pair.second.text)
+    first, second = (split_sentences(strip_citations(text.text)) for text in (pair.first, pair.second))
     if len(first) == len(second) == 1:
         return
     only_first = {sentence: ParsedText(sentence).words for sentence in first if sentence not in second}

@@ -3,12 +3,13 @@
 import re
 from collections.abc import Sequence
 from decimal import Decimal
+from fractions import Fraction
 from typing import NamedTuple
 
-DIGITS = (
-    r"(?:(?<![\w.)%])[-\u2212])?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<![\w.])(?=\.\d))(?:\.\d+)?(?:st|nd|rd|th)?"
-)
-"""The pattern of one number in digits, with its sign."""
+_SIGN = r"(?<![\w.)%])[-\u2212]"
+_WHOLE_PART = r"\d{1,3}(?:,\d{3}){1,33}(?!\d)|\d{1,99}|(?<![\w.])(?=\.\d)"
+DIGITS = rf"(?:{_SIGN})?(?:{_WHOLE_PART})(?:\.\d{{1,99}})?(?:st|nd|rd|th)?"
+"""The pattern of one number in digits, with its sign. A very long run of digits is read as several."""
 
 
 def _numbered(words: str, start: int, step: int = 1) -> dict[str, int]:
@@ -40,7 +41,7 @@ _BEFORE_PRONOUN_ONE = {"the", "no", "this", "that", "which", "any", "each"}
 
 
 class Number(NamedTuple):
-    value: Decimal
+    value: Fraction
     end: int
     """The index of the first token after it."""
     is_ordinal: bool = False
@@ -52,13 +53,13 @@ def read_number(tokens: Sequence[str], start: int) -> Number | None:
     word = token.lower()
     previous = tokens[start - 1] if start else ""
     if token in _ROMAN and previous.istitle() and len(token) > 1:
-        return Number(Decimal(_ROMAN[token]), start + 1, is_ordinal=True)
+        return Number(Fraction(_ROMAN[token]), start + 1, is_ordinal=True)
     if word in _ORDINALS:
-        return Number(Decimal(_ORDINALS[word]), start + 1, is_ordinal=True)
+        return Number(Fraction(_ORDINALS[word]), start + 1, is_ordinal=True)
     if word == "one" and (previous.lower() in _BEFORE_PRONOUN_ONE or _word_at(tokens, start + 1) == "of"):
         return None
     if re.fullmatch(DIGITS, token):
-        value = Decimal(token.rstrip("stndrh").replace(",", "").replace("\u2212", "-"))
+        value = Fraction(Decimal(token.rstrip("stndrh").replace(",", "").replace("\u2212", "-")))
         if token.endswith(_ORDINAL_SUFFIXES):
             return Number(value, start + 1, is_ordinal=True)
         return (
@@ -67,22 +68,22 @@ def read_number(tokens: Sequence[str], start: int) -> Number | None:
             else Number(value, start + 1)
         )
     if word in _CARDINALS:
-        return _read_rest(tokens, start + 1, Decimal(_CARDINALS[word]))
+        return _read_rest(tokens, start + 1, Fraction(_CARDINALS[word]))
     if word in _SCALES:
-        return _read_rest(tokens, start, Decimal(1))
+        return _read_rest(tokens, start, Fraction(1))
     return None
 
 
-def _read_rest(tokens: Sequence[str], index: int, group: Decimal) -> Number:
+def _read_rest(tokens: Sequence[str], index: int, group: Fraction) -> Number:
     """Reads on through the words of a number such as "two thousand three hundred and five"."""
-    total = Decimal(0)
+    total = Fraction(0)
     while True:
         word = _word_at(tokens, index)
         follows_scale = _word_at(tokens, index - 1) in _SCALES
         if word in _SCALES:
-            group = (group or 1) * Decimal(_SCALES[word])
+            group = (group or 1) * Fraction(_SCALES[word])
             if _SCALES[word] > _SCALES["hundred"]:
-                total, group = total + group, Decimal(0)
+                total, group = total + group, Fraction(0)
             index += 1
             continue
         if word == "and" and follows_scale and _word_at(tokens, index + 2) not in _SCALES:

@@ -41,16 +41,21 @@ class GradeFeatures(NamedTuple):
     lacks_number: float
 
 
-SAME_MEANING = LinearRule(weights=(1.5, 1.0, 1.5, 1.0, 0.5), intercept=-1.0)
-CORRECT = LinearRule(weights=(3.0, 2.0, 0.5, -1.0), intercept=-1.5)
+SAME_MEANING = LinearRule(weights=(0.95, 1.82, 1.01, 1.63, 0.32), intercept=-1.71)
+CORRECT = LinearRule(weights=(2.29, 0.7, 0.76, -0.13), intercept=-0.67)
+
+
+def shared_words(pair: ParsedPair) -> tuple[float, float]:
+    """The share of each text's words that the other has, the larger first."""
+    shares = _share(pair, pair.first, pair.second), _share(pair, pair.second, pair.first)
+    return max(shares), min(shares)
 
 
 def pair_features(pair: ParsedPair, first_span: str, second_span: str) -> PairFeatures:
     spans = ParsedText(first_span), ParsedText(second_span)
-    words = _share(pair, pair.first, pair.second), _share(pair, pair.second, pair.first)
     spans_in_texts = _share(pair, spans[0], pair.second), _share(pair, spans[1], pair.first)
     span_overlap = max(_share(pair, *spans), _share(pair, *reversed(spans)))
-    return PairFeatures(max(words), min(words), max(spans_in_texts), min(spans_in_texts), span_overlap)
+    return PairFeatures(*shared_words(pair), max(spans_in_texts), min(spans_in_texts), span_overlap)
 
 
 def grade_features(pair: ParsedPair) -> GradeFeatures:

@@ -19,16 +19,28 @@ _SENTENCE_BREAK = re.compile(
 _LABELLED = re.compile(
     r"(?:\b(?:question|query|q)[ *]{0,3}:|<(?:question|query)>)\s*([^\n<]+)", re.IGNORECASE
 )
-_QUESTION_WORD = re.compile(r"(?:who|whom|whose|what|when|where|which|why|how)\b", re.IGNORECASE)
+_UNPUNCTUATED_QUESTION = re.compile(
+    r"(?:who|whom|whose|what|when|where|which|why|how)\b.*[^.!:]", re.IGNORECASE
+)
+# Brackets after "is" hold an answer, and a superscript after a short symbol is a power.
+_CITATION = re.compile(
+    r"(?<=[\w.,\")\]])(?<!\bis)(?<!\bare) ?\[\^?\d+(?:, ?\d+)*\^?\]"
+    r"|(?:(?<=[^\W\d]{3})|(?<=[.\"]))[\u00b9\u00b2\u00b3\u2070-\u2079]+"
+)
 _REFUSAL = re.compile(
-    r"\bI(?:'m| am| do| can| could)? ?(?:not|n't|'t|unable to) (?:know|sure|find|answer|tell|say|determine|provide)"
-    r"|\b(?:no|not enough|insufficient|(?:not|n't) (?:have|contain|provide)(?: \w+){0,4}) (?:\w+-\w+ )?information"
+    r"\bI(?:'m| am| do| can| could)? ?(?:not|n't|'t|unable to) "
+    r"(?:know|sure|find|answer|tell|say|determine|provide)"
+    r"|\b(?:no|not enough|insufficient|(?:not|n't) (?:have|contain|provide)(?: \w+){0,4}) "
+    r"(?:\w+-\w+ )?information"
     r"|\b(?:passages?|documents?|context|text|sources?)(?: \w+)? (?:do|does) ?(?:not|n't) "
     r"(?:say|mention|state|specify|answer)"
     r"|\b(?:not|n't) (?:mentioned|stated|specified|given|found) in the|\bcannot be (?:determined|answered)",
     re.IGNORECASE,
 )
-_GOES_ON = re.compile(r"\b(?:but|however|although|though)\b|[;:]", re.IGNORECASE)
+_HEDGE = re.compile(
+    r"(?<!sorry, )(?<!sorry )\b(?:but|however|although|though|maybe|perhaps|probably|likely)\b|[;:]",
+    re.IGNORECASE,
+)
 _COURTESY = re.compile(r"\b(?:please|sorry|apologi[sz]e)\b|\?$", re.IGNORECASE)
 
 
@@ -38,6 +50,10 @@ def split_sentences(text: str) -> list[str]:
     for sentence in _SENTENCE_BREAK.split(text):
         sentences += textwrap.wrap(sentence.strip(), MAX_SENTENCE_CHARACTERS, break_on_hyphens=False)
     return sentences
+
+
+def strip_citations(text: str) -> str:
+    return _CITATION.sub("", text)
 
 
 def sentence_at(text: str, end: int) -> str:
@@ -51,7 +67,7 @@ def find_question(prompt: str) -> str:
     labelled = _LABELLED.findall(prompt)
     sentences = split_sentences(labelled[-1] if labelled else prompt)
     asking = [sentence for sentence in sentences if sentence.endswith("?")]
-    asking = asking or [sentence for sentence in sentences if _QUESTION_WORD.match(sentence)]
+    asking = asking or [sentence for sentence in sentences if _UNPUNCTUATED_QUESTION.fullmatch(sentence)]
     if asking:
         question = asking[-1]
     elif len(sentences) == 1:
@@ -67,5 +83,5 @@ def declines(text: str) -> bool:
     sentences = split_sentences(strip_markup(text))
     refusals = [sentence for sentence in sentences if _REFUSAL.search(sentence)]
     remarks = [sentence for sentence in sentences if sentence not in refusals]
-    goes_on = any(_GOES_ON.search(_REFUSAL.split(sentence)[-1]) for sentence in refusals)
-    return bool(refusals) and not goes_on and all(map(_COURTESY.search, remarks))
+    answers_anyway = any(map(_HEDGE.search, refusals))
+    return bool(refusals) and not answers_anyway and all(map(_COURTESY.search, remarks))

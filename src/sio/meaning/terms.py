@@ -12,20 +12,20 @@ import snowballstemmer
 from sio.meaning import vocabulary
 from sio.meaning.comparer import strip_markup
 from sio.meaning.numbers import DIGITS, Number, read_number
-from sio.meaning.sentences import find_question, split_sentences
+from sio.meaning.sentences import find_question, split_sentences, strip_citations
 
 _TOKEN = re.compile(rf"[^\W\d_][^\W_]*(?:\+\+|#)?|{DIGITS}|[%$€£&,;:()\u2014]| - ")
 _DOTTED_ACRONYM = re.compile(r"\b(?:[A-Za-z]\. ?){1,5}[A-Za-z]\.")
+_ACRONYM = re.compile(r"\b[A-Z]{2,6}\b")
 _CONTRACTION = re.compile(r"\b(?:can't|cannot|won't)|n't\b", re.IGNORECASE)
 _CLITIC = re.compile(r"(?<=\w)'(?:s|m|re|ve|ll|d)\b")
-_CITATION = re.compile(r"\[\^?\d+(?:, ?\d+)*\^?\]|[\u00b9\u00b2\u00b3\u2070-\u2079]+")
 _LIST_MARKER = re.compile(r"^[ \t]*\d{1,2}[.)] ", re.MULTILINE)
 _ALIAS = re.compile(rf"\b(?:{'|'.join(vocabulary.ALIASES)})\b")
+_MAX_INITIALS = 2
 _YEARS = range(1000, 2101)
 _NEVER_NAMES = (
     (vocabulary.FRAMING_WORDS - {"states"}) | vocabulary.NEGATIONS | {"ad", "ce", "bc", "bce", "am", "pm"}
 )
-END_OF_SENTENCE = "."
 
 
 class TermKind(Enum):
@@ -50,15 +50,23 @@ class Term(NamedTuple):
     """For a number, what it measures, if that is known. A month is a name with the unit `calendar month`."""
 
 
-class ParsedText:
-    """A text's terms. `names` holds words that are known to be names even where a sentence starts."""
+END_OF_SENTENCE = Term(TermKind.PUNCTUATION, (".",))
 
-    def __init__(self, text: str, names: frozenset[str] = frozenset()) -> None:
+
+class ParsedText:
+    """A text's terms. `context` may show that a word is a name, or spell out an acronym."""
+
+    def __init__(self, text: str, context: str = "") -> None:
         self.text = text
+        # Where a sentence starts, a capital letter does not show that a word is a name.
+        names: set[str] = set()
+        for tokens in _tokenize(context):
+            names.update(token for token in tokens[1:] if token[0].isupper())
+        spelled_out = _ACRONYM.sub(lambda acronym: _spell_out(acronym[0], context), text)
+        self.sentences = [tuple(_read_terms(tokens, names)) for tokens in _tokenize(spelled_out)]
         self.terms: list[Term] = []
-        for tokens in _tokenize(text):
-            self.terms += _read_terms(tokens, names)
-            self.terms.append(Term(TermKind.PUNCTUATION, (END_OF_SENTENCE,)))
+        for sentence in self.sentences:
+            self.terms += [*sentence, END_OF_SENTENCE]
 
     def of_kind(self, *kinds: TermKind) -> list[Term]:
         return [term for term in self.terms if term.kind in kinds]
@@ -79,9 +87,7 @@ class ParsedText:
         """Whether the text has this name or number, perhaps in a shorter or longer form."""
         if self.words.issuperset(fact.words):
             return True
-        if fact.kind is TermKind.NUMBER:
-            return False
-        return any(_same_name(fact.words, name.words) for name in self.of_kind(TermKind.NAME))
+        return fact.kind is TermKind.NAME and any(same_fact(fact, name) for name in self.of_kind(fact.kind))
 
 
 class ParsedPair:
@@ -89,13 +95,12 @@ class ParsedPair:
 
     def __init__(self, prompt: str, first: str, second: str) -> None:
         self.question = find_question(prompt)
-        names: set[str] = set()
-        for tokens in _tokenize(first) + _tokenize(second) + _tokenize(self.question):
-            names.update(token for token in tokens[1:] if token[0].isupper())
-        self.first = ParsedText(first, frozenset(names))
-        self.second = ParsedText(second, frozenset(names))
+        context = "\n".join([*sorted((first, second)), self.question])
+        self.first = ParsedText(first, context)
+        self.second = ParsedText(second, context)
         self.given = ParsedText(self.question).words
-        if " or " in self.question or self.first.words <= self.given or self.second.words <= self.given:
+        self.offers_choice = " or " in self.question
+        if self.offers_choice or self.first.words <= self.given or self.second.words <= self.given:
             self.given = frozenset()  # The answer is among the question's words.
 
     def is_given(self, term: Term) -> bool:
@@ -108,28 +113,35 @@ class ParsedPair:
         return [fact for fact in dict.fromkeys(text.of_kind(*FACTS)) if not self.is_given(fact)]
 
 
-def _same_name(first: tuple[str, ...], second: tuple[str, ...]) -> bool:
-    """Allows for a missing part, an acronym, and a given name that is cut short."""
-    shorter, longer = sorted((first, second), key=len)
+def same_fact(first: Term, second: Term) -> bool:
+    """Whether two numbers are equal, or two names differ only by a missing part or a shortened given name."""
+    shorter, longer = sorted((first.words, second.words), key=len)
     if set(shorter) <= set(longer):
         return True
-    if len(shorter) == 1:
-        initials = "".join(word[0] for word in longer)
-        return len(longer) > 1 and shorter[0] in (initials, stem(initials))
-    same_given_name = shorter[0].startswith(longer[0]) or longer[0].startswith(shorter[0])
-    return shorter[-1] == longer[-1] and same_given_name
+    if len(shorter) == 1 or shorter[-1] != longer[-1]:
+        return False
+    short_given, long_given = sorted((shorter[0], longer[0]), key=len)
+    are_initials = len(short_given) <= _MAX_INITIALS < len(long_given)
+    return long_given.startswith(short_given[0] if are_initials else short_given)
+
+
+@lru_cache(maxsize=2**10)
+def _spell_out(acronym: str, context: str) -> str:
+    words = [rf"{letter}(?:[a-z]+|\.)" for letter in acronym]
+    name = re.search(r"\b" + r" (?:(?:of|and|for|the) ){0,2}".join(words), context)
+    return name[0] if name else acronym
 
 
 def _tokenize(text: str) -> list[list[str]]:
     """The tokens of each sentence."""
-    text = _CITATION.sub(" ", _LIST_MARKER.sub("", strip_markup(text)))
+    text = _LIST_MARKER.sub("", strip_citations(strip_markup(text)))
     text = _DOTTED_ACRONYM.sub(lambda match: re.sub(r"[. ]", "", match[0]), text)
     text = _ALIAS.sub(lambda match: vocabulary.ALIASES[match[0]], text)
     text = _CLITIC.sub(" s", _CONTRACTION.sub(" not", text))
     return [_TOKEN.findall(sentence) for sentence in split_sentences(text)]
 
 
-def _read_terms(tokens: Sequence[str], names: frozenset[str]) -> Iterator[Term]:
+def _read_terms(tokens: Sequence[str], names: set[str]) -> Iterator[Term]:
     index = 0
     while index < len(tokens):
         number = read_number(tokens, index)
@@ -138,7 +150,7 @@ def _read_terms(tokens: Sequence[str], names: frozenset[str]) -> Iterator[Term]:
             yield Term(TermKind.YES_OR_NO, (vocabulary.YES_OR_NO[tokens[index].lower()],))
             index += 1
         elif number:
-            yield Term(TermKind.NUMBER, (f"{number.value.normalize():f}",), _unit(tokens, index, number))
+            yield Term(TermKind.NUMBER, (str(number.value),), _unit(tokens, index, number))
             index = number.end
         elif _is_month(tokens[index]):
             yield Term(TermKind.NAME, (stem(vocabulary.MONTHS[tokens[index].lower()]),), "calendar month")
@@ -169,12 +181,12 @@ def _plain_term(word: str, following: Sequence[str]) -> Term:
         return Term(TermKind.FUNCTION_WORD, (word,))
     if unit := _as_unit(word):
         return Term(TermKind.WORD, (unit,))
-    if not word[0].isalpha():
+    if not word[0].isalnum():
         return Term(TermKind.PUNCTUATION, (word,))
     return Term(TermKind.WORD, (stem(word),))
 
 
-def _end_of_name(tokens: Sequence[str], start: int, names: frozenset[str]) -> int:
+def _end_of_name(tokens: Sequence[str], start: int, names: set[str]) -> int:
     """The index after the run of capitalised words at `start`, which is `start` if there is no name."""
     token = tokens[start]
     if not _is_name_word(token) or token.lower() in vocabulary.TITLES:
