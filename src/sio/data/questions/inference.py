@@ -128,9 +128,9 @@ def _infer_answer_and_labels(task: Task, tables: Sequence[Table]) -> Task:
         else:
             labels = labels_in(values, task.target)
         _check_not_positions(task, tables, labels, are_labels=True)
-    elif task.answer is None and answer != "label":
+    elif task.answer is None and answer not in ("label", "json", "tool"):
         _check_not_positions(task, tables, sorted(set(values)), are_labels=False)
-        if task.kind is None and task.target and answer not in ("json", "tool"):
+        if task.kind is None and task.target:
             check_label_limit(values, task.target)
     return task.replace(kind=task.kind or _default_kind(answer), answer=answer, labels=labels)
 
@@ -145,7 +145,10 @@ def _check_not_positions(
     """An answer such as `A` or `A>B` changes with the order, so a perfect model would seem to flip."""
     if not task.reorder or not targets:
         return
-    item_count = max((len(items.values) for items in _all_lists(task, tables) if items), default=0)
+    lists = list(filter(None, _all_lists(task, tables)))
+    if not are_labels and set(targets) <= {text for items in lists for text in items.texts}:
+        return  # they quote the items
+    item_count = max((len(items.values) for items in lists), default=0)
     if seem_to_name_positions(targets, task.reorder, item_count, count_integers=are_labels):
         raise UserError(
             f"The targets of {tables[0].name} ({', '.join(targets)}) seem to name positions, so they change "

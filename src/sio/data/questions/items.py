@@ -52,7 +52,7 @@ class Items:
             cell = {name: [value.get(name) for value in values] for name in self.cell}
         return replace(self, cell=cell, values=list(values), keys=[])
 
-    def listing(self, order: Sequence[int], positions: Sequence[str]) -> str:
+    def format_list(self, order: Sequence[int], positions: Sequence[str]) -> str:
         """Formats the items in this order, each after its position's label or else its number."""
         texts = [_format_item(self._visible_values[index]) for index in order]
         markers = [f"{label}." for label in positions] or [f"[{n}]" for n in range(1, len(order) + 1)]

@@ -91,6 +91,6 @@ class Wording:
             return stem
         if set(self.items.columns) <= set(self.row_format.template_columns.values()):
             return stem  # another message shows the items
-        item_lines = self.items.listing(order, self.positions)
+        item_lines = self.items.format_list(order, self.positions)
         parts = (stem, item_lines) if self.positions else (item_lines, stem)
         return "\n\n".join(filter(None, parts))
