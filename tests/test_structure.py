@@ -11,8 +11,8 @@ import sio
 
 SOURCE = Path(sio.__file__).parent
 LAYERS = (
-    "support losses meaning answers prompts data model backends storage inference evaluation prediction training "
-    "reports commands trl inspect cli"
+    "support logs losses meaning answers prompts data model backends storage inference evaluation prediction "
+    "training reports commands trl inspect cli"
 )
 
 

@@ -1,0 +1,1 @@
+"""Turns the requests of each API and tracing tool into chat completion bodies."""
