@@ -60,9 +60,10 @@ def test_a_model_that_is_blind_to_order_has_no_position_effects(task):
 
 
 @pytest.mark.parametrize("reply", [CUT_OFF, "No idea."])
-@pytest.mark.parametrize("answered", [0, 3])
-def test_giving_no_answer_is_not_agreement(task, reply, answered, cli, tmp_path):
-    write_rows(task["test_data"], review_rows(30))
+@pytest.mark.parametrize(("answered", "questions"), [(0, 8), (3, 30)])
+def test_giving_no_answer_is_not_agreement(task, reply, answered, questions, cli, tmp_path):
+    # With more questions and no answer to any of the first, the audit would stop before it has figures.
+    write_rows(task["test_data"], review_rows(questions))
     flags = [f"--{key.replace('_', '-')}={value}" for key, value in task.items()]
     with serving(lambda body: truth(body) if number(body) < answered else reply) as url:
         code, output = cli(
@@ -73,9 +74,9 @@ def test_giving_no_answer_is_not_agreement(task, reply, answered, cli, tmp_path)
             "--require=flip_rate<=0.1",
             f"--out={tmp_path}/out",
         )
-    assert code == 1 and f"only {answered} of 30 questions have answers to compare" in output
+    assert code == 1 and f"only {answered} of {questions} questions have answers to compare" in output
     metrics = json.loads((tmp_path / "out" / "metrics.json").read_text())["metrics"]
-    for name in ("flip_rate", "jaccard_distance", "accuracy_difference"):
+    for name in ("disagreement", "flip_rate", "jaccard_distance", "accuracy_difference"):
         assert (metrics[name]["value"], metrics[name].get("n")) == ((0, 3) if answered else (None, None))
     assert (
         cli("compare", *[tmp_path / "out"] * 2, "--require=flip_rate<=0.1", f"--out={tmp_path}/both")[0] == 1

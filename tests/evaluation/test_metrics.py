@@ -50,7 +50,8 @@ def test_each_metric_by_hand():
             "worst_variant_accuracy": 1 / 3,
             "best_variant_accuracy": 2 / 3,
             "decisive_flip_rate": 1 / 2,
-            "vote_accuracy": 2 / 3,
+            "vote_accuracy": 1 / 3,
+            "disagreement": (6 / 12 + 4 / 12) / 2,
             "flip_rate": 1 / 2,
             "accuracy_difference": (2 / 3) / 2,
             "jaccard_distance": (1 / 3) / 2,
@@ -116,7 +117,7 @@ def test_an_invariant_sampler_has_flips_and_is_rarely_called_sensitive():
 
 def test_a_model_that_order_alone_decides_has_no_sampling_noise():
     controls = sampling_controls(sampled(random.Random(0), [[1, 0, 0], [0, 1, 0]]))
-    assert [(control.value, control.excess.value) for control in controls.values()] == [(0, 1)] * 3
+    assert [(control.value, control.excess.value) for control in controls.values()] == [(0, 1)] * 4
 
 
 def ordered(target, answers):

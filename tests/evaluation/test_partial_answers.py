@@ -53,6 +53,8 @@ def test_an_evaluation_from_before_fields_were_scored_compares_on_them(slots, tm
     write_rows(
         tmp_path / "out" / "records.jsonl", [r.model_dump(exclude={"form"}) for r in evaluation.records]
     )
+    settings = tmp_path / "out" / "evaluation.json"
+    settings.write_text(json.dumps(json.loads(settings.read_text()) | {"format": 1}))
     change = sio.compare(tmp_path / "out", evaluation).metrics["field_accuracy"]
     assert change.before == change.after == evaluation.metrics["field_accuracy"]
 

@@ -38,17 +38,17 @@ def simulated(bias, jitter=0.0, skill=1.5, count=200, share=0.5, seed=0):
     return records
 
 
-def studied(records, task=TASK):
+def studied(records, task=TASK, **options):
     remedies = study_remedies(records, task, dict.fromkeys(task.labels or (), 1))
-    metrics = {name: METRICS[name].estimate(records) for name in ("flip_rate", "accuracy")}
-    return remedies, advise(remedies, records, metrics, sampling_controls(records))
+    metrics = {name: METRICS[name].estimate(records) for name in ("disagreement", "accuracy")}
+    return remedies, advise(remedies, records, metrics, sampling_controls(records), **options)
 
 
 def unlabelled(records):
     return [record.model_copy(update={"target": None}) for record in records]
 
 
-def said(target, *answers, **more):
+def answered(target, *answers, **more):
     variants = [
         VariantRecord(prompt="", answers=[answer], responses=[""], order=order)
         for answer, order in zip(answers, ORDERS, strict=False)
@@ -86,11 +86,13 @@ def test_without_targets_calibration_is_never_advised_for_its_steadiness():
 
 
 def test_the_best_order_is_scored_on_questions_that_did_not_choose_it():
-    lucky = [said("a", *"bab"), said("a", *"bba"), said("b", *"aba"), said("b", *"aab")] * 10
+    lucky = [answered("a", *"bab"), answered("a", *"bba"), answered("b", *"aba"), answered("b", *"aab")] * 10
     assert studied(lucky)[0]["best_order"].accuracy.value == 0
-    twins = [said("a", *own, cluster=str(n)) for n, own in enumerate(["bab", "bba"] * 5) for _ in range(2)]
+    twins = [
+        answered("a", *own, cluster=str(n)) for n, own in enumerate(["bab", "bba"] * 5) for _ in range(2)
+    ]
     assert studied(twins)[0]["best_order"].accuracy.value == 0
-    remedies, advice = studied([said(t, "x", "y", t) for t in "ab" * 10])
+    remedies, advice = studied([answered(t, "x", "y", t) for t in "ab" * 10])
     assert (advice.remedy, remedies["best_order"].order, remedies["best_order"].flips.value) == (
         "best_order",
         ORDERS[2],
@@ -103,7 +105,7 @@ def test_the_best_of_many_equal_orders_is_seldom_advised():
 
     def audit():
         return [
-            said(t, *np.where(rng.random(12) < 0.5, t, rng.integers(99, size=12).astype(str)))
+            answered(t, *np.where(rng.random(12) < 0.5, t, rng.integers(99, size=12).astype(str)))
             for t in "ab" * 20
         ]
 
@@ -111,20 +113,20 @@ def test_the_best_of_many_equal_orders_is_seldom_advised():
 
 
 def test_a_remedy_that_collapses_is_not_advised():
-    remedies, advice = studied([said("ab"[n % 2], "ab"[n // 2 % 2], *"aaaaa") for n in range(1000)])
+    remedies, advice = studied([answered("ab"[n % 2], "ab"[n // 2 % 2], *"aaaaa") for n in range(1000)])
     assert remedies["vote"].flips.value == 0 and remedies["vote"].collapsed and advice.remedy == "training"
 
 
 @pytest.mark.parametrize(
     ("records", "remedy", "words"),
     [
-        ([said(t, t, t) for t in "ab" * 30], "nothing", "few answers flip"),
-        ([said(t, t, t) for t in "ab" * 3], "nothing", "too few questions"),
-        ([said(t, None, None) for t in "ab" * 30], "nothing", "lack answers"),
-        ([said(t, "a", "a") for t in "ab" * 30], "training", "collapsed"),
-        ([said(None, "a", "a")] * 60, "nothing", "by eye"),
-        ([said(t, "a", "b") for t in "ab" * 30], "training", "no cheaper remedy"),
-        ([said(t, "a", "b", repeats=[["b"]]) for t in "ab" * 30], "nothing", "--temperature 0"),
+        ([answered(t, t, t) for t in "ab" * 30], "nothing", "few answers flip"),
+        ([answered(t, t, t) for t in "ab" * 3], "nothing", "too few questions"),
+        ([answered(t, None, None) for t in "ab" * 30], "nothing", "lack answers"),
+        ([answered(t, "a", "a") for t in "ab" * 30], "training", "collapsed"),
+        ([answered(None, "a", "a")] * 60, "nothing", "by eye"),
+        ([answered(t, "a", "b") for t in "ab" * 30], "training", "no cheaper remedy"),
+        ([answered(t, "a", "b", repeats=[["b"]]) for t in "ab" * 30], "nothing", "--temperature 0"),
     ],
     ids=range(7),
 )
@@ -152,3 +154,31 @@ def test_a_judge_is_calibrated_on_the_position_that_it_names():
         "calibrated_vote": (1, 0, 2),
     }
     assert advice.remedy == "calibration"
+
+
+def test_without_targets_nothing_that_changes_an_answer_is_advised():
+    records = simulated(np.zeros(16), jitter=3)
+    assert studied(records)[1].remedy == "vote"
+    advice = studied(unlabelled(records))[1]
+    assert advice.remedy == "check" and "Label a hundred rows" in advice.reason
+
+
+@pytest.mark.parametrize(("items", "remedy"), [(2, "vote"), (3, "check")])
+def test_without_targets_a_judges_two_items_may_still_be_swapped(items, remedy):
+    variants = [
+        VariantRecord(
+            prompt="", answers=["ABC"[order[0]]], raw_answers=["A"], responses=["A"], item_order=list(order)
+        )
+        for order in permutations(range(items))
+    ]
+    records = [Record(question="q", target=None, variants=variants, tie_label="tie")] * 30
+    task = Task(reorder="x,y", positions="A,B", labels="A,B,tie", answer="label")
+    assert studied(records, task)[1].remedy == remedy
+
+
+@pytest.mark.parametrize(("second", "remedy"), [("b", "check"), ("a", "nothing")])
+def test_training_is_advised_only_to_those_who_have_the_weights(second, remedy):
+    records = [answered(target, "a", second) for target in "ab" * 30]
+    assert studied(records)[1].remedy == "training"
+    advice = studied(records, has_weights=False)[1]
+    assert advice.remedy == remedy and "train" not in advice.reason.lower()

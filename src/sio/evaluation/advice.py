@@ -1,38 +1,22 @@
-"""Which remedy the evidence supports: the cheapest that helps, or else training, or nothing."""
+"""This module advises what the evidence supports: the cheapest remedy that helps, training, or nothing."""
 
 from collections.abc import Mapping, Sequence
-from typing import Literal
 
 from sio.evaluation.remedies import AS_IS, BEST_ORDER
-from sio.evaluation.warnings import collapsed
-from sio.storage.figures import Advice, Control, Estimate, RemedyFigures
+from sio.evaluation.verdict import NEGLIGIBLE, STEADY_HIGH, blames_comparer, lacks_answers, verdict_on
+from sio.evaluation.verdict import sensitivity as sensitivity
+from sio.storage.figures import Advice, Control, Estimate, Finding, RemedyFigures, Verdict
 from sio.storage.records import Record
 
-TRAINING, NOTHING = "training", "nothing"
-_FEW_FLIPS, _SOME_FLIPS = 0.1, 0.02
+TRAINING = "training"
+NOTHING = "nothing"
+CHECK = "check"
+"""This remedy keeps the given order's answer and only marks rows for review, so it cannot lose accuracy."""
+
 _TOLERATED_LOSS = 0.05
-
-
-def sensitivity(
-    metrics: Mapping[str, Estimate], controls: Mapping[str, Control]
-) -> Literal["steady", "sampling", "sensitive", "unknown"]:
-    flips, control = metrics["flip_rate"], controls.get("flip_rate")
-    if flips.low is None or flips.high is None:
-        return "unknown"
-    if flips.high <= _FEW_FLIPS:
-        return "steady"
-    if flips.low <= _SOME_FLIPS:
-        return "unknown"
-    if control is None or control.exceeded:
-        return "sensitive"
-    return "sampling" if control.value else "unknown"
-
-
-def title(name: str, remedy: RemedyFigures) -> str:
-    if name in (AS_IS, BEST_ORDER):
-        return "The prompt as it is" if name == AS_IS else "The best order"
-    vote = f"vote over {remedy.passes}"
-    return "Calibration" + f" and a {vote}" * (remedy.passes > 1) if remedy.calibrated else f"A {vote}"
+_WHAT_CHECK_DOES = (
+    "It keeps each answer as it is, and marks for review the rows on which the orders disagree."
+)
 
 
 def advise(
@@ -41,88 +25,172 @@ def advise(
     metrics: Mapping[str, Estimate],
     controls: Mapping[str, Control],
     order_may_inform: bool = False,
+    has_weights: bool = True,
 ) -> Advice:
-    found, chosen = sensitivity(metrics, controls), None
-    for name, own in remedies.items():
-        # Where samples differ anyway, a vote helps for a reason that a greedy answer does not have.
-        fair = own.passes == 1 or found != "sampling"
-        # A vote throws away what a retriever's order says, so only a gain in accuracy can justify it.
-        helps = _more_accurate(own) or (
-            found == "sensitive" and not order_may_inform and _steadier(name, own)
-        )
-        if name != AS_IS and fair and helps and not (own.collapsed or _unchanged(own)):
-            chosen = name if chosen is None or _clearly_better(own, remedies[chosen]) else chosen
+    """Chooses what to do next.
+
+    Args:
+        remedies: Each remedy's figures, the cheapest first.
+        records: The audit's records.
+        metrics: Their metrics.
+        controls: Their controls.
+        order_may_inform: Whether the given order may carry information, as a retriever's does.
+        has_weights: Whether the user could train the model, which they cannot if it is behind a server.
+    """
+    verdict = verdict_on(records, metrics, controls)
+    is_labelled = metrics["accuracy"].value is not None
+    if is_labelled:
+        chosen = _best_remedy(remedies, verdict.finding, order_may_inform)
+    else:
+        chosen = _swap_for_a_judge(remedies, records, verdict.finding)
     if chosen is not None:
         return Advice(remedy=chosen, reason=_case_for(chosen, remedies[chosen], remedies[AS_IS]))
-    labelled = metrics["accuracy"].value is not None
-    if collapsed(records) and metrics["flip_rate"].value is not None and labelled:
+
+    if verdict.collapse and is_labelled and metrics["disagreement"].value is not None:
+        return _advice_on_collapse(verdict, has_weights)
+    if verdict.finding == "sensitive":
+        return _advice_without_a_remedy(is_labelled, has_weights)
+    return Advice(remedy=NOTHING, reason=_case_for_nothing(verdict, records, metrics, controls))
+
+
+def title(name: str, remedy: RemedyFigures) -> str:
+    if name == AS_IS:
+        return "The prompt as it is"
+    if name == BEST_ORDER:
+        return "The best order"
+    if not remedy.calibrated:
+        return f"A vote over {remedy.passes}"
+    return "Calibration" if remedy.passes == 1 else f"Calibration and a vote over {remedy.passes}"
+
+
+def leaves_flips(remedy: RemedyFigures, control: Control | None = None) -> bool:
+    """Says whether training still has flips to remove, beyond any that the comparer's errors could make."""
+    error = control.comparer if control else None
+    false_flips = error.false_difference_rate * error.compared_share if error else 0
+    low = (remedy.flips.low or 0) - false_flips
+    high = (remedy.flips.high or 0) - false_flips
+    return low > NEGLIGIBLE and high > STEADY_HIGH
+
+
+def _best_remedy(
+    remedies: Mapping[str, RemedyFigures], finding: Finding, order_may_inform: bool
+) -> str | None:
+    chosen = None
+    for name, remedy in remedies.items():
+        if name == AS_IS or remedy.collapsed or _keeps_the_given_order(remedy):
+            continue
+        # Where samples differ anyway, a vote helps for a reason that a greedy answer does not have.
+        if remedy.passes > 1 and finding == "sampling":
+            continue
+        # A vote throws away what a retriever's order says, so only a gain in accuracy can justify it.
+        steadiness_counts = finding == "sensitive" and not order_may_inform and name != BEST_ORDER
+        helps = _is_more_accurate(remedy) or (steadiness_counts and _is_steadier_at_little_cost(remedy))
+        if helps and (chosen is None or _is_clearly_better(remedy, remedies[chosen])):
+            chosen = name
+    return chosen
+
+
+def _swap_for_a_judge(
+    remedies: Mapping[str, RemedyFigures], records: Sequence[Record], finding: Finding
+) -> str | None:
+    """Asking a judge about its two items in both orders is the one vote that is safe without labels."""
+    judges_pairs = all(
+        record.names_positions and len(record.variants[0].item_order) == 2 for record in records
+    )
+    vote = remedies.get("vote")
+    return "vote" if finding == "sensitive" and judges_pairs and vote and not vote.collapsed else None
+
+
+def _advice_on_collapse(verdict: Verdict, has_weights: bool) -> Advice:
+    cause = f"this one has collapsed, as {verdict.collapse}, and no cheaper remedy is shown to help."
+    if has_weights:
+        return Advice(
+            remedy=TRAINING, reason=f"Check the prompt, then train or try a stronger model: {cause}"
+        )
+    return Advice(remedy=NOTHING, reason=f"Check the prompt, then try a stronger model: {cause}")
+
+
+def _advice_without_a_remedy(is_labelled: bool, has_weights: bool) -> Advice:
+    if not is_labelled:
+        options = "a vote, calibration or training" if has_weights else "a vote or calibration"
+        return Advice(
+            remedy=CHECK,
+            reason=f"Use the remedy `check`. {_WHAT_CHECK_DOES} Label a hundred rows and audit again to see "
+            f"whether {options} would help: a steadier answer may be wrong more often.",
+        )
+    if has_weights:
         return Advice(
             remedy=TRAINING,
-            reason="Check the prompt, then train or try a stronger model: this one has collapsed, and no "
-            "cheaper remedy is shown to help.",
+            reason="Train: no cheaper remedy is shown to help. Audit the result on the same questions.",
         )
-    if found == "sensitive":
-        return Advice(
-            remedy=TRAINING,
-            reason="Train: no cheaper remedy is shown to help. Audit the result on the same questions."
-            if labelled
-            else "Label a hundred rows and audit again, or train without labels. No remedy's accuracy can be "
-            "checked without targets, and one that is steadier may be more often wrong.",
-        )
-    if found == "steady" and collapsed(records):
-        reason = (
+    return Advice(
+        remedy=CHECK,
+        reason=f"Use the remedy `check`, since no other is shown to help. {_WHAT_CHECK_DOES}",
+    )
+
+
+def _case_for_nothing(
+    verdict: Verdict,
+    records: Sequence[Record],
+    metrics: Mapping[str, Estimate],
+    controls: Mapping[str, Control],
+) -> str:
+    if verdict.finding == "steady" and verdict.collapse:
+        return (
             "Check the rows by eye. If one answer does not suit nearly all of them, the model has collapsed."
         )
-    elif found == "unknown" and (metrics["flip_rate"].n or 0) < len(records) / 2:
-        reason = "Nothing yet: most questions lack answers to compare. See the warnings, and audit again."
-    else:
-        reason = {
-            "steady": "Nothing: few answers flip, and no remedy is shown to help.",
-            "sampling": "Nothing about order. For steadier answers, decode greedily: --temperature 0.",
-            "unknown": "Nothing yet: too few questions were asked to tell. Audit more of them.",
-        }[found]
-    return Advice(remedy=NOTHING, reason=reason)
+    if verdict.finding == "steady":
+        return "Nothing: few answers flip, and no remedy is shown to help."
+    if verdict.finding == "sampling":
+        return "Nothing about order. For steadier answers, decode greedily: --temperature 0."
+    if lacks_answers(records, metrics):
+        return "Nothing yet: most questions lack answers to compare. See the warnings, and audit again."
+    if blames_comparer(metrics, controls):
+        return (
+            "Nothing yet: the differences may be the comparer's errors. Read the flipped questions in the "
+            "report, or audit more questions."
+        )
+    return "Nothing yet: too few questions were asked to tell. Audit more of them."
 
 
-def leaves_flips(remedy: RemedyFigures) -> bool:
-    return (remedy.flips.low or 0) > _SOME_FLIPS and (remedy.flips.high or 0) > _FEW_FLIPS
-
-
-def _more_accurate(remedy: RemedyFigures) -> bool:
+def _is_more_accurate(remedy: RemedyFigures) -> bool:
     return (remedy.gain.low or 0) > 0
 
 
-def _steadier(name: str, remedy: RemedyFigures) -> bool:
-    """Half of the flips go, at little or no cost in accuracy. Without targets, only a vote is trusted."""
-    left, change = remedy.flips.value, remedy.flips_change
-    if name == BEST_ORDER or left is None or change.value is None or change.high is None:
+def _is_steadier_at_little_cost(remedy: RemedyFigures) -> bool:
+    """Says whether half of the flips go, with a loss of 5 points of accuracy ruled out."""
+    remaining = remedy.flips.value
+    change = remedy.flips_change
+    if remaining is None or change.value is None or change.high is None or remedy.gain.low is None:
         return False
-    safe = not remedy.calibrated if remedy.gain.low is None else remedy.gain.low > -_TOLERATED_LOSS
-    return safe and change.high < 0 and left <= -change.value
+    return remedy.gain.low > -_TOLERATED_LOSS and change.high < 0 and remaining <= -change.value
 
 
-def _unchanged(remedy: RemedyFigures) -> bool:
+def _keeps_the_given_order(remedy: RemedyFigures) -> bool:
     return remedy.order is not None and remedy.order == sorted(remedy.order)
 
 
-def _clearly_better(dearer: RemedyFigures, cheaper: RemedyFigures) -> bool:
-    """Its gain lies above the whole interval of the other's; or, at one cost, is simply higher."""
+def _is_clearly_better(dearer: RemedyFigures, cheaper: RemedyFigures) -> bool:
+    """Its gain must lie above the other's whole interval. At the same cost, it need only be higher."""
     if dearer.gain.value is None or cheaper.gain.value is None or cheaper.gain.high is None:
         return False
     return dearer.gain.value > (cheaper.gain.value if dearer.passes == cheaper.passes else cheaper.gain.high)
 
 
 def _case_for(name: str, remedy: RemedyFigures, as_is: RemedyFigures) -> str:
+    figures = {"accuracy": (as_is.accuracy, remedy.accuracy)}
+    if name != BEST_ORDER:
+        figures["disagreement"] = (as_is.flips, remedy.flips)
     changes = [
-        f"{what} from {old.value:.0%} to {new.value:.0%}"
-        for what, old, new in (
-            ("accuracy", as_is.accuracy, remedy.accuracy),
-            ("flips", as_is.flips, remedy.flips),
-        )
-        if old.value is not None and new.value is not None and (name != BEST_ORDER or what == "accuracy")
+        f"{figure} from {before.value:.0%} to {after.value:.0%}"
+        for figure, (before, after) in figures.items()
+        if before.value is not None and after.value is not None
     ]
-    cost = "one pass" if remedy.passes == 1 else f"{remedy.passes} passes"
-    reason = f"Use {title(name, remedy).lower()}: it takes {' and '.join(changes)}, in {cost} a question."
+    cost = "one model call" if remedy.passes == 1 else f"{remedy.passes} model calls"
+    effect = f"takes {' and '.join(changes)}" if changes else "gives neither position an advantage"
+    reason = f"Use {title(name, remedy).lower()}: it {effect}, in {cost} a question."
     if as_is.collapsed and (remedy.flips_change.value or 0) > 0 and name != BEST_ORDER:
         reason += " The prompt as it is flips less because it gives most questions the same answer."
-    return reason + " Its accuracy is unknown without targets." * (remedy.accuracy.value is None)
+    if remedy.accuracy.value is None:
+        reason += " Its accuracy is unknown without targets."
+    return reason

@@ -1,106 +1,144 @@
-"""Figures label by label. A question counts once, shared equally among its responses."""
+"""This module gives figures label by label. A question counts once, shared equally among its replies."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from sio.evaluation import clusters_of
 from sio.evaluation.intervals import estimate_mean
 from sio.storage.figures import NO_ANSWER, AnswerFigures
 from sio.storage.records import Record
 
-_MOST_ANSWERS = 10
+_MAX_ANSWERS = 10
+_ROUNDING_ERROR = 1e-9
+
+Shares = dict[str, float]
+"""The share of a question's replies that give each answer."""
 
 
 def recall_parts(records: Sequence[Record]) -> np.ndarray:
-    """Each question's part of the labels' summed recall, and of their number: [questions, 2]."""
-    shares = list(map(_scored, records))
-    due = Counter(record.target for record, own in zip(records, shares, strict=True) if own)
+    """Returns each question's part of the labels' summed recall, and of their number, as [questions, 2]."""
+    graded = _graded_questions(records)
+    support = Counter(target for target, _ in graded.values())
     parts = np.full((len(records), 2), np.nan)
-    for index, (record, own) in enumerate(zip(records, shares, strict=True)):
-        if own and record.target is not None:
-            parts[index] = own.get(record.target, 0) / due[record.target], 1 / due[record.target]
+    for index, (target, shares) in graded.items():
+        parts[index] = shares.get(target, 0) / support[target], 1 / support[target]
     return parts
 
 
 def f1_parts(records: Sequence[Record]) -> np.ndarray:
-    """The same for F1, which is twice a label's hits over the times that it is a target or an answer."""
-    shares, named = list(map(_scored, records)), defaultdict[str | None, float](float)
-    for record, own in zip(records, shares, strict=True):
-        for label, share in [(record.target, 1), *own.items()] if own else ():
-            named[label] += share
+    """Does the same for F1: twice a label's true positives, over its mentions as a target or an answer."""
+    graded = _graded_questions(records)
+    mentions: dict[str, float] = defaultdict(float)
+    for target, shares in graded.values():
+        mentions[target] += 1
+        for label, share in shares.items():
+            mentions[label] += share
     parts = np.full((len(records), 2), np.nan)
-    for index, (record, own) in enumerate(zip(records, shares, strict=True)):
-        if own and record.target is not None:
-            said = sum(share / named[label] for label, share in own.items() if label != NO_ANSWER)
-            parts[index] = (
-                2 * own.get(record.target, 0) / named[record.target],
-                1 / named[record.target] + said,
-            )
+    for index, (target, shares) in graded.items():
+        as_answer = sum(share / mentions[label] for label, share in shares.items() if label != NO_ANSWER)
+        parts[index] = 2 * shares.get(target, 0) / mentions[target], 1 / mentions[target] + as_answer
     return parts
 
 
 def f1_bias(records: Sequence[Record]) -> float:
-    """The jackknife's estimate. With few questions for each label, macro-F1 comes out too low."""
-    parts, totals = [], defaultdict[str, np.ndarray](lambda: np.zeros(2))
-    for record in records:
-        if (own := _scored(record)) and (target := record.target):
-            part = {label: np.array([0.0, share]) for label, share in own.items() if label != NO_ANSWER}
-            parts.append(part | {target: np.array([2 * own.get(target, 0), 1 + own.get(target, 0)])})
-            for label, counts in parts[-1].items():
-                totals[label] += counts
-    if len(parts) < 2:
+    """Estimates by the jackknife how far macro-F1 is off. It is too low with few questions for each label."""
+    fractions = [_f1_fractions(target, shares) for target, shares in _graded_questions(records).values()]
+    if len(fractions) < 2:
         return 0.0
-    scores = {label: hits / named for label, (hits, named) in totals.items()}
-    summed, without = sum(scores.values()), []
-    for part in parts:
-        left = [own for label, counts in part.items() if (own := totals[label] - counts)[1] > 1e-9]
-        change = sum(hits / named for hits, named in left) - sum(scores[label] for label in part)
-        without.append((summed + change) / (len(scores) - len(part) + len(left)))
-    return float((len(parts) - 1) * (np.mean(without) - summed / len(scores)))
+    totals: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(2))
+    for by_label in fractions:
+        for label, fraction in by_label.items():
+            totals[label] += fraction
+    scores = {label: numerator / denominator for label, (numerator, denominator) in totals.items()}
+    summed = sum(scores.values())
+
+    leave_one_out = []
+    for by_label in fractions:
+        remainders = [totals[label] - fraction for label, fraction in by_label.items()]
+        new_scores = [top / bottom for top, bottom in remainders if bottom > _ROUNDING_ERROR]
+        change = sum(new_scores) - sum(scores[label] for label in by_label)
+        leave_one_out.append((summed + change) / (len(scores) - len(by_label) + len(new_scores)))
+    return float((len(fractions) - 1) * (np.mean(leave_one_out) - summed / len(scores)))
 
 
 def confusion(records: Sequence[Record]) -> dict[str, dict[str, float]]:
-    """By target, how many questions got each answer."""
-    rows = defaultdict[str, dict[str, float]](dict)
-    for record in records:
-        for answer, share in _scored(record).items():
-            row = rows[record.target or ""]
+    """Returns for each target how many questions got each answer."""
+    rows: dict[str, dict[str, float]] = {}
+    for target, shares in _graded_questions(records).values():
+        row = rows.setdefault(target, {})
+        for answer, share in shares.items():
             row[answer] = row.get(answer, 0) + share
-    return dict(rows)
+    return rows
 
 
 def study_answers(records: Sequence[Record], labels: Sequence[str] = ()) -> dict[str, AnswerFigures]:
-    """Every label, in order. Of other answers the commonest few, and only if no question has a target."""
-    shares, clusters = list(map(_shares, records)), [record.cluster for record in records]
-    totals = defaultdict[str, float](float)
-    for answer, share in (pair for own in shares for pair in own.items()):
-        totals[answer] += share
+    """Returns the figures of every label, in order.
+
+    Where answers are not labels, it gives the commonest few, and only if no question has a target.
+    """
+    shares_by_question = [_answer_shares(record) for record in records]
+    clusters = clusters_of(records)
     rows = confusion(records)
-    if records[0].form == "label":
-        names = list(dict.fromkeys([*labels, *sorted({*rows, *totals}, key=lambda name: (not name, name))]))
-    else:
-        names = sorted(totals, key=lambda name: -totals[name])[:_MOST_ANSWERS]
-        names *= all(record.target is None for record in records)
-    scored, figures = round(sum(sum(row.values()) for row in rows.values())), {}
-    for name in names:
-        given = [own.get(name, 0) if own else None for own in shares]
-        found = figures[name] = AnswerFigures(share=estimate_mean(given, clusters))
-        if scored and name != NO_ANSWER:
-            row, said = rows.get(name, {}), sum(row.get(name, 0) for row in rows.values())
-            hits, due = row.get(name, 0), round(sum(row.values()))
-            found.recall = estimate_mean(
-                [g if r.target == name else None for g, r in zip(given, records, strict=True)], clusters
-            )
-            found.target_share, found.precision = due / scored, hits / said if said else None
-            found.f1 = 2 * hits / (due + said) if due + said else None
+    figures = {}
+    for name in _answers_to_list(records, shares_by_question, labels):
+        given = [shares.get(name, 0) if shares else None for shares in shares_by_question]
+        figures[name] = AnswerFigures(share=estimate_mean(given, clusters))
+        if rows and name != NO_ANSWER:
+            recalls = [
+                share if record.target == name else None for share, record in zip(given, records, strict=True)
+            ]
+            figures[name].recall = estimate_mean(recalls, clusters)
+            _add_precision_and_f1(figures[name], name, rows)
     return figures
 
 
-def _shares(record: Record) -> dict[str, float]:
-    answers = [answer or NO_ANSWER for variant in record.variants for answer in variant.not_refused]
-    return {answer: count / len(answers) for answer, count in Counter(answers).items()}
+def _answers_to_list(
+    records: Sequence[Record], shares_by_question: Sequence[Shares], labels: Sequence[str]
+) -> list[str]:
+    totals: dict[str, float] = defaultdict(float)
+    for shares in shares_by_question:
+        for answer, share in shares.items():
+            totals[answer] += share
+    if records[0].form == "label":
+        targets = {target for target, _ in _graded_questions(records).values()}
+        seen = sorted({*targets, *totals}, key=lambda name: (name == NO_ANSWER, name))
+        return list(dict.fromkeys([*labels, *seen]))
+    if any(record.target is not None for record in records):
+        return []
+    return sorted(totals, key=lambda name: -totals[name])[:_MAX_ANSWERS]
 
 
-def _scored(record: Record) -> dict[str, float]:
-    return _shares(record) if record.form == "label" and record.target is not None else {}
+def _add_precision_and_f1(figures: AnswerFigures, label: str, rows: Mapping[str, Shares]) -> None:
+    questions = round(sum(sum(row.values()) for row in rows.values()))
+    true_positives = rows.get(label, {}).get(label, 0)
+    support = round(sum(rows.get(label, {}).values()))
+    predicted = sum(row.get(label, 0) for row in rows.values())
+    figures.target_share = support / questions
+    figures.precision = true_positives / predicted if predicted else None
+    figures.f1 = 2 * true_positives / (support + predicted) if support + predicted else None
+
+
+def _f1_fractions(target: str, shares: Shares) -> dict[str, np.ndarray]:
+    """Returns what one question adds to the numerator and the denominator of each label's F1."""
+    fractions = {label: np.array([0.0, share]) for label, share in shares.items() if label != NO_ANSWER}
+    share_right = shares.get(target, 0)
+    fractions[target] = np.array([2 * share_right, 1 + share_right])
+    return fractions
+
+
+def _answer_shares(record: Record) -> Shares:
+    """An answer that is right without being the target, such as an identical item, counts as the target."""
+    answers = [answer for variant in record.variants for answer in variant.not_refused]
+    names = [(record.target if record.is_correct(answer) else answer) or NO_ANSWER for answer in answers]
+    return {name: count / len(names) for name, count in Counter(names).items()}
+
+
+def _graded_questions(records: Sequence[Record]) -> dict[int, tuple[str, Shares]]:
+    """Returns by its index the target and answers of each question that has a label for a target."""
+    graded = {}
+    for index, record in enumerate(records):
+        if record.form == "label" and record.target is not None and record.not_refused:
+            graded[index] = record.target, _answer_shares(record)
+    return graded
