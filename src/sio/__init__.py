@@ -32,7 +32,7 @@ __all__ = [
 ]
 
 # Imported on first use: torch takes seconds, and `sio --help` needs none of it.
-_HOMES = {
+_MODULES = {
     "Task": "sio.data.task",
     "compare": "sio.commands.compare",
     "demo": "sio.commands.demo",
@@ -48,6 +48,6 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name == "losses":
         return import_module("sio.losses")
-    if name in _HOMES:
-        return getattr(import_module(_HOMES[name]), name)
+    if name in _MODULES:
+        return getattr(import_module(_MODULES[name]), name)
     raise AttributeError(f"module 'sio' has no attribute {name!r}")

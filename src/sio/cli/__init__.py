@@ -1,4 +1,4 @@
-"""The command line: arguments in, tables and progress out."""
+"""The command line takes flags in, and puts tables and progress out."""
 
 import io
 import logging
@@ -18,24 +18,41 @@ _ENVIRONMENT = {
     # Left to spin, a thread that waits for another holds the core that one needs, if the cores are shared.
     "OMP_WAIT_POLICY": "PASSIVE",
 }
+_EXIT_USER_ERROR = 2
+_EXIT_BUG = 3  # 1 is kept for a gate that failed
 
 
-class _Handler(logging.Handler):
-    """Says each thing once: a warning about the data comes at the start, and again with the result."""
+class _PrintOnce(logging.Handler):
+    """Prints each message once. A warning about the data comes at the start, and again with the result."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.said: set[str] = set()
+        self.printed: set[str] = set()
 
     def emit(self, record: logging.LogRecord) -> None:
-        warning = record.levelno >= logging.WARNING
-        text = ("Warning: " if warning else "") + printable(record.getMessage())
-        if text not in self.said:
-            self.said.add(text)
-            console.print(text, style="yellow" if warning else None, soft_wrap=True)
+        is_warning = record.levelno >= logging.WARNING
+        text = ("Warning: " if is_warning else "") + printable(record.getMessage())
+        if text not in self.printed:
+            self.printed.add(text)
+            console.print(text, style="yellow" if is_warning else None, soft_wrap=True)
 
 
 def main() -> None:
+    """Runs `sio`, and turns what goes wrong into a message and an exit code."""
+    _set_up_process()
+    try:
+        app()
+    except Exception as error:
+        console.quiet = False
+        message = _user_error_message(error)
+        if message is None:
+            traceback.print_exc()
+            sys.exit(_EXIT_BUG)
+        console.print(f"Error: {printable(message)}", style="red", soft_wrap=True)
+        sys.exit(_EXIT_USER_ERROR)
+
+
+def _set_up_process() -> None:
     for name, value in _ENVIRONMENT.items():
         os.environ.setdefault(name, value)
     keep_freed_memory()
@@ -44,26 +61,21 @@ def main() -> None:
     if not console.is_terminal:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     console.quiet = os.environ.get("RANK", "0") != "0"  # under torchrun, one process speaks for all
-    log.handlers, log.propagate = [_Handler()], False
+    log.handlers = [_PrintOnce()]
+    log.propagate = False
     log.setLevel(logging.INFO)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        app()
-    except Exception as error:
-        # Exit code 1 is kept for a failed gate.
-        console.quiet = False
-        if (mistake := _mistake(error)) is None:
-            traceback.print_exc()
-            sys.exit(3)
-        console.print(f"Error: {printable(mistake)}", style="red", soft_wrap=True)
-        sys.exit(2)
 
 
-def _mistake(error: Exception) -> str | None:
-    """In words, if it is the user's to fix and not a fault in sio."""
+def _user_error_message(error: Exception) -> str | None:
+    """Describes an error that is the user's to fix. Returns None for a bug in sio."""
     from sio.support.functions import files_run
 
     if isinstance(error, UserError) or (isinstance(error, OSError) and error.filename):
         return str(error)
-    own = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename in files_run]
-    return f"{own[-1].filename}, line {own[-1].lineno}: {type(error).__name__}: {error}" if own else None
+    user_frames = [
+        frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename in files_run
+    ]
+    if not user_frames:
+        return None
+    return f"{user_frames[-1].filename}, line {user_frames[-1].lineno}: {type(error).__name__}: {error}"

@@ -1,1 +1,1 @@
-"""One function a command. Only these wire the rest together."""
+"""Each command is one function. Only these wire the rest of the package together."""

@@ -1,4 +1,4 @@
-"""`sio demo`: measure, train and compare, on a task that needs no download."""
+"""`sio demo` measures, trains and compares, on a task whose data needs no download."""
 
 from itertools import product
 from pathlib import Path
@@ -47,12 +47,12 @@ def demo(
 
 
 def _write_tickets(folder: Path) -> None:
-    """Writes train.jsonl and test.jsonl."""
-    for split, own in read_toml(Path(__file__).with_name("tickets.toml")).items():
+    """Writes train.jsonl and test.jsonl, with each wording filled in for each product."""
+    for split, parts in read_toml(Path(__file__).with_name("tickets.toml")).items():
         rows = [
             {"text": wording.format(item), "label": label}
-            for label, wordings in own["wordings"].items()
-            for wording, item in product(wordings, own["products"])
+            for label, wordings in parts["wordings"].items()
+            for wording, item in product(wordings, parts["products"])
         ]
         path = folder / f"{split}.jsonl"
         if path.exists() and [row for _, row in read_jsonl(path)] != rows:

@@ -1,4 +1,4 @@
-"""`sio reproduce`: before, train and after for each of a recipe's experiments, as the paper's tables."""
+"""`sio reproduce` evaluates, trains and evaluates again for each of the experiments in a recipe."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -26,26 +26,32 @@ from sio.support.progress import log
 from sio.support.settings import given, merge, nested
 from sio.training.recipe import Recipe, read_recipe
 
+_TABLES = "tables.json"
+_ORDER = "order"
+
 
 class Experiments(EvalConfig):
-    """A recipe's [reproduce] table."""
+    """A recipe's [reproduce] table says how the models are evaluated, and under which noises."""
 
     questions: int = Field(200, ge=1)
     controls: bool = False
-    """The same-prompt control and the checks of `sio eval`, which the paper's tables do not have."""
+    """Whether to take the controls of `sio eval`, which the paper's tables do not have."""
     noise_task: str | None = None
     noises: tuple[str, ...] = ()
     """Each is trained and tested on `noise_task`, in a run of its own."""
     assumptions: tuple[str, ...] = ()
+    """What is assumed where the paper is silent."""
 
 
 @dataclass(frozen=True)
 class Reproduction:
+    """The paper's tables, each by its title."""
+
     tables: Mapping[str, Table]
     warnings: Sequence[str]
 
 
-class _Tables(StoredFile):
+class _StoredTables(StoredFile):
     tables: dict[str, Table]
     warnings: list[str]
 
@@ -79,45 +85,71 @@ def reproduce(
     """
     if out is None and not dry_run:
         raise UserError("Say where the results go: --out DIR.")
-    fields = merge(read_recipe(recipe), given(model=model and str(model)), nested(settings or {}))
-    experiments = Experiments.parse(fields.pop("reproduce", {}))
-    tasks = Recipe.parse(fields).tasks
-    if data_dir is not None:
-        tasks = tuple(task.replace(data=(user_path(data_dir) / str(task.name)).resolve()) for task in tasks)
-    runs = {"order": tasks}
-    for noise in experiments.noises:
-        runs[noise] = tuple(
-            task.replace(noise=noise) for task in tasks if task.name == experiments.noise_task
+    recipe_fields = merge(read_recipe(recipe), given(model=model and str(model)), nested(settings or {}))
+    experiments = Experiments.parse(recipe_fields.pop("reproduce", {}))
+    tasks_by_noise = _tasks_by_noise(Recipe.parse(recipe_fields).tasks, experiments, data_dir)
+    for noise, tasks in tasks_by_noise.items():
+        log.info(
+            "Run with %s variants on %s.", noise, ", ".join(str(task.name or task.data) for task in tasks)
         )
-        if not runs[noise]:
-            raise UserError(f"reproduce.noise_task is '{experiments.noise_task}', and no task has that name.")
-    for noise, own in runs.items():
-        log.info("Run with %s variants on %s.", noise, ", ".join(str(task.name or task.data) for task in own))
     for assumption in experiments.assumptions:
         log.info("Assumed: %s", assumption)
 
-    study = _Study(fields, experiments, device)
+    experimenter = _Experimenter(recipe_fields, experiments, device)
     if out is None or dry_run:
-        return study.plan(runs)
-    out = user_path(out)
-    if (out / "tables.json").exists():  # someone else's is refused now, and not after the runs
-        _Tables.read(out / "tables.json")
-    pairs = {noise: study.run(own, out / noise.replace(",", "-")) for noise, own in runs.items()}
-    overall = [pair for own in pairs["order"].values() for pair in own]
+        return experimenter.plan(tasks_by_noise)
+    folder = user_path(out)
+    if (folder / _TABLES).exists():  # someone else's file is refused now, and not after the runs
+        _StoredTables.read(folder / _TABLES)
+    pairs_by_noise = {
+        noise: experimenter.run(tasks, folder / noise.replace(",", "-"))
+        for noise, tasks in tasks_by_noise.items()
+    }
+    tables = _paper_tables(pairs_by_noise, experiments)
+    stored = _StoredTables(tables=tables, warnings=experimenter.warnings)
+    processes.on_main(lambda: stored.write(folder / _TABLES))
+    return Reproduction(tables, experimenter.warnings)
+
+
+def _tasks_by_noise(
+    tasks: Sequence[Task], experiments: Experiments, data_dir: str | Path | None
+) -> dict[str, Sequence[Task]]:
+    """Returns the tasks of each training run, by the noise that it varies."""
+    if data_dir is not None:
+        tasks = [task.replace(data=(user_path(data_dir) / str(task.name)).resolve()) for task in tasks]
+    noise_tasks = [task for task in tasks if task.name == experiments.noise_task]
+    if experiments.noises and not noise_tasks:
+        raise UserError(f"reproduce.noise_task is '{experiments.noise_task}', and no task has that name.")
+    tasks_by_noise = {_ORDER: tasks}
+    for noise in experiments.noises:
+        tasks_by_noise[noise] = [task.replace(noise=noise) for task in noise_tasks]
+    return tasks_by_noise
+
+
+def _paper_tables(
+    pairs_by_noise: Mapping[str, dict[str, Pairs]], experiments: Experiments
+) -> dict[str, Table]:
+    by_task = pairs_by_noise[_ORDER]
+    overall = [pair for pairs in by_task.values() for pair in pairs]
     tables = {
-        "Table 1: order": results_table("Data set", pairs["order"] | {"Overall": overall}),
+        "Table 1: order": results_table("Data set", by_task | {"Overall": overall}),
         "Table 2: cases": cases_table(overall),
     }
     if experiments.noises:
-        by_noise = {noise: own[str(experiments.noise_task)] for noise, own in pairs.items()}
-        tables[f"Table 3: noise, on {experiments.noise_task}"] = results_table("Noise", by_noise)
-    processes.on_main(lambda: _Tables(tables=tables, warnings=study.warnings).write(out / "tables.json"))
-    return Reproduction(tables, study.warnings)
+        name = str(experiments.noise_task)
+        by_noise = {noise: pairs[name] for noise, pairs in pairs_by_noise.items()}
+        tables[f"Table 3: noise, on {name}"] = results_table("Noise", by_noise)
+    return tables
 
 
-class _Study:
-    def __init__(self, fields: Mapping[str, Any], experiments: Experiments, device: str) -> None:
-        self.fields, self.recipe, self.device = fields, Recipe.parse(fields), device
+class _Experimenter:
+    """Trains with one recipe, and evaluates with one set of settings."""
+
+    def __init__(self, recipe_fields: Mapping[str, Any], experiments: Experiments, device: str) -> None:
+        self.recipe_fields = recipe_fields
+        self.recipe = Recipe.parse(recipe_fields)
+        self.device = device
+        self.warnings: list[str] = []
         self.evaluate = partial(
             evaluate,
             variants=experiments.variants,
@@ -133,53 +165,46 @@ class _Study:
             vllm=self.recipe.sampler.vllm,
             device=device,
         )
-        self.warnings: list[str] = []
 
     def run(self, tasks: Sequence[Task], folder: Path) -> dict[str, Pairs]:
-        train(settings={**self.fields, "tasks": tasks}, device=self.device, out=folder / "run")
-        pairs: dict[str, Pairs] = {}
-        for task in Run(folder / "run").recipe.tasks:
-            before, after = (folder / f"{task.name}-{side}" for side in ("before", "after"))
+        """Trains on the tasks, and returns each one's records from before and after."""
+        run = folder / "run"
+        train(settings={**self.recipe_fields, "tasks": tasks}, device=self.device, out=run)
+        pairs_by_task: dict[str, Pairs] = {}
+        for task in Run(run).recipe.tasks:
+            before = folder / f"{task.name}-before"
+            after = folder / f"{task.name}-after"
             self.evaluate(self.recipe.model, task=task, out=before)
-            borrowed = before if task.kind == "generation" else None
-            self.evaluate(folder / "run", task=task, out=after, responses_from=borrowed)
+            self.evaluate(
+                run, task=task, out=after, responses_from=before if task.kind == "generation" else None
+            )
             comparison = compare(before, after)
-            pairs[str(task.name)] = comparison.pairs
+            pairs_by_task[str(task.name)] = comparison.pairs
             self.warnings += [f"{folder.name}, {task.name}: {warning}" for warning in comparison.warnings]
-        return pairs
+        return pairs_by_task
 
-    def plan(self, runs: Mapping[str, Sequence[Task]]) -> Reproduction:
-        jobs: dict[str, Any] = {}
-        for noise, tasks in runs.items():
-            jobs[f"{noise}: train"] = train(settings={**self.fields, "tasks": tasks}, dry_run=True)
+    def plan(self, tasks_by_noise: Mapping[str, Sequence[Task]]) -> Reproduction:
+        """Returns the size of each job and the memory that training needs, as tables."""
+        plans: dict[str, Any] = {}
+        for noise, tasks in tasks_by_noise.items():
+            plans[f"{noise}: train"] = train(settings={**self.recipe_fields, "tasks": tasks}, dry_run=True)
             for task in tasks:
-                job = f"{noise}: {task.name}, before and again after"
-                jobs[job] = self.evaluate(self.recipe.model, task=task, dry_run=True)
-        sizes = [
-            [
-                name,
-                *(f"{n:,}" for n in (job.questions, job.prompt_tokens, job.responses, job.response_tokens)),
-            ]
-            for name, job in jobs.items()
-        ]
-        recipe = Recipe.parse(jobs["order: train"].settings)
-        longest = max(job.longest_prompt for job in jobs.values())
-        memory = training_gigabytes(
+                name = f"{noise}: {task.name}, before and again after"
+                plans[name] = self.evaluate(self.recipe.model, task=task, dry_run=True)
+
+        sizes = [["Job", "Questions", "Prompt tokens", "Responses", "Response tokens, at most"]]
+        for name, plan in plans.items():
+            counts = (plan.questions, plan.prompt_tokens, plan.responses, plan.response_tokens)
+            sizes.append([name, *(f"{count:,}" for count in counts)])
+
+        recipe = Recipe.parse(plans[f"{_ORDER}: train"].settings)
+        gigabytes = training_gigabytes(
             ModelSource(recipe.model).config,
             recipe.adapter,
             recipe.memory,
-            longest,
+            max(plan.longest_prompt for plan in plans.values()),
             recipe.rollout.max_new_tokens,
             recipe.rollout.variants,
         )
-        tables = {
-            "The plan": [
-                ["Job", "Questions", "Prompt tokens", "Responses", "Response tokens, at most"],
-                *sizes,
-            ],
-            "Memory a process, estimated for bfloat16": [
-                ["Use", "GiB"],
-                *([k, f"{v:.1f}"] for k, v in memory.items()),
-            ],
-        }
-        return Reproduction(tables, [])
+        memory = [["Use", "GiB"], *([use, f"{size:.1f}"] for use, size in gigabytes.items())]
+        return Reproduction({"The plan": sizes, "Memory a process, estimated for bfloat16": memory}, [])

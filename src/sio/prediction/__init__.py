@@ -1,1 +1,1 @@
-"""An answer for every row: asked under each variant, pooled, and ranked by doubt."""
+"""Answers every row of a file, and ranks the rows by doubt. `job` asks, and `answering` makes the output."""

@@ -19,7 +19,7 @@ REPORT = "report.html"
 
 
 class StoredFile(BaseModel):
-    """A JSON file that carries the format's version."""
+    """A JSON file that carries its format's version, and is upgraded from an older one as it is read."""
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -33,7 +33,7 @@ class StoredFile(BaseModel):
             raise UserError(f"{path} is damaged, or was not written by sio.") from None
 
     def write(self, path: Path) -> None:
-        """Never over a file that sio did not write."""
+        """Writes the file, but never over one that sio did not write."""
         if path.exists():
             self.read(path)
         fields = {"format": FORMAT, **self.model_dump(mode="json")}
@@ -46,7 +46,7 @@ def check_format(path: Path, version: int) -> None:
 
 
 def claim_folder(folder: Path, advice: str = "Choose another --out.") -> None:
-    """Makes an output folder, and refuses one that already holds files."""
+    """Creates an output folder, and refuses one that already holds files."""
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
     if any(not entry.name.startswith(".") for entry in folder.iterdir()):
