@@ -11,7 +11,7 @@ from pydantic import ConfigDict, with_config
 from typing_extensions import TypedDict
 
 _MIN_CHANGED_QUESTIONS = 1.5
-"""A change in a single question is never taken as evidence."""
+"""One question is not evidence, except for accuracy where every question has a target."""
 _ERRORS_FOR_ONE_TASK = 2
 """With several tasks, one of them will often fall by a standard error through chance alone."""
 _MAX_INCONSISTENCY_GROWTH = 2
