@@ -88,8 +88,8 @@ def llama_index(context):
     )
 
 
-def llama_index_citations(texts):
-    sources = joined("Source {number}:\n{text}\n", texts)
+def llama_index_citations(texts, metadata=""):
+    sources = joined(metadata + "Source {number}:\n{text}\n", texts)
     return user(
         "Cite the sources by their numbers. For example:\nSource 1:\nTea is hot.\nSource 2:\nIce is cold.\n"
         "Query: What is cold?\nAnswer: Ice [2].\nBelow are several numbered sources of information:"
@@ -176,11 +176,26 @@ STYLES = {
         documents("{text}", opening=f"{STUFF}\nQuestion: {QUESTION} \nContext: ", closing=" \nAnswer:"),
         doubtful=True,
     ),
+    "langchain sources": ListStyle(
+        "documents",
+        documents(
+            "Content: {text}\nSource: {size}",
+            opening="QUESTION: Why?\n=====\nContent: a\nSource: 1\nContent: b\nSource: 2\n=====\n"
+            f"FINAL ANSWER: So.\n\nQUESTION: {QUESTION}\n=====\n",
+            closing="\n=====\nFINAL ANSWER:",
+        ),
+    ),
+    "langchain retriever tool": ListStyle(
+        "documents", lambda texts: agent(joined("Source: {size}.md\nContent: {text}", texts))
+    ),
     "llamaindex": ListStyle("documents", lambda texts: llama_index("\n\n".join(texts)), doubtful=True),
     "llamaindex metadata": ListStyle(
         "documents", lambda texts: llama_index(joined("file_path: {size}.md\n\n{text}", texts))
     ),
     "llamaindex citations": ListStyle("documents", llama_index_citations),
+    "llamaindex citations with metadata": ListStyle(
+        "documents", lambda texts: llama_index_citations(texts, "file_path: {size}.md\n\n")
+    ),
     "rankgpt": ListStyle("documents", rank_gpt, delimited=True),
     "marked parts": ListStyle(
         "documents",

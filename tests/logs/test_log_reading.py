@@ -257,6 +257,8 @@ def test_what_has_no_translation_is_named(body, field):
         otlp(OPEN_INFERENCE | {"llm.input_messages.0.message.content": "__REDACTED__"}),
         {"messages": [{"role": "user", "content": "Once upon... [truncated 900 chars]"}]},
         {"request": CHAT, "truncated": True},
+        {"messages": [{"role": "user", "content": "Half an emoji \ud83d"}]},
+        GENERATION | {"input": RESPONSES["input"][-1:]},
     ],
 )
 def test_a_truncated_request_is_skipped(read, record):
@@ -277,6 +279,7 @@ def test_what_is_no_request_is_skipped(read):
         {"input": 3},
         embedding,
     ]
+    records.append({"projectId": "p", "input": "Hi", "observations": ["an id"]})
     assert [type(entry) for entry in read(*records, CHAT)] == [SkippedRequest] * len(records) + [
         LoggedRequest
     ]

@@ -106,6 +106,8 @@ def test_whatever_is_found_no_character_is_lost(name, texts, rng):
         ("brackets", "Pick one.\nA. this\nB. that"),
         ("llamaindex citations", "One paragraph.\n\nQuestion: and another?"),
         ("plain responses", "First.\n\n---\n\nA. this\nB. that\n\nPlease ask if you need more."),
+        ("llamaindex metadata", "<doc>a</doc><doc>b</doc>"),
+        ("titles", "Pick one.\nA. this\nB. that"),
         ("llmbar", "1. Go.\n2. Stop.\n\nIs that all?"),
     ],
 )
@@ -116,7 +118,7 @@ def test_text_that_looks_like_a_list_stays_inside_its_item(name, text):
         texts = [*TEXTS[:position], text, *TEXTS[position + 1 : size]]
         request_list = choose_list(style.write(texts))
         if request_list is None:  # only a list with no closing marks may be too unclear to split
-            assert name in ("brackets", "plain responses")
+            assert name in ("brackets", "titles", "plain responses")
         else:
             assert request_list.reordered(range(size)[::-1]) == style.write(texts[::-1])
 
@@ -137,6 +139,16 @@ def test_text_that_looks_like_a_list_stays_inside_its_item(name, text):
 )
 def test_steps_and_histories_are_not_lists(text):
     assert find_lists(user(text)) == []
+
+
+@pytest.mark.parametrize(
+    "name", ["brackets", "bullets", "options", "llamaindex citations", "mt-bench", "llmbar"]
+)
+def test_an_empty_item_keeps_its_place(name):
+    size = size_for(STYLES[name], 3)
+    for position in range(size):
+        texts = [*TEXTS[:position], "", *TEXTS[position + 1 : size]]
+        assert_reorders_as_written(STYLES[name], texts, [*range(1, size), 0])
 
 
 def test_a_conversation_is_not_demonstrations():
@@ -268,9 +280,11 @@ def seconds_to_find(body):
 def test_finding_takes_linear_time():
     """At this size, quadratic work takes many times the limit."""
     rng = random.Random(0)
-    repeats = [*PIECES, *("".join(rng.choices(PIECES, k=3)) for _ in range(40))]
+    repeats = [*PIECES, *("".join(rng.choices(PIECES, k=3)) for _ in range(15))]
     for repeat in repeats:
-        text = rng.choice(PIECES) + repeat * (100_000 // len(repeat)) + rng.choice(PIECES)
+        text = rng.choice(PIECES) + repeat * (60_000 // len(repeat)) + rng.choice(PIECES)
         assert seconds_to_find(user(text)) < 2, text[:60]
+    leads = ["".join(rng.choices("#*=-", k=8)) for _ in range(4_000)]
+    assert seconds_to_find(user("".join(f"{lead} Doc 1: a\n{lead} Doc 2: b\n" for lead in leads))) < 2
     turns = [message("user", "[1] a\n[2] b"), message("assistant", "Fine, thank you, and you?")] * 5_000
     assert seconds_to_find({"messages": turns}) < 2

@@ -35,6 +35,7 @@ _CUT_ENDING = re.compile(
     r"(?:\.\.\.|\u2026) ?[\[(<]?truncated[^\n]{0,40}$|[\[<]truncated[^\n]{0,40}[\]>]$", re.I
 )
 _ENDING_LENGTH = 80
+_HALF_A_CHARACTER = re.compile(r"[\ud800-\udfff]")
 
 
 class LoggedRequest(NamedTuple):
@@ -123,6 +124,8 @@ def _logged_request(place: str, record: Any) -> LoggedRequest | None:
         if record["type"] != "GENERATION":
             return None
         request, response = langfuse.from_generation(record)
+    elif langfuse.is_bare_trace(record):
+        raise UnusableRequest("it is a Langfuse trace without its observations")
     elif "messages" not in record and record.keys() & {"attributes", "spanId"}:
         attributes = opentelemetry.attributes_of(record)
         if not opentelemetry.is_model_call(attributes):
@@ -160,8 +163,12 @@ def _unwrapped(record: JsonObject, depth: int) -> JsonObject:
 
 
 def _is_truncated(body: JsonObject) -> bool:
-    text = json.dumps(body, allow_nan=False)
-    if any(mark in text for mark in _LOGGER_MARKS):
+    text = json.dumps(body, ensure_ascii=False, allow_nan=False)
+    if any(mark in text for mark in _LOGGER_MARKS) or _HALF_A_CHARACTER.search(text):
+        return True
+    # Langfuse does not log `previous_response_id`, so a tool's result may have lost the turns before it.
+    has_calls = any(message.get("tool_calls") for message in body["messages"])
+    if not has_calls and any(message.get("tool_call_id") for message in body["messages"]):
         return True
     # An agent often shortens a tool's result itself, and then that is what the model was sent.
     contents = [message.get("content") for message in body["messages"] if message["role"] != "tool"]

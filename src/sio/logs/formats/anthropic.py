@@ -9,7 +9,8 @@ from sio.logs.formats import chat
 from sio.logs.formats.chat import JsonObject, no_counterpart
 
 _REFUSED = ("mcp_servers", "container", "context_management")
-_DROPPED = ("anthropic_version", "anthropic_beta", "betas", "cache_control", "inference_geo", "service_tier")
+_DROPPED = ["anthropic_version", "anthropic_beta", "betas", "cache_control", "inference_geo", "service_tier"]
+_DROPPED += ["diagnostics", "speed", "user_profile_id", "workspace_id"]
 _TELLING_FIELDS = (
     "system",
     "stop_sequences",

@@ -19,6 +19,11 @@ def is_observation(record: JsonObject) -> bool:
     return record.get("type") == "GENERATION" or (has_trace and str(record.get("type")).isupper())
 
 
+def is_bare_trace(record: JsonObject) -> bool:
+    """A trace's `input` is the application's, and is not what a model was sent."""
+    return "input" in record and bool(record.keys() & {"projectId", "project_id", "htmlPath", "observations"})
+
+
 def from_generation(generation: JsonObject) -> tuple[JsonObject, Any]:
     """Returns a generation's request, in the form of whichever API it called, and its response."""
     logged = generation.get("input")
@@ -34,6 +39,8 @@ def from_generation(generation: JsonObject) -> tuple[JsonObject, Any]:
         if any(map(_is_responses_item, request["messages"])):
             request["input"] = request.pop("messages")
     model = next((generation[key] for key in _MODEL_KEYS if generation.get(key)), None)
+    if "embed" in str(model):
+        raise UnusableRequest("it is not a chat request")
     parameters = chat.decoded(generation.get("modelParameters") or generation.get("model_parameters") or {})
     response = generation.get("output")
     if isinstance(response, str) and ('"role"' in response or '"choices"' in response):

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from sio.logs.lists.endings import BLANK_LINE, RULE, fence_end, item_spans, next_section
 from sio.logs.lists.request_list import Span
-from sio.logs.lists.text import NEARBY, PromptText, TextList, around
+from sio.logs.lists.text import NEARBY, PromptText, TextList, around, split_at_counters
 
 _INPUT = re.compile(
     r"[ \t#*]{0,12}(Input|Q|Question|Problem|Text|Review|Sentence|Tweet|Message|Ticket|Email|Query|Premise"
@@ -23,12 +23,15 @@ _CONTEXT_HEADING = re.compile(
     re.I | re.M,
 )
 _CONTEXT_MENTION = re.compile(
-    rf"(?:following|below|provided|retrieved|these) (?:\w{{1,12}} ){{0,3}}{_CONTEXT_NOUNS}"
-    r"|context (?:information )?(?:is )?below",
+    rf"(?:following|below|provided|retrieved|relevant|these) (?:\w{{1,12}} ){{0,3}}{_CONTEXT_NOUNS}"
+    r"|context (?:\w{1,12} ){0,5}below",
     re.I,
 )
+_QUESTION_THEN_RULE = re.compile(r"QUESTION: [^\n]*+\n={3,40}\n")  # LangChain's prompt that asks for sources
 _INTRODUCTION_LENGTH = 5 * NEARBY
 _FIELD = re.compile(r"[ \t]{0,20}([A-Za-z][\w ]{0,24}):[ \t]")
+# LlamaIndex's citation engine writes each source's number below its metadata.
+_SOURCE_NUMBER = re.compile(r"(?P<key>Source|Document|Passage|Rank|Index|ID|id):? (?P<label>\d{1,4}):?\r?\n")
 _METADATA_KEYS = re.compile(
     r"title|source|file_?(?:path|name)|page_label|url|content|document|passage|id", re.I
 )
@@ -56,28 +59,33 @@ def demonstration_blocks(prompt: PromptText) -> Iterator[TextList]:
         )
 
 
-def context_paragraphs(prompt: PromptText) -> Iterator[TextList]:
+def context_paragraphs(prompt: PromptText, is_tool_result: bool) -> Iterator[TextList]:
     """Yields the documents that LangChain, LlamaIndex and Haystack join with nothing but white space."""
-    start = _context_start(prompt)
-    if start is None:
+    start = 0 if is_tool_result else _context_start(prompt)
+    if start is None or (is_tool_result and prompt.text.lstrip().startswith(("{", "["))):
         return
     start, limit = prompt.stripped(start, len(prompt.text))
-    end = fence_end(prompt, start, start, limit)
-    is_fenced = end is not None
+    end = limit if is_tool_result else fence_end(prompt, start, start, limit)
     region = prompt.stripped(start, next_section(prompt, start, limit) if end is None else end)
     heads = _repeated_metadata(prompt, region)
-    if len(heads) > 1 and is_fenced:
-        contents = [prompt.stripped(*span) for span in around(region, heads[1:])]
-        yield _plain_list("documents", "each under its metadata", contents, doubtful=False)
-    elif len(heads) > 1:
-        contents, doubtful = item_spans(prompt, "documents", heads, limit)
-        yield _plain_list("documents", "each under its metadata", contents, doubtful)
-    else:
+    if len(heads) < 2:
         yield from _split_at_white_space(prompt, region)
+        return
+    if end is None:
+        contents, doubtful = item_spans(prompt, "documents", heads, limit)
+    else:
+        contents = [prompt.stripped(*span) for span in around(region, heads[1:])]
+        doubtful = False
+    fields = [list(prompt.lines_matching(_SOURCE_NUMBER, *content)) for content in contents]
+    pieces, markers = split_at_counters(contents, fields)
+    extent = (contents[0][0], contents[-1][1])
+    yield TextList("documents", "each under its metadata", extent, pieces, contents, markers, doubtful)
 
 
 def _context_start(prompt: PromptText) -> int | None:
     text = prompt.text
+    if fenced := list(prompt.lines_matching(_QUESTION_THEN_RULE, 0, len(text))):
+        return fenced[-1].end()  # any before it are worked examples
     heading = next(prompt.lines_matching(_CONTEXT_HEADING, 0, len(text)), None)
     if heading:
         start, _ = prompt.stripped(heading.end(), len(text))
@@ -105,11 +113,10 @@ def _repeated_metadata(prompt: PromptText, region: Span) -> list[Span]:
 
 def _split_at_white_space(prompt: PromptText, region: Span) -> Iterator[TextList]:
     start, end = region
-    line_starts = prompt.lines_matching(re.compile(""), start + 1, end)
     separators = {
         "separated by rules": [rule.span() for rule in prompt.lines_matching(RULE, start + 1, end)],
         "separated by blank lines": [blank.span() for blank in BLANK_LINE.finditer(prompt.text, start, end)],
-        "one to a line": [line.span() for line in line_starts],
+        "one to a line": [(line, line) for line in prompt.line_starts if start < line < end],
     }
     for form, gaps in separators.items():
         spans = [prompt.stripped(first, max(first, stop)) for first, stop in around(region, gaps)]

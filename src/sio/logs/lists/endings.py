@@ -46,8 +46,12 @@ def item_spans(prompt: PromptText, name: str, heads: Sequence[Span], limit: int)
     spans = [prompt.stripped(heads[index][1], heads[index + 1][0]) for index in range(len(heads) - 1)]
     rule = _separating_rule(prompt, spans)
     if rule:
-        spans = [prompt.stripped(start, end - len(rule)) for start, end in spans]
+        spans = [
+            prompt.stripped(head[1], span[1] - len(rule)) for head, span in zip(heads, spans, strict=False)
+        ]
     start, limit = prompt.stripped(heads[-1][1], limit)
+    if _last_is_empty(prompt, heads, spans, start):
+        return [*spans, prompt.stripped(heads[-1][1], start)], False
     end = fence_end(prompt, heads[0][0], start, limit, rule)
     doubtful = False
     if end is None and name == "responses":
@@ -55,6 +59,16 @@ def item_spans(prompt: PromptText, name: str, heads: Sequence[Span], limit: int)
     elif end is None:
         end, doubtful = _end_like_the_others(prompt, name, spans, (start, limit))
     return [*spans, prompt.stripped(start, max(start, end))], doubtful
+
+
+def _last_is_empty(prompt: PromptText, heads: Sequence[Span], others: Sequence[Span], start: int) -> bool:
+    """If the text after the last marker starts more lines down than any item does, it is not an item."""
+    line_breaks = [
+        prompt.text.count("\n", head[1], span[0]) for head, span in zip(heads, others, strict=False)
+    ]
+    is_further_down = prompt.text.count("\n", heads[-1][1], start) > max(line_breaks)
+    cues = (SECTION, RULE, _INSTRUCTION, _VERDICT_REQUEST)
+    return is_further_down and (max(line_breaks) == 0 or any(cue.match(prompt.text, start) for cue in cues))
 
 
 def _separating_rule(prompt: PromptText, spans: Sequence[Span]) -> str:

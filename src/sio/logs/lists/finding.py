@@ -122,15 +122,14 @@ def _lists_in_text(prompt: PromptText, is_tool_result: bool) -> list[TextList]:
     ]
     if is_tool_result:  # lettered lines in a fetched page are not the user's question
         candidates = [candidate for candidate in candidates if candidate.name == "documents"]
-    if not any(candidate.name == "documents" for candidate in candidates):
-        unmarked = list(context_paragraphs(prompt))
-    else:
-        unmarked = []
+    unmarked = list(context_paragraphs(prompt, is_tool_result))
     candidates += [each for each in unmarked if not each.doubtful]
     lists: list[TextList] = []
     for candidate in sorted(candidates, key=lambda candidate: candidate.extent[0]):
         if not lists or candidate.extent[0] >= lists[-1].extent[1]:
             lists.append(candidate)
+    if any(each.name == "documents" for each in lists):
+        return lists
     return lists + [each for each in unmarked if each.doubtful]
 
 

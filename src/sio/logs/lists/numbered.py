@@ -4,8 +4,17 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from sio.logs.lists.endings import RULE, SECTION, item_spans
-from sio.logs.lists.text import NEARBY, PromptText, TextList, counts_up, follows, is_first, name_for
+from sio.logs.lists.endings import RULE, SECTION, item_spans, next_section
+from sio.logs.lists.text import (
+    NEARBY,
+    PromptText,
+    TextList,
+    commonest,
+    counts_up,
+    follows,
+    is_first,
+    name_for,
+)
 
 MARKER = re.compile(
     r"(?P<lead>[ \t]{0,20}+[#*=-]{0,12}+ ?[\[(]?)"
@@ -32,7 +41,7 @@ _HEADING = re.compile(
     rf"{_HEADING_NOUNS}(?:[\W_]{{0,8}}$| to answer[^:.]{{0,40}}[:.]$)",
     re.I,
 )
-_BULLET = re.compile(r"[ \t]{0,20}[-*\u2022] ")
+_BULLET = re.compile(r"[ \t]{0,20}[-*\u2022](?= )")
 
 Marker = re.Match[str]
 
@@ -43,7 +52,7 @@ def numbered_lists(prompt: PromptText) -> Iterator[TextList]:
     for marker in prompt.lines_matching(MARKER, 0, len(prompt.text)):
         if is_marker(marker):
             by_style[style_of(marker)].append(marker)
-    for markers in by_style.values():
+    for markers in commonest(by_style.values()):
         sections = _sections(prompt, markers)
         limits = [*(section[0].start() for section in sections[1:]), len(prompt.text)]
         for section, limit in zip(sections, limits, strict=True):
@@ -99,12 +108,14 @@ def _numbered_list(prompt: PromptText, section: Sequence[Marker], limit: int) ->
         return
     heads = [(marker.start(), marker.start()) if has_ids else marker.span() for marker in markers]
     contents, unsure_end = item_spans(prompt, name, heads, limit)
-    if name != "responses" and all(start == end for start, end in contents[:-1]):
+    if all(start == end for start, end in contents):
         return
+    # What may be the rest of the last item must not be taken for a list of its own.
+    end = next_section(prompt, contents[-1][1], limit) if unsure_end else contents[-1][1]
     yield TextList(
         name,
         f"marked like `{markers[0][0].strip()}`",
-        extent=(markers[0].start(), contents[-1][1]),
+        extent=(markers[0].start(), end),
         pieces=[[content] for content in contents],
         contents=contents,
         markers=[] if has_ids else [marker["label"] for marker in markers],

@@ -16,7 +16,9 @@ KeyPath = tuple[str | int, ...]
 Span = tuple[int, int]
 
 _QUESTION_LABEL = re.compile(r"^[ \t#*]{0,12}(?:(?:user |search )?(?:question|query)|q)\**:\**", re.I | re.M)
-_AFTER_QUESTION = re.compile(r"\n(?:\r?\n|[ \t]{0,12}(?:(?:\w{1,12} )?Answer|A|Context|Options):|Rank the)")
+_AFTER_QUESTION = re.compile(
+    r"\n(?:\r?\n|[ \t]{0,12}(?:(?:\w{1,12} )?Answer|A|Context|Options):|Rank the|[-=]{3})"
+)
 
 
 class Slot(NamedTuple):

@@ -11,6 +11,7 @@ from sio.logs.lists.text import (
     PromptText,
     TextList,
     around,
+    commonest,
     counts_up,
     name_for,
     split_at_counters,
@@ -47,10 +48,8 @@ def tagged_lists(prompt: PromptText) -> Iterator[TextList]:
     tags_by_noun = defaultdict(list)
     for tag in TAG.finditer(prompt.text):
         tags_by_noun[tag["noun"]].append(tag)
-    for noun, tags in tags_by_noun.items():
-        name = name_for(noun)
-        if name is None:
-            continue
+    for tags in commonest(tags for noun, tags in tags_by_noun.items() if name_for(noun)):
+        name = name_for(tags[0]["noun"]) or "documents"
         elements, balanced = _outermost_elements(_structural_tags(prompt.text, tags))
         for run in _neighbours(prompt.text, elements):
             if len(run) > 1:

@@ -6,7 +6,7 @@ finder looks only a bounded way beyond the list that it is reading.
 
 import re
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
@@ -16,6 +16,7 @@ from sio.logs.lists.request_list import Span
 NEARBY = 300
 """How many characters before or after a list are read for a heading or a hint."""
 
+_MAX_STYLES = 16
 _NOUNS = {
     "documents": "document doc passage source context chunk result searchresult snippet article excerpt "
     "reference evidence paragraph item file record retrieveddocument retrievedchunk contextchunk",
@@ -65,8 +66,14 @@ class PromptText:
                 yield match
 
     def stripped(self, start: int, end: int) -> Span:
-        """Narrows a span so that it has no white space at either end."""
+        """Narrows a span so that it has no white space at either end.
+
+        An empty item is placed where a template would have put its text: after one space or line break.
+        """
         content = self.text[start:end].lstrip()
+        if not content:
+            position = min(end, start + (2 if self.text.startswith("\r\n", start) else 1))
+            return position, position
         start = end - len(content)
         return start, start + len(content.rstrip())
 
@@ -85,6 +92,11 @@ class PromptText:
 def name_for(noun: str) -> str | None:
     """Returns the kind of list whose items a prompt calls by this noun, as "Passage" is for documents."""
     return _NAME_OF_NOUN.get(_NOT_A_LETTER.sub("", noun.lower()))
+
+
+def commonest(groups: Iterable[list[re.Match[str]]]) -> list[list[re.Match[str]]]:
+    """Keeps the styles of marker or tag that a text uses most, since each costs a pass over the text."""
+    return sorted(groups, key=len, reverse=True)[:_MAX_STYLES]
 
 
 def is_first(label: str) -> bool:
