@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from sio.answers.kinds import make_answer_kind
 from sio.data.dataset import read_options_for
 from sio.data.in_memory import is_in_memory, read_in_memory
+from sio.data.questions.column_names import templated_messages
 from sio.data.questions.reading import QuestionReader
 from sio.data.shapes import reshaped_columns
 from sio.data.sources import read_source
@@ -23,7 +24,7 @@ def used_columns(tasks: Iterable[Task]) -> set[str] | None:
     columns: set[str] = set()
     for task in tasks:
         for source in filter(is_in_memory, task.sources):
-            if _READS_WHOLE_ROW.search(task.template or ""):
+            if any(map(_READS_WHOLE_ROW.search, [task.template or "", *templated_messages(task)])):
                 return None
             columns |= _columns_read_from(source, task)
     return columns
