@@ -12,8 +12,10 @@ CUT_OFF = {"message": {"content": "Let me think"}, "finish_reason": "length"}
 
 class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
-        said = self.server.script(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
-        choice = {"message": {"content": said}, "finish_reason": "stop"} if isinstance(said, str) else said
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        choice = self.server.script(body)
+        if isinstance(choice, str):
+            choice = {"message": {"content": choice}, "finish_reason": "stop"}
         self.send_response(200)
         self.send_header("Content-Type", "application/json")
         self.end_headers()
@@ -43,4 +45,5 @@ def audit(script, **options):
 
 
 def asked(body):
+    """Returns the text of a request's last message."""
     return body["messages"][-1]["content"]

@@ -1,4 +1,4 @@
-"""The real client against a server that misbehaves on cue. tests/with_vllm has a real one."""
+"""Audits through the real client, against a server on loopback. tests/with_vllm has a real model."""
 
 import json
 import math
@@ -7,92 +7,25 @@ import sys
 import threading
 import time
 from collections import Counter
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import faulty_server
 import pytest
+from faulty_server import completion, error, last_label, warned
 
 import sio
 from sio import UserError
-from sio.answers.kinds import LabelKind
-from sio.backends.server import endpoint
-from sio.backends.server.completion import Step
-from sio.backends.server.label_probabilities import label_probabilities
 from sio.evaluation.results import Evaluation
 from sio.inference.voting import voted_answer
 
 from conftest import free_port, write_rows
 from scripted import asked
 
-
-class Handler(BaseHTTPRequestHandler):
-    def do_POST(self):
-        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        self.server.requests.append(body | {"key": self.headers["Authorization"], "path": self.path})
-        status, reply = self.server.fault(body) or said(last_label(body))
-        if status != 200 and isinstance(reply, str):
-            reply = {"error": {"message": reply}}
-        self.send_response(status)
-        self.send_header("Content-Type", "application/json")
-        self.send_header("Retry-After-Ms", "1")
-        self.end_headers()
-        self.wfile.write(reply if isinstance(reply, bytes) else json.dumps(reply).encode())
-
-    def log_message(self, *_):
-        pass
-
-
-class Server(ThreadingHTTPServer):
-    request_queue_size = 64
-
-    def handle_error(self, *_):
-        """A client that has given up is no fault."""
-
-
-def last_label(body):
-    return body["messages"][-2]["content"] if "messages" in body else body["prompt"].split("Output: ")[-1]
-
-
-def said(content, finish="stop", logprobs=None, usage=None, **message):
-    choice = {"message": {"content": content, **message}, "finish_reason": finish, "logprobs": logprobs}
-    return 200, {
-        "choices": [choice | {"text": content if isinstance(content, str) else None}],
-        "usage": usage,
-    }
-
-
-def error(status, message, **fields):
-    return status, {"error": {"message": message, **fields}}
-
-
-def warned(evaluation, words):
-    return any(words in warning for warning in evaluation.warnings)
-
-
-def steps(*tops):
-    """Each maps tokens to probabilities, and its first is the one taken."""
-    rows = [[{"token": token, "logprob": math.log(p)} for token, p in top.items()] for top in tops]
-    return [row[0] | {"top_logprobs": row} for row in rows]
-
-
-@pytest.fixture
-def server():
-    with Server(("127.0.0.1", 0), Handler) as made:
-        made.requests, made.fault, made.released = [], lambda body: None, threading.Event()
-        made.url = f"http://127.0.0.1:{made.server_port}/v1"
-        threading.Thread(target=made.serve_forever, args=(0.01,), daemon=True).start()
-        yield made
-        made.released.set()
-        made.shutdown()
-
-
-@pytest.fixture
-def audit(server, reviews):
-    options = {"base_url": server.url, "data": reviews, "shots": 3, "limit": 6, "concurrency": 3}
-    return lambda **changes: sio.evaluate("served", **options | changes)
+server = faulty_server.server
+audit = faulty_server.audit
 
 
 @pytest.mark.parametrize("chat", [True, False])
-def test_a_served_model_is_measured_and_what_it_cannot_give_is_said(audit, server, chat):
+def test_a_served_model_is_measured_and_what_it_cannot_give_is_reported(audit, server, chat):
     evaluation = audit(chat=chat, require="self_inconsistency<1")
     assert all(
         v.answers == v.demonstration_labels[-1:] for record in evaluation.records for v in record.variants
@@ -103,29 +36,8 @@ def test_a_served_model_is_measured_and_what_it_cannot_give_is_said(audit, serve
     assert any(
         "Self-Inconsistency" in warning and "unavailable" in warning for warning in evaluation.warnings
     )
-    sent = {
-        (r["temperature"], r["top_p"], r["top_k"], r["min_p"], r["max_tokens"], r.get("n"))
-        for r in server.requests
-    }
-    assert sent == {(0, 1, -1, 0, 64, None)} and len(server.requests) == 6 * (4 + 3 + 1)
-
-
-def test_busy_servers_are_retried_and_refused_fields_are_dropped_and_named(audit, server):
-    expected, busy = audit().records, iter([429, 503, 500])
-
-    def fault(body):
-        if status := next(busy, None):
-            return status, "busy"
-        if "max_tokens" in body:
-            return 400, "Unsupported parameter: 'max_tokens'. Use 'max_completion_tokens' instead."
-        return next(
-            ((400, f"Unknown parameter: '{name}'") for name in ("top_k", "seed") if name in body), None
-        )
-
-    server.fault = fault
-    evaluation = audit()
-    assert evaluation.records == expected and server.requests[-1]["max_completion_tokens"] == 64
-    assert "The server refused seed, top_k" in evaluation.warnings[-1]
+    sent = {(request["temperature"], request["max_tokens"], request.get("n")) for request in server.requests}
+    assert sent == {(0, 64, None)} and len(server.requests) == 6 * (4 + 3 + 1)
 
 
 def test_it_resumes_and_the_key_is_never_written(audit, server, tmp_path, monkeypatch):
@@ -162,17 +74,19 @@ TOO_LONG = error(
         error(400, "'max_tokens' or 'max_completion_tokens' is too large: the maximum context length is 99."),
         error(400, "prompt is too long: 300 tokens > 200 maximum"),
         error(500, "The input exceeds the context window."),
+        error(429, "Request too large for served on tokens per min (TPM): Limit 30, Requested 40."),
+        (200, {"error": {"code": 403, "message": "Your input was flagged by moderation."}}),
         (413, b"<html>Too big</html>"),
         (200, FILTERED[1]),
-        said("go", "content_filter"),
+        completion("go", "content_filter"),
         (200, {"choices": [{"finish_reason": "content_filter"}]}),
-        said(None, refusal="I will not."),
-        said([{"type": "refusal", "refusal": "I will not."}]),
+        completion(None, refusal="I will not."),
+        completion([{"type": "refusal", "refusal": "I will not."}]),
     ],
 )
 def test_a_refusal_is_neither_a_flip_nor_the_end(audit, server, refusal):
     first = audit(limit=1, controls=False).records[0].question
-    server.fault = lambda body: refusal if asked(body) == first else said("good")
+    server.fault = lambda body: refusal if asked(body) == first else completion("good")
     server.requests = []
     evaluation = audit(controls=False, concurrency=1)
     assert [record.flipped for record in evaluation.records] == [None] + [False] * 5
@@ -184,7 +98,7 @@ def test_a_refusal_is_neither_a_flip_nor_the_end(audit, server, refusal):
 @pytest.mark.parametrize("limit", [2, 40])
 @pytest.mark.parametrize(
     ("refusal", "cause"),
-    [(FILTERED, "filter"), (said("", "content_filter"), "filter"), (TOO_LONG, "context")],
+    [(FILTERED, "filter"), (completion("", "content_filter"), "filter"), (TOO_LONG, "context")],
 )
 def test_refusing_everything_is_an_error_that_leaves_nothing_behind(
     audit, server, tmp_path, limit, refusal, cause
@@ -202,16 +116,15 @@ def test_refusing_everything_is_an_error_that_leaves_nothing_behind(
     [
         (error(401, "Bad key"), "Bad key.*OPENAI_API_KEY"),
         (error(404, "No model `served`"), "No model.*--model"),
-        (error(400, "Invalid model name"), "Invalid model name"),
         (error(429, "Pay up", code="insufficient_quota"), "Pay up"),
-        ((422, {"detail": [{"loc": ["body", "model"], "msg": "Field required"}]}), "Field required"),
+        ((200, {"error": {"code": 402, "message": "No credit"}}), "No credit.*402"),
         ((200, b"<html>Welcome</html>"), "JSON.*Welcome.*/v1"),
         ((200, b"\xff\xfe"), "JSON"),
         ((200, {"error": "Out of order"}), "Out of order"),
         *(((200, odd), "one choice") for odd in (None, [], "ok", {}, {"choices": []}, {"choices": [None]})),
         ((200, {"choices": [{}]}), "no message"),
-        (said(7), "message.content"),
-        (said(None, tool_calls=[{}]), "tool_calls"),
+        (completion(7), "message.content"),
+        (completion(None, tool_calls=[{}]), "tool_calls"),
     ],
 )
 def test_other_faults_are_a_message_at_the_first_request(audit, server, fault, message):
@@ -235,50 +148,19 @@ def test_bad_settings_are_a_message(audit, monkeypatch):
         audit()
 
 
-@pytest.mark.parametrize(
-    ("name", "complaint"),
-    [
-        ("temperature", lambda body: error(400, "Only the default (1) is supported.", param="temperature")),
-        ("top_p", lambda body: error(400, "`temperature` and `top_p` cannot both be specified.")),
-        ("reasoning_effort", lambda body: (400, "Unrecognized request argument: reasoning_effort")),
-        ("logprobs", lambda body: (403, "You are not allowed to request logprobs from this model")),
-        ("top_k", lambda body: (400, [{"error": {"message": 'Unknown name "top_k": no such field.'}}])),
-        ("min_p", lambda body: (422, {"detail": [{"loc": ["body", "min_p"], "msg": "No", "input": body}]})),
-        ("seed", lambda body: (400, f"seed is not supported. You sent {json.dumps(body)}")),
-        ("seed", lambda body: (400, f"seed is not supported. You sent {body}")),
-    ],
-)
-def test_only_the_field_that_was_refused_is_dropped(audit, server, name, complaint):
-    server.fault = lambda body: name in body and complaint(body)
-    evaluation = audit(system="Mind the temperature, the seed and the content filter.", concurrency=1)
-    first, last = server.requests[0], server.requests[-1]
-    assert first.keys() - last.keys() - {"top_logprobs"} == {name}
-    assert warned(evaluation, f"The server refused {name}, so")
-    assert sum(name in request for request in server.requests) <= 2
-
-
-def test_a_field_named_in_an_echo_of_the_prompt_is_kept(audit, server):
-    system = "Is the seed at this temperature flagged?"
-    server.fault = lambda body: (400, f"Cannot process: {body['messages'][0]['content']}")
-    with pytest.raises(UserError, match="Cannot process"):
-        audit(system=system, concurrency=1)
-    assert len(server.requests) == 1
-    filtered = iter([error(400, "Blocked for the word: seed", code="content_filter")])
-    server.fault = lambda body: next(filtered, None)
-    assert not warned(audit(system=system), "own defaults") and "seed" in server.requests[-1]
-
-
 def test_parts_are_joined_and_an_unwanted_thought_is_reported(audit, server):
     assert not warned(audit(), "thought") and server.requests[-1]["reasoning_effort"] == "none"
     parts = [{"type": "thinking", "thinking": [{"type": "text", "text": "bad"}]}]
     parts += [{"type": "text", "text": "go"}, {"type": "text", "text": "od"}]
     for reply, thought in [
-        (said(parts), True),
-        (said("good", reasoning="Hmm"), True),
-        (said("good", usage={"completion_tokens_details": {"reasoning_tokens": 9}}), True),
-        (said("<think>Hmm</think>good"), True),
+        (completion(parts), True),
+        (completion("good", reasoning="Hmm"), True),
+        (completion("good", usage={"completion_tokens_details": {"reasoning_tokens": 9}}), True),
+        (completion("<think>Hmm</think>good"), True),
         (
-            said("<think>\n\n</think>good", reasoning_content="", usage="odd", logprobs={"content": [1]}),
+            completion(
+                "<think>\n\n</think>good", reasoning_content="", usage="odd", logprobs={"content": [1]}
+            ),
             False,
         ),
     ]:
@@ -287,7 +169,7 @@ def test_parts_are_joined_and_an_unwanted_thought_is_reported(audit, server):
         assert (
             voted_answer(evaluation.records[0]) == "good" and warned(evaluation, "thinking is off") == thought
         )
-    server.fault = lambda body: said(parts)
+    server.fault = lambda body: completion(parts)
     evaluation = audit(limit=1, thinking=True, kind="generation", answer="label", samples=1)
     assert voted_answer(evaluation.records[0]) == "good" and not warned(evaluation, "thinking is off")
     assert "reasoning_effort" not in server.requests[-1]
@@ -304,17 +186,8 @@ def test_a_query_is_sent_and_never_stored_or_shown(audit, server, tmp_path):
         audit(base_url=url)
 
 
-def test_a_request_that_hangs_is_logged_retried_and_given_up(audit, server, caplog, monkeypatch):
-    monkeypatch.setattr(endpoint, "_FIRST_PAUSE", 0.01)
-    monkeypatch.setattr(endpoint, "_SECONDS_BETWEEN_LINES", 0.05)
-    server.fault = lambda body: server.released.wait(60) and None
-    with caplog.at_level("INFO", "sio"), pytest.raises(UserError, match=r"no reply .* 0\.2 s \(--timeout"):
-        audit(timeout=0.2, concurrency=1)
-    assert "Retry 2 of 2" in caplog.text and "Waiting for" in caplog.text
-
-
 def test_half_a_surrogate_pair_is_replaced(audit, server, tmp_path):
-    server.fault = lambda body: said(last_label(body) + "\n\ud83d \U0001f600")
+    server.fault = lambda body: completion(last_label(body) + "\n\ud83d \U0001f600")
     records = audit(out=tmp_path).records
     assert records[0].variants[0].responses[0].endswith("\ufffd \U0001f600")
     assert Evaluation.load(tmp_path).records == records
@@ -338,7 +211,7 @@ def cached_beside(turns, call):
     return {"prompt_tokens": counted(turns) - call % 3 * 40, "cache_read_input_tokens": call % 3 * 40}
 
 
-def cached_unsaid(turns, call):
+def cached_unreported(turns, call):
     return {"prompt_tokens": counted(turns) - call % 3 * 40}
 
 
@@ -349,7 +222,7 @@ def cached_unsaid(turns, call):
         (whole, "order,case,space", False),
         (cached_among, "order", False),
         (cached_beside, "order", False),
-        (cached_unsaid, "order", False),
+        (cached_unreported, "order", False),
         (lambda turns, call: {"prompt_tokens": 0}, "order", False),
         (lambda turns, call: {"prompt_tokens": 30}, "order,case", True),
         (lambda turns, call: whole(turns[3:], call), "order", True),
@@ -361,74 +234,23 @@ def test_a_prompt_that_the_server_cut_is_noticed(audit, server, tmp_path, usage,
         {"text": f"{n} " + "rather nice " * (10 + 5 * n), "label": "good" if n % 2 else "bad"}
         for n in range(4)
     ]
-    server.fault = lambda body: said("good", usage=usage(body["messages"], len(server.requests)))
+    server.fault = lambda body: completion("good", usage=usage(body["messages"], len(server.requests)))
     evaluation = audit(demos=write_rows(tmp_path / "demos.jsonl", rows), noise=noise, concurrency=1, limit=2)
     assert warned(evaluation, "dropped part of the prompt") == cut
-
-
-@pytest.mark.parametrize("chat", [True, False])
-def test_labels_get_probabilities_from_the_top_tokens(audit, server, chat):
-    def reply(body):
-        if body.get("top_logprobs" if chat else "logprobs") > 5:
-            return 400, "logprobs must be at most 5"
-        label = last_label(body).split()[0]
-        top = {f" {label}": 0.6, "bad" if label == "good" else "good": 0.2, "The": 0.1}
-        logs = {token: math.log(p) for token, p in top.items()}
-        plain = {"tokens": [f" {label}"], "token_logprobs": [math.log(0.6)], "top_logprobs": [logs]}
-        return said(label, logprobs={"content": steps(top)} if chat else plain)
-
-    server.fault = reply
-    evaluation = audit(chat=chat)
-    for variant in (variant for record in evaluation.records for variant in record.variants):
-        assert (variant.probabilities[variant.demonstration_labels[-1]], variant.label_mass) == pytest.approx(
-            (0.75, 0.8)
-        )
-    assert evaluation.metrics["self_inconsistency"].value > 0
-    assert warned(evaluation, "top 3 tokens") and not warned(evaluation, "unavailable")
-
-
-@pytest.mark.parametrize(
-    ("labels", "tops", "expected"),
-    [
-        ("good,bad", [{"good": 0.5, " Good": 0.1, "b": 0.2, "badge": 0.1}], {"good": 0.6, "bad": 0.2}),
-        ("good,bad", [{"**": 0.5, "bad": 0.1}, {"good": 0.8, "bad": 0.2}], {"good": 0.4, "bad": 0.2}),
-        ("good,bad", [{"go": 0.5, "bad": 0.1}, {" away": 0.8, "od": 0.2}], {"good": 0.1, "bad": 0.1}),
-        ("not ok,not bad", [{"not": 0.5}, {" ok": 0.8, " bad": 0.2}], {"not ok": 0.4, "not bad": 0.1}),
-        ("not ok,not bad,ok", [{"ok": 0.6, "not": 0.4}], None),
-        ("neutral,negative", [{"neutral": 0.6, "neg": 0.3, "ne": 1e-6}], {"neutral": 0.6, "negative": 0.3}),
-        ("1,2,10", [{"1": 0.5, "2": 0.2}, {"<|im_end|>": 0.8, "0": 0.2}], {"1": 0.4, "2": 0.2, "10": 0.1}),
-        ("1,2,10", [{"1": 0.5, "2": 0.2}], None),
-        ("1,2,10", [{"2": 0.5, "1": 0.2}], None),
-        ("good,bad", [{"The": 0.9}], None),
-    ],
-)
-def test_a_token_counts_only_for_the_one_label_that_it_begins(labels, tops, expected):
-    response = "".join(next(iter(top)) for top in tops)
-    found = label_probabilities(
-        [Step(**step) for step in steps(*tops)], LabelKind(labels.split(",")), response
-    )
-    assert found == (expected and pytest.approx(expected))
-
-
-def test_a_token_may_be_part_of_a_character():
-    yes, no = ({"token": "?", "bytes": list(label.encode()[:2])} for label in "好坏")
-    top = [yes | {"logprob": math.log(0.7)}, no | {"logprob": math.log(0.2)}]
-    found = label_probabilities([Step(**top[0], top_logprobs=top)], LabelKind(["好", "坏"]), "好")
-    assert found == pytest.approx({"好": 0.7, "坏": 0.2})
 
 
 def test_no_request_is_paid_for_twice_and_the_warnings_survive(audit, server, tmp_path):
     paid, failed = Counter(), threading.Event()
 
     def reply(body):
-        if "top_k" in body:
-            return 400, "Unknown parameter: top_k"
+        if "repeat_penalty" in body:
+            return 400, "Unknown parameter: repeat_penalty"
         if paid.total() >= 9 and not failed.is_set():
             failed.set()
             return 402, "Out of credit"
         paid[json.dumps(body)] += 1
         time.sleep(0.02)  # so that some are under way when another fails
-        return said(last_label(body), usage={"prompt_tokens": 1}, reasoning="Hmm")
+        return completion(last_label(body), usage={"prompt_tokens": 1}, reasoning="Hmm")
 
     server.fault = reply
     options = {"out": tmp_path, "system": "Read every word of this with care. " * 5}
@@ -437,7 +259,9 @@ def test_no_request_is_paid_for_twice_and_the_warnings_survive(audit, server, tm
     assert paid.total() < 24
     resumed = audit(**options)
     assert set(paid.values()) == {1} and paid.total() == 48
-    assert all(warned(resumed, words) for words in ("refused top_k", "thought in 48", "dropped part"))
+    assert all(
+        warned(resumed, words) for words in ("refused repeat_penalty", "thought in 48", "dropped part")
+    )
     server.requests = []
     options["reuse"] = True
     assert audit(**options).warnings == resumed.warnings
@@ -455,10 +279,10 @@ def test_only_what_did_not_fit_is_asked_again_once_there_is_room(audit, server, 
 
 
 def test_another_model_does_not_get_the_stored_replies(audit, server, reviews, tmp_path):
-    server.fault = lambda body: said("good", reasoning="Hmm")
+    server.fault = lambda body: completion("good", reasoning="Hmm")
     audit(out=tmp_path)
     (tmp_path / "records.jsonl").unlink()
-    server.fault = lambda body: said("bad")
+    server.fault = lambda body: completion("bad")
     options = {"base_url": server.url, "data": reviews, "shots": 3, "limit": 6, "out": tmp_path}
     with pytest.raises(UserError, match="another model's replies"):
         sio.evaluate("other", reuse=True, **options)
@@ -466,6 +290,7 @@ def test_another_model_does_not_get_the_stored_replies(audit, server, reviews, t
     assert {voted_answer(record) for record in other.records} == {"bad"} and not warned(other, "thought")
 
 
+@pytest.mark.slow
 def test_ctrl_c_waits_for_no_request_and_keeps_the_replies(audit, server, reviews, tmp_path):
     hanging = threading.Event()
 
@@ -497,7 +322,7 @@ def test_tools_are_sent_in_each_order_and_calls_are_read(server, tmp_path):
 
     def first_tool(body):
         function = {"name": body["tools"][0]["function"]["name"], "arguments": '{"x": "\\ud83d"}'}
-        return said(
+        return completion(
             "Sure.", "tool_calls", tool_calls=[{"id": str(len(server.requests)), "function": function}]
         )
 

@@ -1,20 +1,21 @@
-"""A model behind an OpenAI-compatible server. It writes replies, but cannot score them."""
+"""The backend for a model behind an OpenAI-compatible server, which writes replies but cannot score them."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from threading import Event
 from typing import Any
 
 from sio.answers.kinds import LabelKind
-from sio.backends import Backend, GenerationRequest, ModelIdentity, OnReply, Reply
-from sio.backends.server.completion import Completion
+from sio.backends import Backend, GenerationRequest, ModelIdentity, OnReply, Refusal, Reply
 from sio.backends.server.diagnostics import ServerDiagnostics, ServerReply
 from sio.backends.server.endpoint import Endpoint
-from sio.backends.server.fields import Fields
+from sio.backends.server.errors import ServerError
+from sio.backends.server.fields import AddedFields, FieldNegotiator, Negotiated, added_fields
 from sio.backends.server.label_probabilities import answer_probability, label_probabilities
-from sio.backends.server.rejection import Rejection
 from sio.backends.server.truncation import PromptSize
+from sio.backends.server.usage import CallLimitReached, ServerUsage, TokenUsage
+from sio.backends.server.workers import run_concurrently
 from sio.data.dataset import TaskData
 from sio.prompts.question import Question
 from sio.prompts.variant import SEPARATOR, Prompt, Variant
@@ -22,7 +23,15 @@ from sio.support.errors import UserError
 from sio.support.progress import log
 from sio.support.seeds import digest
 
+__all__ = ["CallLimitReached", "Endpoint", "ServerBackend", "ServerReply", "ServerUsage", "TokenUsage"]
+
 _REQUESTS_PER_WORKER = 8
+
+_PROBE = "Write an empty JSON object."
+"""A prompt that any working server answers. OpenAI's JSON mode requires the word JSON."""
+
+_NOT_STORED: Refusal = "context"
+"""A failed request is left out like a prompt that was too long, which the response cache never keeps."""
 
 
 class ServerBackend(Backend):
@@ -33,7 +42,7 @@ class ServerBackend(Backend):
         self.data = data
         self.endpoint = endpoint
         self.model = model
-        self.fields = Fields()
+        self.negotiator = FieldNegotiator()
         self.diagnostics = ServerDiagnostics(endpoint.address)
 
         prompt_file = data.task.prompt
@@ -54,7 +63,7 @@ class ServerBackend(Backend):
 
     def for_task(self, data: TaskData) -> "ServerBackend":
         backend = ServerBackend(data, self.endpoint, self.model)
-        backend.fields = self.fields  # so that a field the server has refused is not tried again
+        backend.negotiator = self.negotiator  # so that a field the server has rejected is not tried again
         return backend
 
     def batch_size(self) -> int:
@@ -80,65 +89,111 @@ class ServerBackend(Backend):
     def warnings(self) -> list[str]:
         return [*self._prompt_warnings, *self.diagnostics.warnings()]
 
+    def usage(self) -> ServerUsage:
+        """Returns the calls sent and the tokens used so far, by all backends that share this endpoint."""
+        return self.endpoint.meter.total
+
     def generate(self, requests: Sequence[GenerationRequest], max_new_tokens: int, on_reply: OnReply) -> None:
+        """Gets a reply to each request, and hands it to `on_reply`.
+
+        Before any error is raised, `CallLimitReached` included, the replies under way are handed over.
+        """
+
         # Each request asks for one choice, since some servers refuse `n` and others ignore it.
-        def send(index: int, stop: Event) -> ServerReply:
-            reply = self._complete(requests[index], max_new_tokens, stop)
+        def job(index: int, stop: Event) -> ServerReply:
+            reply = self._reply_to(requests[index], max_new_tokens, stop)
             on_reply(index, reply)
             return reply
 
-        jobs = [partial(send, index) for index in range(len(requests))]
-        with self.endpoint.running(jobs) as replies:
+        jobs = [partial(job, index) for index in range(len(requests))]
+        with run_concurrently(jobs, self.endpoint.concurrency, self.endpoint.address) as replies:
             for count, reply in enumerate(replies, 1):
                 self.diagnostics.add(reply)
                 self.diagnostics.stop_if_all_refused(batch_is_done=count == len(jobs))
 
-    def _complete(self, request: GenerationRequest, max_new_tokens: int, stop: Event) -> ServerReply:
+    def _body(self, request: GenerationRequest) -> dict[str, Any]:
+        """Returns what the user asks to have sent. No field of this is ever changed or dropped."""
+        body = {"model": self.model, **self._user_fields, **_prompt_fields(request.prompt.variant)}
+        if self.data.task.sampling.get("temperature") == request.temperature:  # it is the prompt file's
+            body["temperature"] = request.temperature
+        return body
+
+    def _reply_to(self, request: GenerationRequest, max_new_tokens: int, stop: Event) -> ServerReply:
         variant = request.prompt.variant
-        frame = variant.frame
         question = variant.question.source
-        answer_kind = self.data.answer_kind_for(question)
-        wants_log_probs = isinstance(answer_kind, LabelKind) and not frame.thinking
+        body = self._body(request)
+        fields = added_fields(request, max_new_tokens, self._wants_log_probs(variant), self._limit_name)
+        fields = {name: forms for name, forms in fields.items() if name not in body}
+        send = partial(self._send, fields=fields, place=question.place, stop=stop)
 
-        body = {"model": self.model, **self._user_fields, **_prompt_fields(variant)}
-        sampling_fields = Fields.wanted(
-            frame, request.temperature, request.seed, max_new_tokens, wants_log_probs, self._limit_name
-        )
-        try:
-            response, dropped_fields = self.fields.negotiate(
-                sampling_fields, lambda fields: self.endpoint.post(body | fields, question.place, stop)
-            )
-        except Rejection as rejection:
-            if rejection.refusal is None:
-                raise self.endpoint.failure(rejection, question.place) from None
-            log.info("%s", self.endpoint.failure(rejection, question.place))
-            return ServerReply(question=question.key, refusal=rejection.refusal)
+        server_works = False
+        while True:
+            try:
+                return self._read_reply(variant, send(body))
+            except ServerError as error:
+                description = self.endpoint.describe(error, question.place)
+                if error.refusal:
+                    log.info("%s", description)
+                    return ServerReply(question=question.key, refusal=error.refusal)
 
-        completion = Completion.read(response, self.endpoint.address)
+                may_be_this_prompt = error.is_transient or error.is_bad_request
+                if may_be_this_prompt and server_works:
+                    log.warning("%s This request is left out.", description)
+                    return ServerReply(question=question.key, refusal=_NOT_STORED, failed=True)
+
+                # One prompt must not end the job, and an outage must not empty it. A probe tells them apart.
+                server_works = may_be_this_prompt and _answers_probe(send, body)
+                if not server_works:
+                    raise self.endpoint.user_error(error, question.place) from None
+
+    def _send(self, body: dict[str, Any], fields: AddedFields, place: str, stop: Event) -> Negotiated:
+        return self.negotiator.send(fields, lambda added: self.endpoint.complete(body | added, place, stop))
+
+    def _wants_log_probs(self, variant: Variant) -> bool:
+        answer_kind = self.data.answer_kind_for(variant.question.source)
+        return isinstance(answer_kind, LabelKind) and not variant.frame.thinking
+
+    def _read_reply(self, variant: Variant, negotiated: Negotiated) -> ServerReply:
+        completion = negotiated.completion
+        question = variant.question.source
+        thinking = variant.frame.thinking
         reply = ServerReply(
             question=question.key,
             text=completion.text,
             finished=completion.finished,
             refusal="filter" if completion.refused else None,
-            dropped_fields=dropped_fields,
-            unwanted_thought=completion.thought and not frame.thinking,
+            dropped_fields=negotiated.dropped_fields,
+            unwanted_thought=completion.has_thought and not thinking,
             prompt_size=PromptSize.of(variant, completion.usage),
+            usage=TokenUsage.read(completion.usage),
         )
-        if wants_log_probs and not (completion.refused or completion.thought):
-            steps = completion.steps
-            reply.top_logprobs = max((len(step.top_logprobs) for step in steps), default=0)
-            reply.probabilities = label_probabilities(steps, answer_kind, reply.text)
-            reply.confidence = answer_probability(steps, answer_kind, reply.text)
-        if frame.thinking and "think>" not in reply.text:  # the server has taken the thought out
+        if self._wants_log_probs(variant) and not (completion.refused or completion.has_thought):
+            answer_kind = self.data.answer_kind_for(question)
+            tokens = completion.tokens
+            reply.top_logprobs = max((len(token.top_logprobs) for token in tokens), default=0)
+            reply.probabilities = label_probabilities(tokens, answer_kind, reply.text)
+            reply.confidence = answer_probability(tokens, answer_kind, reply.text)
+        if thinking and "think>" not in reply.text:  # the server has taken the thought out
             reply.text = f"</think>{reply.text}"
         return reply
+
+
+def _answers_probe(send: Callable[[dict[str, Any]], Negotiated], body: dict[str, Any]) -> bool:
+    """Returns whether the server answers the same request with a trivial prompt in it."""
+    prompt = {"messages": [{"role": "user", "content": _PROBE}]} if "messages" in body else {"prompt": _PROBE}
+    try:
+        send(body | prompt)
+    except ServerError:
+        return False
+    return True
 
 
 def _prompt_fields(variant: Variant) -> dict[str, Any]:
     """Returns the fields of a request that hold the prompt."""
     tools = variant.tools()
     if variant.frame.chat:
-        return {"messages": variant.as_written(), **({"tools": tools} if tools else {})}
+        messages = variant.as_written()
+        return {"messages": messages, "tools": tools} if tools else {"messages": messages}
     if tools:
         raise UserError("Tools go in a chat request, and --raw sends plain text. Leave --raw out.")
     return {"prompt": variant.text(), "stop": SEPARATOR}

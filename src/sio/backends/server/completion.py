@@ -1,4 +1,4 @@
-"""A server's reply, in the shapes that servers give it."""
+"""Reads a completion from a server's response, in any of the shapes that servers give it."""
 
 import json
 import re
@@ -8,133 +8,170 @@ from typing import Annotated, Any, Self
 from pydantic import BaseModel, Field, ValidationError
 
 from sio.answers.kinds import THOUGHTS
-from sio.support.errors import UserError
 
+# These match a choice's `finish_reason`.
 _FILTERED = re.compile(r"content_filter|refusal|safety|prohibited|recitation|guardrail|sensitive", re.I)
-_CUT_OFF = re.compile(r"length|max_tokens|context|error|abort", re.I)
-_THOUGHT = re.compile("|".join(rf"{re.escape(a)}\s*+(?!{re.escape(b)}|final)\S" for a, b in THOUGHTS))
+_CUT_OFF = re.compile(r"length|max_tokens|context", re.I)
+_FAILED = re.compile(r"error|abort|cancel|insufficient_system_resource", re.I)
+
+_NONEMPTY_THOUGHT = re.compile(
+    "|".join(rf"{re.escape(start)}\s*+(?!{re.escape(end)}|final)\S" for start, end in THOUGHTS)
+)
 
 
-class Token(BaseModel):
+class MalformedCompletion(ValueError):
+    """The response is JSON, but not a completion with one choice."""
+
+
+class TokenLogProb(BaseModel):
     token: str
-    logprob: float | None = Field(le=1e-3)
+    logprob: float | None = Field(le=1e-3)  # rounding can leave a log-prob just above 0
     bytes: list[Annotated[int, Field(ge=0, le=255)]] | None = None
 
 
-class Step(Token):
-    """A token of the response, and the likeliest in its place."""
+class GeneratedToken(TokenLogProb):
+    """A token of the reply, with the likeliest tokens at its position."""
 
-    top_logprobs: list[Token]
+    top_logprobs: list[TokenLogProb]
 
 
-class _Part(BaseModel):
+class _ContentPart(BaseModel):
     type: str = "text"
     text: str | None = None
     refusal: str | None = None
 
 
-class _Function(BaseModel):
+class _FunctionCall(BaseModel):
     name: str
     arguments: Any = None
 
 
-class _Call(BaseModel):
-    function: _Function
+class _ToolCall(BaseModel):
+    function: _FunctionCall
 
 
-class _Message(BaseModel):
-    content: str | list[_Part] | None = None
+class _ResponseMessage(BaseModel):
+    content: str | list[_ContentPart] | None = None
     refusal: str | None = None
     reasoning: Any = None
     reasoning_content: Any = None
-    tool_calls: list[_Call] | None = None
+    tool_calls: list[_ToolCall] | None = None
 
     @property
-    def parts(self) -> list[_Part]:
-        return self.content if isinstance(self.content, list) else [_Part(text=self.content)]
+    def parts(self) -> list[_ContentPart]:
+        return self.content if isinstance(self.content, list) else [_ContentPart(text=self.content)]
 
 
 class _Choice(BaseModel):
-    message: _Message | None = None
+    message: _ResponseMessage | None = None
     text: str | None = None
     finish_reason: str | None = None
     logprobs: Any = None
 
 
 class Completion(BaseModel):
-    """An odd `usage` or `logprobs` counts as none: an audit can do without them."""
+    """A response with one choice. A malformed `usage` or `logprobs` is ignored, as neither is essential."""
 
     choices: list[_Choice] = Field(min_length=1, max_length=1)
     usage: Any = None
 
     @classmethod
-    def read(cls, answer: Any, address: str) -> Self:
+    def read(cls, response: Any) -> Self:
+        """Returns the completion in a response's JSON, or raises `MalformedCompletion`."""
         try:
-            completion = cls.model_validate_json(_json(answer))
+            completion = cls.model_validate_json(_to_json(response))
         except ValidationError as error:
             first = error.errors()[0]
-            fault = f"{'.'.join(map(str, first['loc'])) or 'the reply'}: {first['msg']}"
-        else:
-            choice = completion.choices[0]
-            if choice.message or choice.text is not None or completion.refused or not completion.finished:
-                return completion
-            fault = "it has no message"
-        raise UserError(f"{address} did not answer with one choice ({fault}). Does the address end in /v1?")
+            location = ".".join(map(str, first["loc"])) or "the reply"
+            raise MalformedCompletion(f"{location}: {first['msg']}") from None
+        choice = completion.choices[0]
+        if choice.message is None and choice.text is None and not choice.finish_reason:
+            raise MalformedCompletion("it has no message")
+        return completion
+
+    @classmethod
+    def cut_off(cls) -> Self:
+        """Returns a completion that reached the token limit before it wrote anything."""
+        return cls(choices=[_Choice(finish_reason="length")])
 
     @property
     def text(self) -> str:
-        if calls := self._message.tool_calls:
-            return _json([{"type": "function", "function": _called(call.function)} for call in calls])
-        said = "".join(part.text or "" for part in self._message.parts if part.type.endswith("text"))
-        return (said or self._refusal).strip()
+        """The reply's text, or its tool calls as JSON."""
+        message = self._message
+        if message.tool_calls:
+            return _to_json([_normalized(call) for call in message.tool_calls])
+        text = "".join(part.text or "" for part in message.parts if part.type.endswith("text"))
+        return (text or self._refusal).strip()
 
     @property
     def finished(self) -> bool:
-        return not _CUT_OFF.search(self.choices[0].finish_reason or "")
+        return not _CUT_OFF.search(self._finish_reason)
 
     @property
     def refused(self) -> bool:
-        return bool(self._refusal or _FILTERED.search(self.choices[0].finish_reason or ""))
+        return bool(self._refusal or _FILTERED.search(self._finish_reason))
 
     @property
-    def thought(self) -> bool:
+    def failure(self) -> str | None:
+        """Why this is not the model's reply at all, or None if it is. A model may choose to write nothing."""
+        if self.refused or not self.finished:
+            return None
+        if _FAILED.search(self._finish_reason):
+            return f"its finish_reason was '{self._finish_reason}'"
+        if not self.text and (self._message.content is None or not self._finish_reason):
+            return "its reply had no content"
+        return None
+
+    @property
+    def has_thought(self) -> bool:
+        """Whether the model reasoned before it answered, wherever the server shows that."""
         match self.usage:
             case {"completion_tokens_details": {"reasoning_tokens": int(tokens)}} if tokens:
                 return True
         message = self._message
-        apart = str(message.reasoning or message.reasoning_content or "").strip()
-        parts = any(part.type in ("thinking", "reasoning") for part in message.parts)
-        return bool(apart or parts or _THOUGHT.search(self.text))
+        reasoning = str(message.reasoning or message.reasoning_content or "").strip()
+        has_reasoning_part = any(part.type in ("thinking", "reasoning") for part in message.parts)
+        return bool(reasoning or has_reasoning_part or _NONEMPTY_THOUGHT.search(self.text))
 
     @property
-    def steps(self) -> list[Step]:
+    def tokens(self) -> list[GeneratedToken]:
+        """The reply's tokens with their log-probs. The list is empty if the server gave none."""
         with suppress(ValueError, AttributeError):
             match self.choices[0].logprobs:
-                case {"content": list(steps)}:
-                    return list(map(Step.model_validate, steps))
-                case {"tokens": list(tokens), "token_logprobs": list(own), "top_logprobs": list(tops)}:
-                    others = [[Token(token=t, logprob=p) for t, p in top.items()] for top in tops]
-                    rows = zip(tokens, own, others, strict=True)
-                    return [Step(token=t, logprob=p, top_logprobs=top) for t, p, top in rows]
+                case {"content": list(tokens)}:  # from /chat/completions
+                    return list(map(GeneratedToken.model_validate, tokens))
+                case {"tokens": list(tokens), "token_logprobs": list(logprobs), "top_logprobs": list(tops)}:
+                    return [_generated_token(*row) for row in zip(tokens, logprobs, tops, strict=True)]
         return []
 
     @property
-    def _message(self) -> _Message:
-        return self.choices[0].message or _Message(content=self.choices[0].text)
+    def _finish_reason(self) -> str:
+        return self.choices[0].finish_reason or ""
+
+    @property
+    def _message(self) -> _ResponseMessage:
+        return self.choices[0].message or _ResponseMessage(content=self.choices[0].text)
 
     @property
     def _refusal(self) -> str:
         return self._message.refusal or "".join(part.refusal or "" for part in self._message.parts)
 
 
-def _called(function: _Function) -> dict[str, str]:
-    """The arguments are JSON inside JSON, with escapes of their own. Malformed ones stay as they are."""
-    arguments = function.arguments
+def _generated_token(token: str, logprob: float | None, top: dict[str, float]) -> GeneratedToken:
+    """Reads one position of the log-probs that /completions gives."""
+    top_logprobs = [TokenLogProb(token=text, logprob=value) for text, value in top.items()]
+    return GeneratedToken(token=token, logprob=logprob, top_logprobs=top_logprobs)
+
+
+def _normalized(call: _ToolCall) -> dict[str, Any]:
+    """Returns a tool call without its id, and with its arguments as JSON in one style if they are valid."""
+    arguments = call.function.arguments
     with suppress(ValueError, RecursionError):
-        arguments = _json(json.loads(arguments) if isinstance(arguments, str) else arguments or {})
-    return {"name": function.name, "arguments": arguments}
+        parsed = json.loads(arguments) if isinstance(arguments, str) else arguments or {}
+        arguments = _to_json(parsed)
+    return {"type": "function", "function": {"name": call.function.name, "arguments": arguments}}
 
 
-def _json(value: Any) -> str:
-    """Half of a surrogate pair, left where a response was cut, cannot be written as UTF-8."""
+def _to_json(value: Any) -> str:
+    """Returns JSON that can be written as UTF-8, even if a reply was cut off inside a surrogate pair."""
     return re.sub("[\ud800-\udfff]", "\N{REPLACEMENT CHARACTER}", json.dumps(value, ensure_ascii=False))

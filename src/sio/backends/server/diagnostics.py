@@ -1,9 +1,10 @@
-"""What a server's replies show about the server itself, as warnings or as a reason to stop."""
+"""Turns what a server's replies show about the server itself into warnings, or into a reason to stop."""
 
 from collections.abc import Sequence
 
-from sio.backends import Refusal, Reply
-from sio.backends.server.truncation import PromptSize, truncated
+from sio.backends import Reply
+from sio.backends.server.truncation import PromptSize, truncated_questions
+from sio.backends.server.usage import TokenUsage
 from sio.support.errors import UserError
 
 _MAX_PROMPT_SIZES = 10_000
@@ -26,14 +27,21 @@ class ServerReply(Reply):
     dropped_fields: Sequence[str] = ()
     """The sampling fields that the server would not take."""
     unwanted_thought: bool = False
+    """Whether the model reasoned although thinking is off."""
     prompt_size: PromptSize | None = None
+    usage: TokenUsage | None = None
+    failed: bool = False
+    """Whether the server kept failing on this request while it answered others. This is never stored."""
 
 
 class ServerDiagnostics:
+    """Keeps count of what a job's replies show."""
+
     def __init__(self, address: str) -> None:
         self.address = address
         self.answered = 0
         self.too_long = 0
+        self.failed = 0
         self.unwanted_thoughts = 0
         self.with_probabilities = 0
         self.top_logprobs = 0
@@ -43,7 +51,7 @@ class ServerDiagnostics:
         # These are kept only until the first answer.
         self.expected_questions: set[str] = set()
         self._refused_questions: list[str] = []
-        self._last_refusal: Refusal | None = None
+        self._last_refusal: ServerReply | None = None
 
     def expect(self, question_key: str) -> None:
         """Notes that a question will be asked, so that a short job that is wholly refused stops too."""
@@ -53,14 +61,18 @@ class ServerDiagnostics:
     def add(self, reply: ServerReply) -> None:
         self.dropped_fields.update(reply.dropped_fields)
         if reply.refusal is not None:
-            self.too_long += reply.refusal == "context"
+            if reply.failed:
+                self.failed += 1
+            elif reply.refusal == "context":
+                self.too_long += 1
             if not self.answered:
                 self._refused_questions.append(reply.question)
-                self._last_refusal = reply.refusal
+                self._last_refusal = reply
             return
 
         self.answered += 1
-        self.unwanted_thoughts += reply.unwanted_thought
+        if reply.unwanted_thought:
+            self.unwanted_thoughts += 1
         if reply.probabilities:
             self.with_probabilities += 1
             self.top_logprobs = max(self.top_logprobs, reply.top_logprobs)
@@ -69,7 +81,7 @@ class ServerDiagnostics:
 
     def stop_if_all_refused(self, batch_is_done: bool) -> None:
         """Raises a `UserError` once it is clear that the server will answer nothing."""
-        if self.answered:
+        if self.answered or self._last_refusal is None:
             return
         requests = len(self._refused_questions)
         questions = len(set(self._refused_questions))
@@ -77,7 +89,9 @@ class ServerDiagnostics:
         job_is_done = batch_is_done and questions == len(self.expected_questions)
         if questions < enough and not job_is_done:
             return
-        if self._last_refusal == "context":
+        if self._last_refusal.failed:
+            advice = "It answers other prompts, so see the errors that it gave for these, above."
+        elif self._last_refusal.refusal == "context":
             advice = (
                 "The prompts are longer than its context: raise that, or lower --shots or --max-new-tokens."
             )
@@ -94,26 +108,35 @@ class ServerDiagnostics:
                 f"{self.too_long} requests did not fit the server's context. Raise that and run again with "
                 "--reuse, or lower --shots."
             )
-        truncated_questions = truncated(self.prompt_sizes)
-        if truncated_questions:
+        if self.failed:
+            warnings.append(
+                f"The server kept failing on {self.failed} requests while it answered others, so they are "
+                "left out. Run again with --reuse to send only those."
+            )
+        truncated = truncated_questions(self.prompt_sizes)
+        if truncated:
             warnings.append(
                 "By its own count of tokens, the server dropped part of the prompt on "
-                f"{len(truncated_questions)} questions, so their variants differ in more than order. "
-                "Raise its context length, or lower --shots."
+                f"{len(truncated)} questions, so their variants differ in more than order. "
+                "Raise its context length and run again with --overwrite, or lower --shots."
             )
         if self.unwanted_thoughts:
             warnings.append(
-                f"The model thought in {self.unwanted_thoughts} responses, though thinking is off, and that "
-                "uses up --max-new-tokens. Turn it off in the server, or set `thinking = true` in the task."
+                f"The model thought in {self.unwanted_thoughts} responses, though thinking is off. Thoughts "
+                "count towards --max-new-tokens, so raise that if replies were cut off."
             )
         if self.dropped_fields:
-            warning = (
-                f"The server refused {', '.join(sorted(self.dropped_fields))}, so its own defaults applied."
-            )
-            if "temperature" in self.dropped_fields:
-                warning += " Answers may then differ by sampling alone."
-            warnings.append(warning)
+            warnings.append(self._about_dropped_fields())
         return warnings
+
+    def _about_dropped_fields(self) -> str:
+        warning = f"The server refused {', '.join(sorted(self.dropped_fields))}, so its own defaults applied."
+        if "temperature" in self.dropped_fields:
+            warning += (
+                " The replies were not drawn at the temperature that was asked for, and answers may differ "
+                "by sampling alone."
+            )
+        return warning
 
     def _about_probabilities(self) -> str:
         warning = (

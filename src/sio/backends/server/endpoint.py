@@ -1,71 +1,83 @@
-"""Getting requests to a server: its address and key, timeouts, retries, and several at once."""
+"""Gets one request to a server and its reply back: the address, the key, timeouts and retries."""
 
 import json
 import os
-import random
 import re
-import time
-from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, wait
-from contextlib import contextmanager, suppress
-from itertools import count
-from threading import Event, Thread
-from typing import Any, TypeVar
+from collections.abc import Mapping
+from threading import Event
+from typing import Any
 from urllib.parse import parse_qsl, quote_plus, urlencode, urlsplit
 
-from sio.backends.server.rejection import Rejection
+from sio.backends.server import pacing
+from sio.backends.server.completion import Completion, MalformedCompletion
+from sio.backends.server.errors import ServerError
+from sio.backends.server.usage import TokenUsage, UsageMeter
+from sio.backends.server.workers import sleep_unless_stopped
 from sio.support.errors import UserError
 from sio.support.progress import log
 from sio.support.seeds import digest
 
-_RETRIES, _RETRIES_AFTER_TIMEOUT = 5, 2
-_FIRST_PAUSE, _LONGEST_PAUSE, _SECONDS_BETWEEN_LINES = 0.5, 120, 30
-_MOST_AT_ONCE, _LONGEST_TIMEOUT = 1024, 86_400
-_BAD_KEY, _BAD_NAME = " Is OPENAI_API_KEY set?", " Is --model right, and does the address end in /v1?"
-_ADVICE = {401: _BAD_KEY, 403: _BAD_KEY, 404: _BAD_NAME, 405: _BAD_NAME}
+_RETRIES = 5
+_RETRIES_AFTER_TIMEOUT = 2
+_RETRIES_IF_NEVER_REACHED = 1  # the address is most likely wrong
+_MAX_CONCURRENCY = 1024
+_MAX_TIMEOUT = 86_400
+_MAX_QUOTED_LENGTH = 400
+_MIN_SECRET_LENGTH = 8  # masking a shorter value would garble ordinary words
 
-_NAMES_A_KEY = re.compile("key|token|secret|sig|pass|auth|code|credential", re.IGNORECASE)
-Result = TypeVar("Result")
+_SECRET_PARAMETER = re.compile("key|token|secret|sig|pass|auth|code|credential", re.IGNORECASE)
+_RESUMES = "The same command resumes."
 
 
 class Endpoint:
-    """The key is read from OPENAI_API_KEY, and goes nowhere but into requests."""
+    """An OpenAI-compatible server. The key is read from OPENAI_API_KEY, and goes nowhere but into requests.
 
-    def __init__(self, base_url: str, concurrency: int, timeout: float) -> None:
-        try:
-            import openai
-        except ImportError:
-            raise UserError(
-                "--base-url needs the openai client: install sio with its `openai` extra."
-            ) from None
-        if not 1 <= concurrency <= _MOST_AT_ONCE:
-            raise UserError(f"--concurrency must be at least 1, and at most {_MOST_AT_ONCE}.")
-        if not 0 < timeout <= _LONGEST_TIMEOUT:
-            raise UserError(f"--timeout is in seconds: above 0, and at most {_LONGEST_TIMEOUT}.")
-        key = os.environ.get("OPENAI_API_KEY", "").strip() or "none"
-        if not (key.isascii() and key.isprintable()):
-            raise UserError("OPENAI_API_KEY holds a character that no key has. Copy it again.")
+    Args:
+        base_url: The server's address, such as `http://localhost:8000/v1`.
+        concurrency: How many requests may be under way at once.
+        timeout: The seconds of silence after which a request is given up.
+        max_calls: The most HTTP requests to send, retries included. The next raises `CallLimitReached`.
+    """
+
+    def __init__(self, base_url: str, concurrency: int, timeout: float, max_calls: int | None = None) -> None:
+        import openai
+
+        if not 1 <= concurrency <= _MAX_CONCURRENCY:
+            raise UserError(f"--concurrency must be at least 1, and at most {_MAX_CONCURRENCY}.")
+        if not 0 < timeout <= _MAX_TIMEOUT:
+            raise UserError(f"--timeout is in seconds: above 0, and at most {_MAX_TIMEOUT}.")
+        key = _api_key()
         try:
             parts = urlsplit(base_url)
             if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
                 raise ValueError
-            query, bare = dict(parse_qsl(parts.query, True)), parts._replace(query="", fragment="").geturl()
+            query = dict(parse_qsl(parts.query, keep_blank_values=True))
             self.client = openai.OpenAI(
-                base_url=bare, api_key=key, default_query=query, max_retries=0, timeout=timeout
+                base_url=parts._replace(query="", fragment="").geturl(),
+                api_key=key,
+                default_query=query,
+                max_retries=0,  # the client's retries are silent, uncounted, and cannot be stopped
+                timeout=timeout,
             )
-        except Exception:  # the client's own for a bad address differs between its releases
+        except Exception:  # what the client raises for a bad address differs between its releases
             raise UserError("--base-url is an address such as http://localhost:8000/v1.") from None
-        self.concurrency, self.timeout, self._reached = concurrency, timeout, False
+
+        self.concurrency = concurrency
+        self.timeout = timeout
+        self.meter = UsageMeter(max_calls)
         self.address = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path.rstrip('/')}"
-        """Without the password and the query, which may hold a key."""
-        self.query = {name: value for name, value in query.items() if not _NAMES_A_KEY.search(name)}
-        """The query, less any parameter that is named like a key."""
+        """The address without its password and query, either of which may hold a key."""
+        self.query = {name: value for name, value in query.items() if not _SECRET_PARAMETER.search(name)}
+        """The query, without any parameter that is named like a key."""
         self.query_digest = digest(sorted(self.query.items()))
         """A query may pick the model, so it is part of the identity. A new key does not change it."""
+
         self._query_names = list(query)
-        secrets = [key, parts.password, *(value for name, value in query.items() if name != "api-version")]
-        self._secrets = [form for own in secrets if own and len(own) > 7 for form in (own, quote_plus(own))]
+        query_values = [value for name, value in query.items() if name != "api-version"]
+        candidates = [key, parts.password or "", *query_values]
+        self._secrets = [value for value in candidates if len(value) >= _MIN_SECRET_LENGTH]
+        self._rate_limiter = pacing.RateLimiter()
+        self._has_answered = False
 
     def url(self, to_store: bool) -> str:
         """Returns the address with its query, for a command. `...` stands for any value that may be a key.
@@ -76,100 +88,156 @@ class Endpoint:
         query = urlencode({name: values.get(name, "...") for name in self._query_names})
         return f"{self.address}?{query}" if query else self.address
 
-    def post(self, body: Mapping[str, Any], place: str, stop: Event) -> Any:
-        """The reply's JSON. The retries are not the client's own, which are silent and cannot be stopped."""
+    def complete(self, body: Mapping[str, Any], place: str, stop: Event) -> Completion:
+        """Sends a request, and sends it again after a transient fault.
+
+        Args:
+            body: The request, which is sent as it is.
+            place: Where in the user's data the request comes from, for messages.
+            stop: Cuts short any wait once it is set.
+
+        Raises:
+            ServerError: If the server answers with an error that retries did not, or would not, cure.
+            UserError: If the server cannot be reached.
+        """
+        import openai
+
+        failures = 0
+        while True:
+            retry_after = 0.0
+            try:
+                return self._send_within_rate_limit(body, place, stop)
+            except openai.APITimeoutError:
+                retries = _RETRIES_AFTER_TIMEOUT
+                problem = f"{self.address} gave no reply to {place} in {self.timeout:g} s (--timeout)."
+            except openai.APIConnectionError as error:
+                retries = _RETRIES if self._has_answered else _RETRIES_IF_NEVER_REACHED
+                problem = f"Cannot reach {self.address}: {self._redact(str(error.__cause__ or error))}."
+            except ServerError as error:
+                if not error.is_transient or failures >= _RETRIES:
+                    raise
+                retries = _RETRIES
+                problem = self.describe(error, place)
+                retry_after = min(error.retry_after, pacing.MAX_TIME_WITHOUT_PROGRESS)
+
+            failures += 1
+            if failures > retries:
+                raise UserError(f"{problem} {_RESUMES}")
+            pause = max(retry_after, pacing.backoff(failures))
+            if not stop.is_set():
+                log.info("%s Retry %d of %d in %.1f s.", problem, failures, retries, pause)
+            sleep_unless_stopped(pause, stop)
+
+    def describe(self, error: ServerError, place: str) -> str:
+        """Returns a sentence on an error, without any key that the server has echoed."""
+        verb = "failed on" if error.is_transient else "refused"
+        return f"{self.address} {verb} {place}: {self._redact(error.message)} (status {error.status})."
+
+    def user_error(self, error: ServerError, place: str) -> UserError:
+        """Returns what to raise for an error that ends the job, with advice where there is any."""
+        message = self.describe(error, place)
+        if error.status in (401, 403):
+            message += " Is OPENAI_API_KEY set?"
+        elif error.status in (404, 405):
+            message += " Is --model right, and does the address end in /v1?"
+        elif error.is_transient:
+            message += f" {_RESUMES}"
+        return UserError(message)
+
+    def _send_within_rate_limit(self, body: Mapping[str, Any], place: str, stop: Event) -> Completion:
+        """Waits out rate limits, for as long as any worker's requests are getting through."""
+        while True:
+            sent_at = self._rate_limiter.wait_for_turn(stop)
+            try:
+                completion = self._send_allowing_cut_off(body)
+            except ServerError as error:
+                if not error.is_rate_limit:
+                    raise
+                description = self.describe(error, place)
+                if not self._rate_limiter.slow_down(sent_at, error.retry_after, description):
+                    minutes = pacing.MAX_TIME_WITHOUT_PROGRESS / 60
+                    raise UserError(
+                        f"{description} Its rate limit lets nothing through for over {minutes:.0f} minutes. "
+                        f"{_RESUMES}"
+                    ) from None
+            else:
+                self._has_answered = True
+                self._rate_limiter.speed_up()
+                return completion
+
+    def _send_allowing_cut_off(self, body: Mapping[str, Any]) -> Completion:
+        try:
+            return self._send(body)
+        except ServerError as error:
+            if error.is_cut_off:
+                return Completion.cut_off()
+            raise
+
+    def _send(self, body: Mapping[str, Any]) -> Completion:
+        """Makes one HTTP request."""
         import openai
 
         route = "/chat/completions" if "messages" in body else "/completions"
-        for retry in count():
-            retries, pause = _RETRIES, _FIRST_PAUSE * 2**retry * random.uniform(0.75, 1)
-            try:
-                text = self.client.post(route, body=body, cast_to=str)
-                break
-            except openai.APITimeoutError:
-                retries = _RETRIES_AFTER_TIMEOUT
-                trouble = f"{self.address} gave no reply to {place} in {self.timeout:g} s (--timeout)."
-            except openai.APIConnectionError as error:
-                retries = _RETRIES if self._reached else 1  # most likely a wrong address
-                trouble = f"Cannot reach {self.address}: {self._safe(str(error.__cause__ or error))}."
-            except openai.APIStatusError as error:
-                rejection = Rejection(error.status_code, error.response.text, body)
-                if not rejection.passing:
-                    raise rejection from None
-                trouble = str(self.failure(rejection, place))
-                pause = _pause_asked_for(error.response.headers) or pause
-            if retry < retries and not stop.is_set():
-                log.info("%s Retry %d of %d in %.1f s.", trouble, retry + 1, retries, pause)
-            if retry >= retries or stop.wait(pause):
-                raise UserError(f"{trouble} The same command resumes.")
-        self._reached = True
+        self.meter.count_call()
         try:
-            answer = json.loads(text)
+            text = self.client.post(route, body=body, cast_to=str)
+        except openai.APIStatusError as error:
+            raise ServerError(error.status_code, error.response.text, body, error.response.headers) from None
+        try:
+            response = json.loads(text)
         except (ValueError, RecursionError):
-            raise UserError(
-                f"{self.address} did not answer in JSON: {self._safe(text)!r}. Does the address end in /v1?"
-            ) from None
-        if isinstance(answer, dict) and answer.get("error") and not answer.get("choices"):
-            raise Rejection(200, text, body)  # a gateway that had already sent its headers
-        return answer
+            raise self._malformed(f"did not answer in JSON: {self._redact(text)!r}") from None
 
-    def failure(self, rejection: Rejection, place: str) -> UserError:
-        advice = "" if rejection.refusal else _ADVICE.get(rejection.status, "")
-        said = f"{self._safe(rejection.message)} (status {rejection.status})"
-        return UserError(f"{self.address} refused {place}: {said}.{advice}")
+        tokens = TokenUsage.read(response.get("usage")) if isinstance(response, dict) else None
+        if tokens is not None:
+            self.meter.count_tokens(tokens)
+        return self._read_completion(response, body)
 
-    @contextmanager
-    def running(self, jobs: Sequence[Callable[[Event], Result]]) -> Iterator[Iterator[Result]]:
-        """Yields their results in order. After a failure none is begun, and those under way may end.
-
-        The threads are daemons, as an executor's are not, so that Ctrl-C waits for no request.
-        """
-        futures: list[Future[Result]] = [Future() for _ in jobs]
-        waiting, stop, errors = deque(zip(jobs, futures, strict=True)), Event(), []
-
-        def work() -> None:
-            with suppress(IndexError):
-                while not stop.is_set():
-                    job, future = waiting.popleft()
-                    future.set_running_or_notify_cancel()
-                    try:
-                        future.set_result(job(stop))
-                    except Exception as error:
-                        errors.append(error)
-                        stop.set()
-                        future.set_exception(errors[0])  # the cause, not a retry that it cut short
-
-        threads = [Thread(target=work, daemon=True) for _ in jobs[: self.concurrency]]
+    def _read_completion(self, response: Any, body: Mapping[str, Any]) -> Completion:
+        """Returns the completion in a response with status 200, or raises the failure that it hides."""
+        details = _error_inside(response)
+        if details:
+            error = ServerError(200, json.dumps({"error": details}), body)
+            is_unexplained = error.status == 200 and not error.refusal
+            if is_unexplained and self._has_answered:
+                raise ServerError.failed_generation(error.message)
+            raise error
         try:
-            for thread in threads:
-                thread.start()
-            yield map(self._awaited, futures)
-        except Exception:
-            stop.set()
-            if any(future.running() for future in futures):
-                log.info("Stopping, once the requests under way have ended.")
-            for thread in threads:
-                thread.join()
-            raise
-        finally:
-            stop.set()
+            completion = Completion.read(response)
+        except MalformedCompletion as fault:
+            raise self._malformed(f"did not answer with one choice ({fault})") from None
+        if completion.failure:
+            raise ServerError.failed_generation(completion.failure)
+        return completion
 
-    def _awaited(self, future: Future[Result]) -> Result:
-        started = time.monotonic()
-        while wait([future], _SECONDS_BETWEEN_LINES).not_done:
-            log.info("Waiting for %s: %.0f s so far.", self.address, time.monotonic() - started)
-        return future.result()
+    def _malformed(self, problem: str) -> Exception:
+        """Returns the error for a response that is no completion.
 
-    def _safe(self, text: str) -> str:
-        """One short line, without any key that the server has echoed."""
+        From a working server, that is transient.
+        """
+        if self._has_answered:
+            return ServerError.failed_generation(f"it {problem}")
+        return UserError(f"{self.address} {problem}. Does the address end in /v1?")
+
+    def _redact(self, text: str) -> str:
+        """Returns the text as one short line, without any key that the server has echoed."""
         for secret in self._secrets:
-            text = text.replace(secret, "***")
-        return re.sub(r"\s+", " ", text[:400]).strip(" .")
+            text = text.replace(secret, "***").replace(quote_plus(secret), "***")
+        return re.sub(r"\s+", " ", text[:_MAX_QUOTED_LENGTH]).strip(" .")
 
 
-def _pause_asked_for(headers: Mapping[str, str]) -> float | None:
-    for name, unit in (("retry-after-ms", 0.001), ("retry-after", 1)):
-        with suppress(KeyError, ValueError):
-            if (seconds := float(headers[name]) * unit) > 0:
-                return min(seconds, _LONGEST_PAUSE)
+def _error_inside(response: Any) -> Any:
+    """Returns the `error` of a response or of its choice, or None. OpenRouter uses both places."""
+    match response:
+        case {"error": details} if details:
+            return details
+        case {"choices": [{"error": details}]}:
+            return details
     return None
+
+
+def _api_key() -> str:
+    key = os.environ.get("OPENAI_API_KEY", "").strip()
+    if not (key.isascii() and key.isprintable()):
+        raise UserError("OPENAI_API_KEY holds a character that no key has. Copy it again.")
+    return key or "none"  # the client insists on a key, though a local server needs none
