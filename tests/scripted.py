@@ -4,8 +4,10 @@ import json
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from unittest.mock import patch
 
 import sio
+from sio.backends.server import pacing
 
 CUT_OFF = {"message": {"content": "Let me think"}, "finish_reason": "length"}
 
@@ -32,7 +34,8 @@ class _Server(ThreadingHTTPServer):
 @contextmanager
 def serving(script):
     """Yields the base URL. `script` takes a request's body, and returns a reply's text or a whole choice."""
-    with _Server(("127.0.0.1", 0), _Handler) as server:
+    short_pauses = patch.object(pacing, "_FIRST_BACKOFF", 0.0001)
+    with short_pauses, _Server(("127.0.0.1", 0), _Handler) as server:
         server.script = script
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield f"http://127.0.0.1:{server.server_port}/v1"

@@ -121,10 +121,14 @@ def test_a_stray_400_costs_no_field(audit, server):
 @pytest.mark.parametrize("field", ["top_p", "temperature"])
 @pytest.mark.parametrize("message", ["Unsupported parameter: {}", "Bad request"])
 def test_a_field_of_the_users_is_never_dropped(server, reviews, field, message):
-    prompt = {"messages": [{"role": "user", "content": "{{ text }}"}], field: 0.5}
+    messages = []
+    for label in ("good", "bad", "good"):
+        messages.append({"role": "user", "content": f"Review {len(messages)} is {label}"})
+        messages.append({"role": "assistant", "content": label})
+    prompt = {"messages": messages, field: 0.5}
     server.fault = lambda body: field in body and (400, message.format(field))
     with pytest.raises(UserError, match=message.format(field)):
-        sio.evaluate("served", base_url=server.url, data=reviews, prompt=prompt, noise="case", limit=1)
+        sio.evaluate("served", base_url=server.url, data=reviews, prompt=prompt, limit=1)
     assert all(request[field] == 0.5 for request in server.requests)
 
 
