@@ -57,7 +57,7 @@ def test_both_exports_are_the_trained_policy(family, reviews, tmp_path):
 
 
 def test_an_export_needs_no_sio_and_says_what_it_is(run, tmp_path):
-    sio.export(run, out=tmp_path)
+    sio.export(run, out=tmp_path, include_prompt=True)
     code = (
         "import sys; sys.modules['sio'] = sys.modules['peft'] = None\n"
         "from transformers import AutoModelForCausalLM as M, AutoTokenizer as T\n"
@@ -156,7 +156,9 @@ def test_an_export_says_what_serving_it_takes(reviews, value_head, tmp_path):
     run = sio.train(base, recipe="sio", data=reviews, shots=3, settings=settings, out=tmp_path / "run").folder
     warnings = " ".join(sio.export(run, out=tmp_path / "out").warnings)
     tied = json.loads((tmp_path / "out" / "config.json").read_text())["tie_word_embeddings"]
-    assert ("vLLM may refuse" in warnings) == value_head != tied
+    assert ("cannot serve" in warnings) == value_head != tied
+    card = (tmp_path / "out" / "README.md").read_text()
+    assert ("vllm serve" in card) == ("llama-server" in card) == tied
     assert "trained after '<channel>final<message>'" in warnings
 
 

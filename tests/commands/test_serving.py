@@ -39,6 +39,7 @@ def script(monkeypatch):
     return load
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::UserWarning:peft")
 @pytest.mark.parametrize("name", TASKS)
 def test_the_scripts_ask_as_sio_does_and_keep_to_the_labels(name, script, tmp_path):
@@ -49,7 +50,7 @@ def test_the_scripts_ask_as_sio_does_and_keep_to_the_labels(name, script, tmp_pa
     base = tiny.save(tmp_path / "base", stop_ids=[1, *range(300, 352)] if name == "free text" else None)
     settings = SHORT | {"rollout.max_new_tokens": 4, "validation.max_new_tokens": 4}
     run = sio.train(base, data=data, settings=settings, out=tmp_path / "run", **task).folder
-    sio.export(run, out=out, adapter=name == "drawn")
+    sio.export(run, out=out, adapter=name == "drawn", include_prompt=name in ("plain text", "free text"))
 
     local, (expected,) = script(out, "run_transformers.py"), sio.predict(run, data=few, dry_run=True).examples
     prompt = local["filled"](rows[0])
@@ -72,18 +73,26 @@ def test_the_scripts_ask_as_sio_does_and_keep_to_the_labels(name, script, tmp_pa
             ask(rows[0] | {"choices": ["hello"]}, url)
     lead = " " * (name == "plain text")
     assert sorted(sent[0]["structured_outputs"]["choice"]) == sorted(lead + own for own in labels.values())
-    assert sent[0]["grammar"] == (out / "labels.gbnf").read_text().strip()
+    assert sent[0]["grammar"] == "root ::= " + " | ".join(
+        map(json.dumps, sent[0]["structured_outputs"]["choice"])
+    )
+    if name == "plain text":
+        assert sent[0]["grammar"] == (out / "labels.gbnf").read_text().strip()
     assert sent[0].get("messages", sent[0].get("prompt")) == local["filled"](rows[0])
     assert ("\n\n" if lead else "<end>") in sent[0]["stop"]
 
 
-def test_an_export_holds_no_path_and_says_when_its_demonstrations_are_gone(base, reviews, tmp_path):
+@pytest.mark.slow
+def test_an_included_prompt_holds_no_path_and_says_when_its_demonstrations_are_gone(base, reviews, tmp_path):
     rows = [{"text": text, "label": label, "customer": "secret"} for text, label in SHOWN]
     demos = write_rows(tmp_path / "demos.jsonl", rows)
     data = write_rows(tmp_path / "rows.jsonl", review_rows(60))
     run = sio.train(base, data=data, demos=demos, settings=SHORT, out=tmp_path / "run").folder
     data.unlink()
-    assert not any("lacks" in warning for warning in sio.export(run, out=tmp_path / "whole").warnings)
+    assert not any(
+        "lacks" in warning
+        for warning in sio.export(run, out=tmp_path / "whole", include_prompt=True).warnings
+    )
     messages = json.loads((tmp_path / "whole" / "prompt_format.json").read_text())["tasks"][0]["messages"]
     assert messages[1:-1] == PROMPT
     for name in ("prompt_format.json", "sio.json", "README.md"):

@@ -17,7 +17,8 @@ from sio.data.task import Task
 from sio.evaluation.audit import Audit
 from sio.evaluation.gates import parse_requirements
 from sio.evaluation.results import Evaluation, Plan
-from sio.evaluation.selection import Selection, TrainingProvenance, choose_questions, choose_task
+from sio.evaluation.selection import Selection, choose_questions
+from sio.evaluation.task import choose_task, load_for_audit
 from sio.inference.judging import open_comparer
 from sio.inference.models import ModelConfig, open_backend
 from sio.inference.runner import default_config
@@ -55,9 +56,9 @@ def evaluate(
     An unfinished evaluation resumes when the same call is made again.
 
     Args:
-        model: A hub id, a model folder, a run folder, or the name of a served model.
+        model: A hub id, a model folder, a run, an export, or the name of a served model.
         out: The folder to write.
-        task: A built-in task or a task file.
+        task: A built-in task, a task file, or a run or an export that brings its task.
         variants: How many orders each question is asked in. The default is 4, or one for each item up to 12.
         samples: How many responses each variant gets. The default is 8, or 1 with --reorder.
         temperature: The sampling temperature, where 0 is greedy. The default is 0.5, or 0 with --reorder.
@@ -90,16 +91,15 @@ def evaluate(
     options["prompt"] = resumed(options.get("prompt"), [stored.task.prompt] if stored else [])
     model_config, task_flags = split_options(model, options)
 
-    run = model_config.run
-    provenance = TrainingProvenance(run, model_config.trust_remote_code) if run else None
-    data = choose_task(provenance, task, task_flags)
+    choice = choose_task(model_config, task, task_flags)
+    data = load_for_audit(choice)
     if reuse and stored:
         data = _worded_as_before(data, stored)
     data.announce()
-    selection = choose_questions(data, provenance, limit, seed)
+    selection = choose_questions(data, choice.provenance, limit, seed)
     config = _eval_config(asked, data, selection, model_config, stored if reuse else None)
     backend = open_backend(model_config, data, resumed=stored, distributed=True)
-    audit = Audit(backend, config, selection, provenance, limit, seed, controls, judge, responses_from)
+    audit = Audit(backend, config, selection, choice.provenance, limit, seed, controls, judge, responses_from)
     for warning in audit.warnings:
         log.warning(warning)
     if dry_run:

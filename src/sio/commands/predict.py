@@ -17,7 +17,9 @@ from sio.data.invalid_rows import first_few
 from sio.data.streaming import RowStream
 from sio.data.task import Task
 from sio.data.writers import check_suffix, write_rows
+from sio.evaluation.provenance import UNKNOWN_ROWS, TrainingProvenance
 from sio.evaluation.results import Plan
+from sio.evaluation.task import choose_task
 from sio.inference.first_replies import adjustment_for, check_readable
 from sio.inference.judging import open_comparer
 from sio.inference.models import open_backend
@@ -28,7 +30,7 @@ from sio.prediction.answering import answer_rows
 from sio.prediction.job import PredictionJob
 from sio.prediction.results import Prediction
 from sio.prediction.rows import InputRows
-from sio.prediction.task import Choice, choose_task, is_trained, settle, with_one_draw
+from sio.prediction.task import complete_from_rows, for_prediction, trained_keys, with_one_draw
 from sio.storage.evaluation import RunnerConfig
 from sio.storage.prediction import open_output
 from sio.storage.remedy import RemedyName, SavedRemedy
@@ -108,15 +110,13 @@ def predict(
     path = None if out is None else user_path(out)
     saved = _saved_remedy(remedy, variants, calibrate)
 
-    trained = model_config.folder if is_trained(model_config.folder) else None
-    if isinstance(task, str | Path) and is_trained(user_path(task)):
-        trained, task = user_path(task), None
-    if saved and saved.calibration and not (trained or task or task_flags.labels):
+    choice = choose_task(model_config, task, task_flags)
+    if saved and saved.calibration and not (choice.origin or task or task_flags.labels):
         task_flags = task_flags.replace(labels=saved.labels)  # a few rows may not show them all
-    choice = choose_task(trained, task, task_flags, model_config.trust_remote_code)
-    rows = _read_rows(choice.task, task_flags, path, limit, seed)
-    data = settle(choice, rows.sample)
-    variants = variants or (saved and saved.variants) or (1 if trained else None)
+    stated = for_prediction(choice._replace(flags=task_flags))
+    rows = _read_rows(stated.task, task_flags, path, limit, seed)
+    data = complete_from_rows(stated, rows.sample)
+    variants = variants or (saved and saved.variants) or (1 if choice.provenance else None)
     config = _runner_config(data.task, model_config.base_url is not None, variants, max_new_tokens)
 
     with open_output(None if dry_run else path) as output:
@@ -124,8 +124,8 @@ def predict(
         backend = open_backend(model_config, data, resumed=resumed, cache_prefixes=not redraw)
         if saved:
             _check_measured_on(saved, backend, seed)
-        job = _job(backend, config, seed, redraw, rows, choice)
-        job.warnings.extend(_announce(job.runner.data, rows, choice, task_flags, calibrate))
+        job = _job(backend, config, seed, redraw, rows, choice.provenance)
+        job.warnings.extend(_announce(job.runner.data, rows, stated.task, task_flags, calibrate))
         if calibrate:
             job.check_calibratable()
         if dry_run:
@@ -141,8 +141,8 @@ def predict(
             prediction = answer_rows(rows, job.ask(), job.runner.data, chosen, review, path)
 
         warnings = [*job.warnings, *prediction.warnings, *job.runner.backend.warnings()]
-        if prediction.accuracy and choice.learnt is None:
-            warnings.append("An export does not know its training rows. If these are, accuracy is too high.")
+        if prediction.accuracy and job.trained_on is None:
+            warnings.append(UNKNOWN_ROWS)
         if path is not None:
             with output.replacing(len(rows)) as draft:
                 warnings += write_rows(draft, prediction.table)
@@ -231,12 +231,17 @@ def _runner_config(
 
 
 def _job(
-    backend: Backend, config: RunnerConfig, seed: int, redraw: bool, rows: InputRows, choice: Choice
+    backend: Backend,
+    config: RunnerConfig,
+    seed: int,
+    redraw: bool,
+    rows: InputRows,
+    provenance: TrainingProvenance | None,
 ) -> PredictionJob:
     if not redraw:
         backend = backend.for_task(with_one_draw(backend.data, seed))
     runner = Runner(backend, backend.data, config, seed, purpose="prediction")
-    return PredictionJob(runner, rows, redraw, choice.learnt)
+    return PredictionJob(runner, rows, redraw, trained_keys(provenance, rows, backend.data))
 
 
 def _adjusted_to_first_replies(job: PredictionJob, limit_was_given: bool) -> PredictionJob:
@@ -257,15 +262,13 @@ def _adjusted_to_first_replies(job: PredictionJob, limit_was_given: bool) -> Pre
     return job
 
 
-def _announce(
-    data: TaskData, rows: InputRows, choice: Choice, task_flags: Task, calibrate: bool
-) -> list[str]:
+def _announce(data: TaskData, rows: InputRows, stated: Task, task_flags: Task, calibrate: bool) -> list[str]:
     """Says how the rows were read, so that a misreading is seen before any time is spent.
 
     Returns the warnings.
     """
     task = data.task
-    were_drawn = task.demos and not (choice.task.demos or choice.task.prompt)
+    were_drawn = task.demos and not (stated.demos or stated.prompt)
     places = [shown.place for shown in data.demonstration]
     details = {
         "input": "from the template" if task.template is not None else ", ".join(task.input or ()),

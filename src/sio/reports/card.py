@@ -1,55 +1,65 @@
-"""An export's model card."""
+"""An export's model card. It is published with the folder, so it holds no user's text and no local path."""
 
-import json
-import shlex
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from sio.prompts.question import Question
-from sio.prompts.variant import Variant
-from sio.storage.run import Run
+from sio.storage.validations import Metrics, ValidationResult, find_harm
 from sio.support.files import write_text
 
-_SHOWN = {
+_METRIC_TITLES = {
     "accuracy": "Accuracy",
     "flip_rate": "Flip rate",
     "self_inconsistency": "Self-Inconsistency (nats)",
     "top_answer_share": "Top answer's share",
 }
+_GGUF_TYPES = {"float32": "f32", "bfloat16": "bf16", "float16": "f16"}
 
 
-def probe_text(run: Run) -> str:
-    """Text in the task's own format, for checking an export where training changed the model most."""
-    task = run.recipe.tasks[0]
-    shown = [
-        Question(f"This is example {n}.", solution=label)
-        for n, label in enumerate((task.labels or ("4", "25"))[:8], 1)
-    ]
-    return Variant.of(task.frame, shown, Question("What does the last example say?")).text()
+@dataclass(frozen=True)
+class ModelCard:
+    base: str
+    """A hub id, or a path, which is not shown."""
+    adapter: bool
+    dtype: str
+    value_head: bool
+    served_tied: bool
+    """Whether serving engines tie this architecture's head to its embeddings."""
+    before: ValidationResult
+    after: ValidationResult
+    """The validation of the exported checkpoint."""
+    gap: float
+    prompts: Sequence[dict[str, Any]]
+    """Each task's `serving.prompt_format`. Only its shape is shown."""
+    include_prompt: bool
+
+    @property
+    def is_trained(self) -> bool:
+        return self.after["iteration"] > 0
+
+    @property
+    def engines_lose_value_head(self) -> bool:
+        return self.value_head and self.served_tied
+
+    def write(self, folder: Path) -> None:
+        environment = Environment(
+            loader=PackageLoader("sio.reports", "."), undefined=StrictUndefined, trim_blocks=True
+        )
+        text = environment.get_template("card.md.jinja").render(
+            card=self,
+            hub_id=None if Path(self.base).is_absolute() else self.base,
+            prompt=self.prompts[0],
+            titles=_METRIC_TITLES,
+            harm=find_harm(_with_tasks_numbered(self.before), _with_tasks_numbered(self.after)),
+            gguf_type=_GGUF_TYPES[self.dtype],
+        )
+        write_text(folder / "README.md", text.rstrip() + "\n")
 
 
-def write_card(folder: Path, run: Run, adapter: bool, gap: float, formats: Sequence[dict[str, Any]]) -> None:
-    """It holds no path of the user's machine."""
-    columns = formats[0]["columns"]
-    row = json.dumps(dict.fromkeys(columns, "...")) if len(columns) > 1 else "Your text"
-    local = Path(run.recipe.model).is_absolute()
-    environment = Environment(
-        loader=PackageLoader("sio.reports", "."), undefined=StrictUndefined, trim_blocks=True
-    )
-    card = environment.get_template("card.md.jinja").render(
-        base=Path(run.recipe.model).name if local else run.recipe.model,
-        local=local,
-        adapter=adapter,
-        value_head=run.recipe.adapter.value_head,
-        summary=run.summary(),
-        shown=_SHOWN,
-        gap=gap,
-        formats=formats,
-        row=shlex.quote(row),
-        own_wording=any(run.recipe.tasks[0].model_dump(include={"template", "reorder", "choices"}).values())
-        and formats[0]["question"] == "{question}",
-    )
-    write_text(folder / "README.md", card + "\n")
+def _with_tasks_numbered(result: Metrics) -> Metrics:
+    """A task's name is the user's text."""
+    tasks = result.get("tasks", {})
+    return {**result, "tasks": {f"task {n}": tasks[name] for n, name in enumerate(sorted(tasks), 1)}}

@@ -1,80 +1,113 @@
 """What an export needs to run without sio: its prompt, labels and stop tokens, and scripts that use them."""
 
 import json
-from collections.abc import Sequence
-from contextlib import suppress
 from importlib.resources import files
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from sio.data.dataset import TaskData
 from sio.data.questions import templates
 from sio.data.task import Task
-from sio.model.chat_template import ChatTemplate
 from sio.prompts.question import Question
 from sio.prompts.variant import SEPARATOR, Variant, fold_system
-from sio.storage import StoredFile
+from sio.storage.evaluation import RunnerConfig
 from sio.support.errors import UserError
 from sio.support.files import write_bytes, write_text
 
-SCRIPTS = ("prompt_format.py", "run_transformers.py", "run_server.py")
+if TYPE_CHECKING:
+    from sio.model.chat_template import ChatTemplate
+
+_SCRIPTS = ("prompt_format.py", "run_transformers.py", "run_server.py")
+_SPARE_LABEL_TOKENS = 8
+_AWKWARD_TEXT = " aB\n<'\"> " + "x" * 2000
+"""Any filter that changes case, spacing or length, or that escapes, changes this text."""
 
 
-class _PromptFormats(StoredFile):
-    tasks: list[dict[str, Any]]
+class _QuestionFormat(NamedTuple):
+    columns: list[str]
+    text: str
+    """It has `{column}` where each cell goes."""
 
 
-def write_serving_files(folder: Path, formats: Sequence[dict[str, Any]]) -> None:
+def write_scripts(folder: Path) -> None:
     """The scripts are the same in every export, so none of the user's text is ever code."""
-    _PromptFormats(tasks=formats).write(folder / "prompt_format.json")
-    if labels := [formats[0]["lead"] + label for label in formats[0]["choices"]]:
-        grammar = " | ".join(json.dumps(label, ensure_ascii=False) for label in labels)
-        write_text(folder / "labels.gbnf", f"root ::= {grammar}\n")
-    for name in SCRIPTS:
+    for name in _SCRIPTS:
         write_bytes(folder / name, files("sio.reports").joinpath("snippets", name).read_bytes())
 
 
-def prompt_format(data: TaskData, template: ChatTemplate) -> dict[str, Any]:
-    task, tokenizer, stop_ids = data.task, template.tokenizer, sorted(template.stop_ids)
+def write_grammar(folder: Path, prompt: dict[str, Any]) -> None:
+    """Writes the labels of a `prompt_format`, if it has any, as a grammar for llama.cpp."""
+    labels = [json.dumps(prompt["lead"] + label, ensure_ascii=False) for label in prompt["choices"]]
+    if labels:
+        write_text(folder / "labels.gbnf", f"root ::= {' | '.join(labels)}\n")
+
+
+def prompt_format(data: TaskData, template: "ChatTemplate") -> dict[str, Any]:
+    """Returns a task's prompt as the scripts read it."""
+    task = data.task
     variant = Variant.of(task.frame, data.demonstration, Question("{question}"))
-    messages = variant.messages()
-    if template.chat and template.folds(messages):
-        messages = fold_system(messages)
     choices = list(task.labels or ()) if task.answer == "label" and not task.thinking else []
-    columns, question = _question(task)
-    arguments = task.prompt.request.template_arguments if task.prompt else {}
-    stop = [tokenizer.decode([token]) for token in stop_ids] + [SEPARATOR] * (not template.chat)
-    return task.model_dump(include={"name", "labels", "shots", "template", "input", "thinking"}) | {
-        **({"messages": messages} if template.chat else {"text": variant.text()}),
-        "columns": columns,
-        "question": question,
+    fillable = _question_format(task)
+    question = fillable or _QuestionFormat(["question"], "{question}")
+    stop_ids = sorted(template.stop_ids)
+    stop = list(filter(None, (template.tokenizer.decode([token]) for token in stop_ids)))
+
+    fields = task.model_dump(include={"name", "labels", "shots", "template", "input", "thinking"})
+    if template.chat:
+        messages = variant.messages()
+        arguments = task.prompt.request.template_arguments if task.prompt else {}
+        fields["messages"] = fold_system(messages) if template.folds(messages) else messages
+        fields["chat_template_kwargs"] = {**arguments, "enable_thinking": task.thinking}
+        fields["end"] = template.tokenizer.decode(template.end)
+    else:
+        fields["text"] = variant.text()
+        fields["chat_template_kwargs"] = {}
+        fields["end"] = SEPARATOR
+        stop.append(SEPARATOR)
+    return fields | {
+        "columns": question.columns,
+        "question": question.text,
+        "needs_whole_question": fillable is None,
         "tools": variant.tools(),
-        "chat_template_kwargs": {**arguments, "enable_thinking": task.thinking} if template.chat else {},
         "after_prompt": template.prompt_lead,
         "lead": template.lead,
         "choices": choices,
-        "end": tokenizer.decode(template.end) if template.chat else SEPARATOR,
-        "stop": list(filter(None, stop)),
+        "stop": stop,
         "stop_token_ids": stop_ids,
-        "max_new_tokens": max([len(label.encode()) + 8 for label in choices] or [0])
-        or task.sampling.get("max_new_tokens", 512),
+        "max_new_tokens": _max_new_tokens(task, choices),
     }
 
 
-def _question(task: Task) -> tuple[list[str], str]:
-    """Its columns, and its text with `{column}` for each. Where that takes more, the caller writes it."""
-    if not (task.reorder or task.choices) and task.template is None and task.input:
-        lines = [f"{name}: {{{name}}}" if len(task.input) > 1 else f"{{{name}}}" for name in task.input]
-        return list(task.input), "\n".join(lines)
-    if not (task.reorder or task.choices) and task.template is not None and "{%" not in task.template:
-        names = sorted(templates.names_in(task.template) - {"row"})
-        # Only a template that fills its cells in unchanged has such a text.
-        probes = {name: f"{{{name}}} aB\n<'\"> {'x' * 2000}" for name in names}
-        with suppress(UserError):
-            text = templates.render(task.template, probes, "the export")
-            text = text if task.prompt and task.prompt.request.template else text.strip()
-            if names and all(probe in text for probe in probes.values()):
-                for name, probe in probes.items():
-                    text = text.replace(probe, f"{{{name}}}")
-                return names, text
-    return ["question"], "{question}"
+def _max_new_tokens(task: Task, choices: list[str]) -> int:
+    if choices:  # a text has no more tokens than bytes
+        return max(len(label.encode()) for label in choices) + _SPARE_LABEL_TOKENS
+    return int(task.sampling.get("max_new_tokens", RunnerConfig().max_new_tokens))
+
+
+def _question_format(task: Task) -> _QuestionFormat | None:
+    """Returns None if wording a question takes more than filling in its cells."""
+    if task.reorder or task.choices:
+        return None
+    if task.template is not None:
+        is_from_prompt = bool(task.prompt and task.prompt.request.template)
+        return _template_format(task.template, strip=not is_from_prompt)
+    columns = list(task.input or ())
+    if len(columns) > 1:
+        return _QuestionFormat(columns, "\n".join(f"{name}: {{{name}}}" for name in columns))
+    return _QuestionFormat(columns, f"{{{columns[0]}}}") if columns else None
+
+
+def _template_format(template: str, strip: bool) -> _QuestionFormat | None:
+    """Renders the template with awkward cells, to see whether it fills them in unchanged."""
+    if "{%" in template:
+        return None
+    probes = {name: f"{{{name}}}{_AWKWARD_TEXT}" for name in sorted(templates.names_in(template) - {"row"})}
+    try:
+        text = templates.render(template, probes, "the export")
+    except UserError:
+        return None
+    if not probes or any(probe not in text for probe in probes.values()):
+        return None
+    for name, probe in probes.items():
+        text = text.replace(probe, f"{{{name}}}")
+    return _QuestionFormat(list(probes), text.strip() if strip else text)

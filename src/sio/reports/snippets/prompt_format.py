@@ -1,4 +1,4 @@
-"""The prompt that this model was trained with, filled in for one row."""
+"""Reads the prompt that this model was trained with, and fills it in for one row."""
 
 import json
 import re
@@ -8,35 +8,53 @@ from pathlib import Path
 from typing import Any
 
 FOLDER = Path(__file__).resolve().parent
-TASK = json.loads((FOLDER / "prompt_format.json").read_text("utf-8"))["tasks"][0]
 
 Row = str | dict[str, Any]
 """The text, or a dict of the task's `columns`. It may bring its own `choices` or `tools`."""
 
 
+def _read_prompt_file() -> Any:
+    """It is in this folder if it was exported with --include-prompt, and otherwise beside it."""
+    file = FOLDER / "prompt_format.json"
+    if not file.is_file():
+        file = FOLDER.parent / f"{FOLDER.name}.prompt_format.json"
+    if not file.is_file():
+        sys.exit(f"This folder holds no prompt. Put the one that it was exported with at {file}.")
+    prompts = json.loads(file.read_text("utf-8"))
+    if prompts["salt"] != json.loads((FOLDER / "sio.json").read_text("utf-8"))["salt"]:
+        sys.exit(f"{file} is the prompt of another export.")
+    return prompts
+
+
+PROMPTS = _read_prompt_file()
+TASK = PROMPTS["tasks"][0]
+
+
 def filled(row: Row) -> Any:
-    """Chat messages, or plain text if the model was trained on that."""
+    """Returns chat messages, or plain text if the model was trained on that."""
     cells = {TASK["columns"][0]: row} if isinstance(row, str) else row
     names = "|".join(map(re.escape, TASK["columns"]))
-    question = re.sub(rf"\{{({names})}}", lambda name: str(cells[name[1]]).strip(), TASK["question"])
-    messages = [dict(own) for own in TASK.get("messages") or [{"content": TASK["text"]}]]
-    slot = next(own for own in reversed(messages) if "{question}" in own["content"])
-    slot["content"] = question.join(slot["content"].rsplit("{question}", 1))
-    return messages if "messages" in TASK else slot["content"]
+    question = re.sub(rf"\{{({names})}}", lambda match: str(cells[match[1]]).strip(), TASK["question"])
+    messages = [dict(message) for message in TASK.get("messages") or [{"content": TASK["text"]}]]
+    # A demonstration may hold the same placeholder as plain text, so only the last one is filled.
+    last = next(message for message in reversed(messages) if "{question}" in message["content"])
+    last["content"] = question.join(last["content"].rsplit("{question}", 1))
+    return messages if "messages" in TASK else last["content"]
 
 
 def choices(row: Row) -> list[str]:
-    """All that the model may say. Empty if its answer is free."""
-    own = row.get("choices") if isinstance(row, dict) else None
-    return [TASK["lead"] + label for label in own or TASK["choices"]]
+    """Returns all that the model may say, or nothing if its answer is free text."""
+    row_choices = row.get("choices") if isinstance(row, dict) else None
+    return [TASK["lead"] + label for label in row_choices or TASK["choices"]]
 
 
 def tools(row: Row) -> list[dict[str, Any]] | None:
-    return (row.get("tools") if isinstance(row, dict) else None) or TASK["tools"] or None
+    row_tools = row.get("tools") if isinstance(row, dict) else None
+    return row_tools or TASK["tools"] or None
 
 
 def rows() -> Iterator[Row]:
-    """From standard input, one on each line: a text, or a JSON string or object."""
+    """Yields each line of standard input: a text, or a JSON string or object."""
     for line in sys.stdin:
         try:
             row = json.loads(line)
@@ -46,4 +64,5 @@ def rows() -> Iterator[Row]:
 
 
 def show(answer: str) -> None:
+    """Prints an answer on one line, as a JSON string if it has several."""
     print(json.dumps(answer, ensure_ascii=False) if "\n" in answer else answer, flush=True)

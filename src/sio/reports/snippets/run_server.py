@@ -6,25 +6,40 @@ from urllib.request import Request, urlopen
 
 from prompt_format import TASK, Row, choices, filled, rows, show, tools
 
+IS_CHAT = "messages" in TASK
+
 
 def answer(row: Row, url: str, model: str | None = None) -> str:
-    chat, labels = "messages" in TASK, choices(row)
-    body = {"messages" if chat else "prompt": filled(row), "model": model, "temperature": 0}
-    body |= {"max_tokens": TASK["max_new_tokens"], "repetition_penalty": 1.0}
-    body |= {"chat_template_kwargs": TASK["chat_template_kwargs"], "tools": tools(row)}
-    body |= {"stop": TASK["stop"], "stop_token_ids": TASK["stop_token_ids"]}
-    if labels:  # each server reads its own field, and passes over the other's
-        body["structured_outputs"] = {"choice": labels}
-        body["grammar"] = "root ::= " + " | ".join(json.dumps(own, ensure_ascii=False) for own in labels)
-    sent = json.dumps({name: value for name, value in body.items() if value not in (None, [], {})})
-    route = url.rstrip("/") + ("/chat/completions" if chat else "/completions")
-    with urlopen(Request(route, sent.encode(), {"Content-Type": "application/json"})) as reply:
+    route = url.rstrip("/") + ("/chat/completions" if IS_CHAT else "/completions")
+    request = Request(route, _body(row, model).encode(), {"Content-Type": "application/json"})
+    with urlopen(request) as reply:
         (choice,) = json.load(reply)["choices"]
-    said = choice["message"] if chat else {"content": choice["text"]}
-    text = json.dumps(said["tool_calls"]) if said.get("tool_calls") else (said["content"] or "").strip()
-    if labels and text not in map(str.strip, labels):
+    message = choice["message"] if IS_CHAT else {"content": choice["text"]}
+    calls = message.get("tool_calls")
+    text = json.dumps(calls) if calls else (message["content"] or "").strip()
+    labels = [label.strip() for label in choices(row)]
+    if labels and text not in labels:
         raise ValueError(f"The server did not keep to the labels, and said {text!r}.")
     return text
+
+
+def _body(row: Row, model: str | None) -> str:
+    body = {
+        "messages" if IS_CHAT else "prompt": filled(row),
+        "model": model,
+        "temperature": 0,
+        "repetition_penalty": 1.0,
+        "max_tokens": TASK["max_new_tokens"],
+        "chat_template_kwargs": TASK["chat_template_kwargs"],
+        "tools": tools(row),
+        "stop": TASK["stop"],
+        "stop_token_ids": TASK["stop_token_ids"],
+    }
+    labels = choices(row)
+    if labels:  # vLLM reads the first field and llama.cpp the second, and each ignores the other
+        body["structured_outputs"] = {"choice": labels}
+        body["grammar"] = "root ::= " + " | ".join(json.dumps(label, ensure_ascii=False) for label in labels)
+    return json.dumps({name: value for name, value in body.items() if value not in (None, [], {})})
 
 
 if __name__ == "__main__":

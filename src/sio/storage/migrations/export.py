@@ -6,5 +6,17 @@ from typing import Any
 
 Fields = dict[str, Any]
 
-FROM_FORMAT_1: dict[str, Callable[[Fields, Path], Fields]] = {}
+
+def _upgrade_manifest(manifest: Fields, path: Path) -> Fields:
+    """Format 1 recorded no training rows. An audit of it always drew demonstrations from the data."""
+    tasks = manifest["tasks"]
+    return manifest | {
+        "salt": "",
+        "trained_on": None,
+        "used_labels": any(task.get("used_labels") for task in tasks),
+        "tasks": [task | {"drawn": True} for task in tasks],
+    }
+
+
+FROM_FORMAT_1: dict[str, Callable[[Fields, Path], Fields]] = {"sio.json": _upgrade_manifest}
 """Each file's upgrade, by the file's name."""
