@@ -1,6 +1,7 @@
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 from unittest.mock import Mock
@@ -12,17 +13,21 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, GenerationConfig
 
 import sio
-from sio.model.merging import all_weights
+from sio.model import saving
+from sio.model.merging import all_weights, merged_model
 from sio.model.policy import Policy
 from sio.model.settings import AdapterConfig
 from sio.model.source import ModelSource
 from sio.storage.run import Run
 
 import tiny
-from conftest import QUICK
+from conftest import QUICK, log, review_rows, write_rows
 from oracle import Oracle
 
-PROMPT, RESPONSE = (0, 9, 33, 8, 21, 7, 40, 41), (12, 90, 14)
+pytestmark = pytest.mark.slow
+
+PROMPT = (0, 9, 33, 8, 21, 7, 40, 41)
+RESPONSE = (12, 90, 14)
 
 
 def logits(model):
@@ -169,3 +174,127 @@ def test_an_update_that_bfloat16_erases_is_reported(base, reviews, tmp_path):
         "lost to rounding" in w for w in sio.export(run, out=tmp_path / "a", dtype="bfloat16").warnings
     )
     assert not any("lost to rounding" in w for w in sio.export(run, out=tmp_path / "b").warnings)
+
+
+@pytest.fixture(scope="module")
+def private_run(tmp_path_factory):
+    """Every text and name of the user's holds "zq", which no other text does."""
+    folder = tmp_path_factory.mktemp("zq")
+    base = tiny.save(folder / "zq-base")
+    (base / "tokenizer.model").write_bytes(b"pieces")
+    for name, key in (("config.json", "vision_tower_path"), ("tokenizer_config.json", "name_or_path")):
+        (base / name).write_text(json.dumps(json.loads((base / name).read_text()) | {key: str(base)}))
+    rows = [
+        {"zq_text": f"zq {row['text']}", "zq_team": "zq", "zq_label": f"zq {row['label']}"}
+        for row in review_rows(60)
+    ]
+    task = sio.Task(
+        data=write_rows(folder / "zq-rows.jsonl", rows),
+        input="zq_text,zq_team",
+        target="zq_label",
+        system="You are zq.",
+        instruction="Sort for zq.",
+        shots=2,
+    )
+    return sio.train(base, task=task, settings=QUICK | {"validation.every": 1}, out=folder / "run").folder
+
+
+def files_holding(text, folder):
+    return {file.name for file in folder.iterdir() if text.encode() in file.read_bytes()}
+
+
+@pytest.mark.parametrize("adapter", [False, True])
+def test_an_export_holds_no_text_and_no_path_unless_asked(private_run, tmp_path, adapter):
+    exported = sio.export(private_run, out=tmp_path / "model", adapter=adapter)
+    for private in (
+        "zq good",
+        "zq bad",
+        "it is",
+        "zq_text",
+        "zq_label",
+        "zq-rows",
+        "zq-base",
+        "are zq",
+        "for zq",
+        str(tmp_path.parent),
+    ):
+        assert not files_holding(private, exported.folder)
+    assert exported.prompt_file == tmp_path / "model.prompt_format.json"
+    assert "Sort for zq." in exported.prompt_file.read_text()
+    assert (exported.folder / "tokenizer.model").read_bytes() == b"pieces"
+
+    whole = sio.export(private_run, out=tmp_path / "whole", adapter=adapter, include_prompt=True).folder
+    assert files_holding("Sort for zq.", whole) == {"prompt_format.json", "sio.json"}
+    assert not files_holding(str(tmp_path.parent), whole) and not files_holding("zq-base", whole)
+    assert not (tmp_path / "whole.prompt_format.json").exists()
+
+
+def test_an_export_never_takes_or_replaces_the_prompt_of_another(run, private_run, reviews, tmp_path):
+    moved = sio.export(run, out=tmp_path / "model").folder.rename(tmp_path / "moved")
+    with pytest.raises(sio.UserError, match=r"holds no prompt.*moved\.prompt_format\.json"):
+        sio.predict(moved, data=reviews)
+    with pytest.raises(sio.UserError, match="prompt of another export"):
+        sio.export(private_run, out=tmp_path / "model")
+    assert not (tmp_path / "model").exists()
+    sio.export(private_run, out=tmp_path / "other").prompt_file.rename(tmp_path / "moved.prompt_format.json")
+    with pytest.raises(sio.UserError, match="prompt of another export"):
+        sio.predict(moved, data=reviews)
+    assert sio.export(run, out=tmp_path / "model").gap < 1e-4
+
+
+def test_a_checkpoint_is_exported_with_its_figures(private_run, tmp_path):
+    validations = {line["iteration"]: line for line in log(private_run, "validation")}
+    not_kept = 1 if Run(private_run).summary().best != 1 else 2
+    for iteration in (0, not_kept):
+        exported = sio.export(private_run, out=tmp_path / str(iteration), checkpoint=iteration)
+        card = (exported.folder / "README.md").read_text()
+        before, after = (validations[n]["self_inconsistency"] for n in (0, iteration))
+        assert f"| Self-Inconsistency (nats) | {before:.3g} | {after:.3g} |" in card
+        assert ("This is the base model" in card) == (exported.update < 1e-6) == (iteration == 0)
+    policy = Run(private_run).source(checkpoint=not_kept).policy(torch.device("cpu"), torch.float32)
+    expected = merged_model(policy)
+    torch.testing.assert_close(
+        logits(AutoModelForCausalLM.from_pretrained(exported.folder)), logits(expected)
+    )
+
+
+@pytest.mark.parametrize(("dtype", "gguf_type"), [("float32", "f32"), ("bfloat16", "bf16")])
+def test_the_cards_commands_keep_the_dtype_that_was_checked(run, tmp_path, dtype, gguf_type):
+    card = (sio.export(run, out=tmp_path / "model", dtype=dtype).folder / "README.md").read_text()
+    assert f"vllm serve . --dtype {dtype} " in card and f"--outtype {gguf_type}\n" in card
+
+
+@pytest.mark.skipif(os.name != "posix", reason="it limits the size of files")
+def test_weights_that_do_not_fit_give_a_message_and_leave_nothing(run, tmp_path):
+    import resource
+
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, limits[1]))
+    try:
+        with pytest.raises(sio.UserError, match=r"Cannot write .*File too large"):
+            sio.export(run, out=tmp_path / "model")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_stopped_export_leaves_nothing(run, tmp_path, monkeypatch):
+    monkeypatch.setattr(saving, "_save_tokenizer", lambda *_: signal.raise_signal(signal.SIGTERM))
+    with pytest.raises(KeyboardInterrupt):
+        sio.export(run, out=tmp_path / "model")
+    assert not list(tmp_path.iterdir())
+
+
+def test_what_a_killed_export_left_is_removed(run, tmp_path):
+    abandoned = tmp_path / "model" / ".partial-k3_x9abc"
+    abandoned.mkdir(parents=True)
+    (abandoned / "model.safetensors").write_bytes(b"half")
+    assert not list(sio.export(run, out=tmp_path / "model").folder.glob(".*"))
+
+
+def test_the_help_imports_no_torch():
+    code = (
+        "import sys; from sio.cli import app; app(['export', '--help'], standalone_mode=False); "
+        "sys.exit('torch' in sys.modules)"
+    )
+    assert "--include-prompt" in subprocess.check_output([sys.executable, "-c", code], text=True)

@@ -1,17 +1,22 @@
-"""A run knows its rows whatever their wording, and trusts no file that it did not read."""
+"""A run and its export know their rows under any wording. A run trusts no file that it did not read."""
 
 import json
 import re
 import shutil
+from pathlib import Path
 
 import pytest
 
 import sio
 from sio import UserError
 from sio.data.dataset import load_task
+from sio.evaluation.leaks import HashedRows, TrainedRows, row_of
+from sio.prompts.question import Question
 from sio.storage.run import Run
 
 from conftest import QUICK, review_rows, write_rows
+
+pytestmark = pytest.mark.slow
 
 SHORT = QUICK | {"rollout.iterations": 1, "rollout.questions": 40, "validation.questions": 2}
 
@@ -78,7 +83,7 @@ def assert_kept_out(base, run, trained, **task):
     before, after = (
         sio.evaluate(model, variants=2, shots=3, controls=False, **task) for model in (base, run)
     )
-    old, new = ({int(re.search(r"\d+", r.question)[0]) for r in own.records} for own in (before, after))
+    old, new = ({int(re.search(r"\d+", r.question)[0]) for r in audit.records} for audit in (before, after))
     assert old & trained and new == old - trained
     assert len(sio.compare(before, after).pairs) == len(new)
     return after.warnings
@@ -153,3 +158,74 @@ def test_a_demonstration_with_its_options_reordered_is_no_test_question(base, tm
         sio.evaluate(base, demos=demos, test_data=write_rows(tmp_path / "a.jsonl", options_rows(1)[:3]))
     test = write_rows(tmp_path / "b.jsonl", options_rows(1)[:5])
     assert sio.evaluate(base, demos=demos, test_data=test, dry_run=True).questions == 2
+
+
+@pytest.fixture(scope="module")
+def exports(runs):
+    for name in ("reviews", "options"):
+        sio.export(runs / name, out=runs / "exports" / name)
+    return runs / "exports"
+
+
+def reworded_reviews(folder):
+    rows = [{"sentence": f'"{row["text"]}."', "label": row["label"]} for row in review_rows()]
+    return write_rows(folder / "edited.jsonl", rows)
+
+
+def test_a_published_export_leaves_its_rows_out_of_an_audit(base, runs, exports, tmp_path):
+    alone = shutil.copytree(exports / "reviews", tmp_path / "downloaded")
+    trained = trained_numbers(runs / "reviews")
+    template = "About {{ topic }}: {{ text | upper }}"
+    assert_kept_out(base, alone, trained, data=runs / "reviews.jsonl", template=template)
+    assert_kept_out(base, alone, trained, data=reworded_reviews(tmp_path))
+    turned = write_rows(tmp_path / "turned.jsonl", options_rows(turn=1))
+    assert_kept_out(base, exports / "options", trained_numbers(runs / "options"), data=turned)
+
+
+def test_an_export_brings_its_task_to_an_audit_and_flags_override_it(runs, exports):
+    data = runs / "reviews.jsonl"
+    of_run, of_export = (sio.evaluate(f / "reviews", data=data, dry_run=True) for f in (runs, exports))
+    assert (of_export.examples, of_export.questions) == (of_run.examples, of_run.questions)
+    assert of_export.examples[0].count("<turn>user") == 4
+    more_shots = sio.evaluate(exports / "reviews", data=data, shots=5, dry_run=True)
+    assert more_shots.examples[0].count("<turn>user") == 6
+
+    all_rows = sio.evaluate(exports / "reviews", test_data=data, variants=2, controls=False)
+    assert len(all_rows.records) == 200 - 40 - 3  # less the trained rows and the export's demonstrations
+
+
+@pytest.mark.parametrize("exported", [False, True])
+def test_a_prediction_grades_no_trained_row_under_any_prompt(runs, exports, tmp_path, exported):
+    model = (exports if exported else runs) / "reviews"
+    prompt = [
+        {"role": "user", "content": "Review: fine"},
+        {"role": "assistant", "content": "good"},
+        {"role": "user", "content": "Review: awful"},
+        {"role": "assistant", "content": "bad"},
+        {"role": "user", "content": "Review: {{ sentence }}"},
+    ]
+    prediction = sio.predict(model, data=reworded_reviews(tmp_path), prompt=prompt)
+    assert (len(prediction), prediction.accuracy.n) == (200, 200 - 40)
+    assert not any("does not record" in warning for warning in prediction.warnings)
+
+
+def test_an_export_without_hashes_says_so():
+    stored = Path(__file__).parents[1] / "stored" / "format-1"
+    for command in (sio.predict, sio.evaluate):
+        warnings = command(stored / "export", data=stored / "reviews.jsonl", limit=2).warnings
+        assert any("does not record its training rows" in warning for warning in warnings)
+
+
+def test_an_exports_hashes_confirm_a_whole_row_but_not_one_cell():
+    def question(**row):
+        return Question("", row=row, inputs=tuple(row.values()))
+
+    trained = TrainedRows([row_of(question(name="Ann", note="owes 5"))])
+    assert trained.hashes("salt") != trained.hashes("pepper")
+    hashed = HashedRows("salt", trained.hashes("salt"))
+    assert hashed.matching(question(id=7, who="ANN", text="Owes 5."), reworded=True)
+    assert not hashed.matching(question(name="Ann"), reworded=True)
+
+
+def test_a_list_in_pythons_notation_keeps_the_digest_that_stored_runs_hold():
+    assert row_of(Question("", inputs=("['red', 'green']",))) == "7b35faf51002"

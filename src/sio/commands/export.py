@@ -194,7 +194,10 @@ def _with_demonstrations(provenance: RunProvenance, task: Task, source: "ModelSo
 
 def _check_prompt_file_is_free(file: Path, prompts: ExportedPrompts) -> None:
     """The file may belong to a model that was moved away, and be the only copy of its prompt."""
-    if file.exists() and ExportedPrompts.read(file).salt != prompts.salt:
+    if not file.exists():
+        return
+    existing = ExportedPrompts.read(file)
+    if existing.salt != prompts.salt or existing.tasks != prompts.model_dump(mode="json")["tasks"]:
         raise UserError(
             f"{file} is the prompt of another export. Move or delete it, or choose another --out."
         )

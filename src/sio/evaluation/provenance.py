@@ -80,7 +80,7 @@ class TrainingProvenance(ABC):
         """Loads one of its tasks with its demonstrations, and reads no more than that takes."""
 
     def count_untraced(self, data: TaskData) -> tuple[int, int]:
-        """Returns how many training rows the data lacks, and of how many, for the task that it has most of."""
+        """Returns how many training rows the data lacks, and of how many, for the best matching task."""
         by_task = self.seen.rows if self.seen else ()
         present, total = max(((count_present(rows, data), len(rows)) for rows in by_task), default=(0, 0))
         return total - present, total
@@ -163,7 +163,9 @@ class RunProvenance(TrainingProvenance):
         """Returns what an export of the run records, with its questions as salted hashes."""
         manifest = self._manifest
         # It cannot be guessed without all of the rows, and is the same in each export of the run.
-        salt = digest(manifest.trained_on, manifest.data_fingerprints)
+        salt = digest(
+            manifest.trained_on, manifest.data_fingerprints, manifest.recipe.model_dump(mode="json")
+        )
 
         def hashed(keys: Collection[str], by_task: Sequence[TrainedRows]) -> QuestionHashes:
             key_hashes = sorted(salted_hash(salt, key) for key in keys)

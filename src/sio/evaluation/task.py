@@ -41,9 +41,10 @@ class TaskChoice(NamedTuple):
         gave_prompt = self.requested is not None or self.flags.prompt or self.flags.demos
         if self.origin is None or gave_prompt or self.origin.tasks:
             return None
+        file = ExportFolder(self.origin.folder).prompt_file_beside
         return (
             f"{self.origin.folder} holds no prompt. Put the one that it was exported with at "
-            f"{ExportFolder(self.origin.folder).prompt_file_beside}, or give --prompt FILE.json or --demos FILE."
+            f"{file}, or give --prompt FILE.json or --demos FILE."
         )
 
 
@@ -81,7 +82,7 @@ def _candidates(origin: TrainingProvenance, task: str | Path | Task | None, flag
 
 
 def _load_on_other_data(origin: TrainingProvenance, stored: Task, flags: Task) -> TaskData:
-    """Other data is the same task if it has the task's columns, and either all of its labels or no targets."""
+    """Other data is the same task if it has the task's columns, and all of its labels or no targets."""
     stored = stored.replace(name=None)
     if stored.prompt or flags.labels in (None, stored.labels):
         task = origin.check(build_task(stored, flags), flags)

@@ -29,7 +29,7 @@ def source_digest(path: Path) -> str:
 
 
 def for_training(data: TaskData, recipe: StoredRecipe) -> TaskData:
-    """Returns the questions that a run uses. Without labels they lose their targets here, so none can leak."""
+    """Returns the questions that a run uses. Without labels they lose their targets, so none can leak."""
     questions = [*data.train, *data.validation]
     labelled = _count_labelled(questions)
     has_few_labels = recipe.few_labels and 0 < labelled < len(questions) / 2

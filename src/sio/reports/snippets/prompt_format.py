@@ -21,7 +21,8 @@ def _read_prompt_file() -> Any:
     if not file.is_file():
         sys.exit(f"This folder holds no prompt. Put the one that it was exported with at {file}.")
     prompts = json.loads(file.read_text("utf-8"))
-    if prompts["salt"] != json.loads((FOLDER / "sio.json").read_text("utf-8"))["salt"]:
+    manifest = FOLDER / "sio.json"  # a publisher may leave it out
+    if manifest.is_file() and json.loads(manifest.read_text("utf-8"))["salt"] != prompts["salt"]:
         sys.exit(f"{file} is the prompt of another export.")
     return prompts
 
