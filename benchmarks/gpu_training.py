@@ -2,6 +2,7 @@
 
 import json
 import logging
+import shutil
 import sys
 from dataclasses import replace
 from itertools import count
@@ -11,6 +12,7 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
+from transformers import GenerationConfig
 
 import sio
 from benchmarks.sizes import SIZES, save_random_model
@@ -28,6 +30,8 @@ _SAMPLING_SETTINGS = {
     "validation.questions": 2,
     "validation.max_new_tokens": 12,
 }
+_STOP_TOKENS = [0, *range(768, 1024)]
+"""A quarter of the vocabulary, so that a random model's responses end. Only those are trained on."""
 _INTERRUPTED_STEP = 5
 _MAX_RESUMED_ERROR = 1e-2
 _MAX_EXPORTED_ERROR = 1e-3
@@ -78,6 +82,8 @@ def check_bfloat16(model: str, device: str, folder: Path) -> None:
 
 
 def check_sampling(model: str, device: str, folder: Path) -> None:
+    model = shutil.copytree(model, str(folder / "stopping"))
+    GenerationConfig(eos_token_id=_STOP_TOKENS).save_pretrained(model)
     sums = [{"question": f"{a} + {b}?", "answer": f"#### {a + b}"} for a in range(10) for b in range(10)]
     # The sums have few answers, so they would be inferred as a choice task, which samples nothing.
     task = sio.Task(data=sums, shots=2, kind="generation", answer="math")
@@ -85,11 +91,13 @@ def check_sampling(model: str, device: str, folder: Path) -> None:
     sio.train(
         model, recipe="sio", task=task, settings=_SAMPLING_SETTINGS, device=device, dtype="bfloat16", out=out
     )
+    lines = [line for _, line in read_jsonl(out / LOG)]
     # An iteration logs the mean reward of its sampled responses only if it has some.
-    iterations = [line for _, line in read_jsonl(out / LOG) if line["event"] == "iteration"]
-    sampled_iterations = sum("accuracy_reward" in line for line in iterations)
-    print_figures(sampled_iterations=sampled_iterations)
+    sampled_iterations = sum(line["event"] == "iteration" and "accuracy_reward" in line for line in lines)
+    steps = sum(line["event"] == "step" for line in lines)
+    print_figures(sampled_iterations=sampled_iterations, steps_on_samples=steps)
     assert sampled_iterations == _SAMPLING_SETTINGS["rollout.iterations"], "An iteration sampled nothing."
+    assert steps >= sampled_iterations, "The sampled responses were not trained on."
 
 
 def _choice_task() -> sio.Task:

@@ -45,6 +45,9 @@ def test_a_peer_is_given_the_prompts_that_an_audit_asks(size, tmp_path):
     ] == asked
 
 
-def test_the_gpu_check_samples_in_every_iteration(size, tmp_path, capsys):
+def test_the_gpu_check_samples_and_trains_in_every_iteration(size, tmp_path, capsys):
     check_sampling(size.model, "cpu", tmp_path)
-    assert json.loads(capsys.readouterr().out.splitlines()[-1]) == {"sampled_iterations": 2}
+    assert json.loads(capsys.readouterr().out.splitlines()[-1]) == {
+        "sampled_iterations": 2,
+        "steps_on_samples": 4,
+    }
