@@ -17,7 +17,12 @@ from pathlib import Path
 from typing import Any
 
 _ROOT = Path(__file__).parent.parent
-_PARITY_TESTS = ["tests/model/packed", "tests/training/test_backward.py", "tests/backends/test_sampling.py"]
+_PARITY_TESTS = [
+    "tests/model/packed",
+    "tests/model/test_fusing.py",
+    "tests/training/test_backward.py",
+    "tests/backends/test_sampling.py",
+]
 _CHECK_SECONDS = 170
 """The limit for the parity tests and for the training check, which run side by side."""
 _TOTAL_SECONDS = 465

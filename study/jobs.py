@@ -113,8 +113,11 @@ class JobRunner:
 
     def _evaluate(self, model: str | Path, task: sio.Task) -> Evaluation:
         setup = self.job.setup
+        # The run's own validation is too small to choose a checkpoint by.
+        is_trained = self.job.arm.recipe is not None and setup.few_labels is None
         evaluation = sio.evaluate(
             model,
+            checkpoint=Run(model).summary().completed if is_trained else None,
             task=task,
             limit=setup.questions,
             seed=_EVALUATION_SEED,

@@ -6,7 +6,7 @@ from statistics import fmean
 import numpy as np
 
 from sio.evaluation.intervals import estimate_difference, estimate_ratio
-from sio.storage.evaluation import Estimate
+from sio.storage.figures import Estimate
 from study.plan import METRIC_TITLES, StudyComparison, StudyPlan
 from study.results import JobResult, JobScores
 

@@ -1,15 +1,9 @@
 """Real Inspect, around models whose truth is known."""
-# ruff: noqa: E402
 
 import re
 
+import inspect_ai
 import pytest
-
-import sio
-from sio import UserError
-
-inspect_ai = pytest.importorskip("inspect_ai")
-
 from inspect_ai.dataset import Sample
 from inspect_ai.model import (
     ChatMessageAssistant,
@@ -22,6 +16,8 @@ from inspect_ai.model import (
 from inspect_ai.scorer import choice, match
 from inspect_ai.solver import multiple_choice
 
+import sio
+from sio import UserError
 from sio.inspect import audit
 
 

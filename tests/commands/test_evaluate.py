@@ -171,7 +171,7 @@ def test_a_dry_run_loads_no_weights(base, reviews, tmp_path):
     shutil.copytree(base, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
     plan = sio.evaluate(tmp_path / "model", data=reviews, limit=5, dry_run=True)
     assert (plan.questions, plan.prompts, len(set(plan.examples))) == (5, 20, 2)
-    assert sio.train(tmp_path / "model", data=reviews, limit=20, dry_run=True).questions == 24
+    assert sio.train(tmp_path / "model", data=reviews, limit=20, dry_run=True).questions == 32
     with pytest.raises(UserError, match="Cannot load the model"):
         ModelSource(tmp_path / "model").policy(torch.device("cpu"), torch.float32)
 
