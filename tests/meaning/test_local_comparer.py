@@ -100,6 +100,13 @@ def test_the_end_of_a_long_response_counts(comparer):
 
 
 @pytest.mark.slow
+def test_a_shared_opening_does_not_hide_a_difference(comparer):
+    first = "Sure! Water the seedlings daily. Keep the tray warm."
+    second = "Sure! Sell the shares now. Put the money into bonds."
+    assert comparer.same_meaning([TextPair("", first, second)]) == [False]
+
+
+@pytest.mark.slow
 def test_passages_in_the_prompt_do_not_hide_the_answer(comparer):
     prompt = f"{FILLER} The door is blue. The gate is green.\nQuestion: What colour is the door?"
     others = ["It's blue, as the passage says.", "It's green, as the passage says."]

@@ -24,12 +24,13 @@ BARE_ANSWER_WORDS = 4
 """A text this short is its own answer span."""
 FEW_WORDS = 3
 """Sentences that each have at most this many words of their own are close enough to trust the NLI model."""
+MAX_CLAIM_CHARACTERS = 600
 LIKELY = 0.5
 NEAR_CERTAIN = 0.9
 
 
 class Claims(NamedTuple):
-    """A sentence from each text, as the entailment model reads them."""
+    """What each text claims, usually in one sentence, as the entailment model reads them."""
 
     first: str
     second: str
@@ -47,6 +48,10 @@ class LocalComparer(Comparer):
     """
 
     name = "local"
+    # From `python -m benchmarks.meaning`. Measure again when a rule, model or coefficient changes.
+    false_difference_rate = 36 / 400
+    missed_difference_rate = 95 / 400
+    measured_pairs = 400
     same_rule = overlap.SAME_MEANING
     correct_rule = overlap.CORRECT
 
@@ -78,9 +83,8 @@ class LocalComparer(Comparer):
                 correct[index] = True
         pairs = [pair for pair, index in undecided.items() if not correct[index]]
         self._extract_answers(pairs)
-        for pair, verdict in zip(
-            pairs, self._check(pairs, [overlapping[pair] for pair in pairs]), strict=True
-        ):
+        verdicts = self._check(pairs, [overlapping[pair] for pair in pairs])
+        for pair, verdict in zip(pairs, verdicts, strict=True):
             correct[undecided[pair]] |= verdict
         return correct
 
@@ -93,7 +97,7 @@ class LocalComparer(Comparer):
 
     def _check(self, pairs: Sequence[ParsedPair], overlapping: Sequence[bool]) -> list[bool]:
         """Lets the entailment model overrule the verdicts that rest on shared words."""
-        claims = {pair: self.claims(pair) for pair in pairs}
+        claims = {pair: self._claims(pair) for pair in pairs}
         doubted = [
             pair
             for pair, overlaps in zip(pairs, overlapping, strict=True)
@@ -124,21 +128,23 @@ class LocalComparer(Comparer):
         results = self.entailment.results
         return {pair: (results[pair], results[pair.second, pair.first]) for pair in claims}
 
-    def claims(self, pair: ParsedPair) -> Claims:
+    def _claims(self, pair: ParsedPair) -> Claims:
         """The sentence of each text that holds its answer, after the question."""
+        if not pair.question:
+            return _claims_without_question(pair)
         sentences = []
         for text in (pair.first, pair.second):
             end = self.extractor.results[pair.question, text.text].end if _has_span(pair, text) else 0
             sentence = strip_citations(sentence_at(text.text, end))
-            sentences.append(f"{pair.question} {sentence}".strip())
+            sentences.append(f"{pair.question} {sentence}")
         return Claims(*sentences)
 
     def _extract_answers(self, pairs: Sequence[ParsedPair]) -> None:
         inputs = []
         for pair in pairs:
-            inputs += [
-                (pair.question, text.text) for text in (pair.first, pair.second) if _has_span(pair, text)
-            ]
+            for text in (pair.first, pair.second):
+                if _has_span(pair, text):
+                    inputs.append((pair.question, text.text))
         self.extractor.run(inputs)
 
     def _span(self, pair: ParsedPair, text: ParsedText) -> str:
@@ -165,9 +171,23 @@ def _has_span(pair: ParsedPair, text: ParsedText) -> bool:
     return bool(pair.question) and len(text.text.split()) > BARE_ANSWER_WORDS
 
 
+def _claims_without_question(pair: ParsedPair) -> Claims:
+    """Short texts whole. Of long ones, the sentence with the most words that the other text lacks."""
+    first, second = strip_citations(pair.first.text), strip_citations(pair.second.text)
+    if max(len(first), len(second)) <= MAX_CLAIM_CHARACTERS:
+        return Claims(first, second)
+    return Claims(_least_shared_sentence(first, pair.second), _least_shared_sentence(second, pair.first))
+
+
+def _least_shared_sentence(text: str, other: ParsedText) -> str:
+    return max(split_sentences(text), key=lambda sentence: len(ParsedText(sentence).words - other.words))
+
+
 def _may_share_only_topic(pair: ParsedPair, claims: Claims) -> bool:
     """With no question to discount, "Oslo weather" and "Oslo hotels" overlap like a paraphrase."""
     if pair.given or claims.first == claims.second:
+        return False
+    if not pair.question and max(len(pair.first.sentences), len(pair.second.sentences)) > 1:
         return False
     return pair.offers_choice or _differ_in_few_words(*claims) or max(overlap.shared_words(pair)) <= 1 / 2
 
@@ -200,13 +220,14 @@ def _edited_sentences(pair: ParsedPair) -> Iterator[Claims]:
     only_first = {sentence: ParsedText(sentence).words for sentence in first if sentence not in second}
     only_second = {sentence: ParsedText(sentence).words for sentence in second if sentence not in first}
     # If all else is word for word the same, the one sentence that differs is checked however it is put.
-    is_only_change = len(only_first) == len(only_second) == 1
-    for sentence, words in only_first.items():
-        if not only_second or (words in only_second.values() and not is_only_change):
-            continue
-        closest = max(only_second, key=lambda other: _jaccard(words, only_second[other]))
-        if is_only_change or (words & only_second[closest] and _is_edit(words, only_second[closest])):
-            yield Claims(sentence, closest)
+    if len(only_first) == len(only_second) == 1:
+        yield Claims(*only_first, *only_second)
+    elif only_second:
+        for sentence, words in only_first.items():
+            closest = max(only_second, key=lambda other: _jaccard(words, only_second[other]))
+            closest_words = only_second[closest]
+            if words != closest_words and words & closest_words and _is_edit(words, closest_words):
+                yield Claims(sentence, closest)
 
 
 def _jaccard(first: frozenset[str], second: frozenset[str]) -> float:

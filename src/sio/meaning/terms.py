@@ -156,10 +156,7 @@ def _read_terms(tokens: Sequence[str], names: set[str]) -> Iterator[Term]:
             yield Term(TermKind.NAME, (stem(vocabulary.MONTHS[tokens[index].lower()]),), "calendar month")
             index += 1
         elif name_end > index:
-            words = [
-                token for token in tokens[index:name_end] if token.lower() not in vocabulary.NAME_PARTICLES
-            ]
-            yield Term(TermKind.NAME, tuple(map(stem, words or tokens[index:name_end])))
+            yield _name_term(tokens[index:name_end])
             index = name_end
         else:
             yield _plain_term(tokens[index].lower(), following=tokens[index + 1 : index + 2])
@@ -172,6 +169,11 @@ def _is_yes_or_no(tokens: Sequence[str], index: int) -> bool:
     opens = index == 0 or tokens[index - 1] in (":", "is")
     closes = index + 1 == len(tokens) or not tokens[index + 1][0].isalnum()
     return word in vocabulary.YES_OR_NO and opens and (closes or word == "yes")
+
+
+def _name_term(tokens: Sequence[str]) -> Term:
+    words = [token for token in tokens if token.lower() not in vocabulary.NAME_PARTICLES]
+    return Term(TermKind.NAME, tuple(map(stem, words or tokens)))
 
 
 def _plain_term(word: str, following: Sequence[str]) -> Term:
@@ -211,21 +213,21 @@ def _is_name_word(token: str) -> bool:
 
 
 def _is_month(token: str) -> bool:
-    return token[0].isupper() and token.lower() in vocabulary.MONTHS
+    return token[:1].isupper() and token.lower() in vocabulary.MONTHS
 
 
 def _unit(tokens: Sequence[str], start: int, number: Number) -> str:
-    before = tokens[start - 1] if start else " "
-    after = [token for token in tokens[number.end : number.end + 2] if token not in ("of", "degrees")] or [
-        " "
-    ]
+    """The unit written beside a number, or else its part in a date, or else an empty string."""
+    before = tokens[start - 1] if start else ""
+    following = tokens[number.end : number.end + 2]
+    after = next((token for token in following if token not in ("of", "degrees")), "")
     if before in ("$", "€", "£"):
         return before
-    if unit := _as_unit(after[0].lower()):
+    if unit := _as_unit(after.lower()):
         return unit
     if tokens[start].isdecimal() and number.value in _YEARS:
-        return "decade" if after[0] == "s" else "calendar year"
-    if _is_month(before) or _is_month(after[0]):
+        return "decade" if after == "s" else "calendar year"
+    if _is_month(before) or _is_month(after):
         return "calendar day"
     return "ordinal" if number.is_ordinal else ""
 
