@@ -2,6 +2,7 @@
 
 import json
 import runpy
+import subprocess
 import sys
 
 import pytest
@@ -104,3 +105,26 @@ def test_an_included_prompt_holds_no_path_and_says_when_its_demonstrations_are_g
     with pytest.raises(sio.UserError, match="holds no prompt"):
         sio.predict(tmp_path / "bare", data=reviews)
     assert len(sio.predict(tmp_path / "bare", data=reviews, prompt=PROMPT, limit=2)) == 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fixed", ["prompt", "demos"])
+def test_fixed_demonstrations_go_from_a_run_without_labels_to_an_audit_and_a_server(base, tmp_path, fixed):
+    data = write_rows(tmp_path / "tickets.jsonl", [{"text": row["text"]} for row in review_rows(60)])
+    demos = write_rows(
+        tmp_path / "demos.jsonl", [{"text": text, "label": label} for text, label in SHOWN[1:]]
+    )
+    task = {"prompt": PROMPT[2:]} if fixed == "prompt" else {"demos": demos}
+    run = sio.train(
+        base, recipe="sio", no_labels=True, data=data, settings=SHORT, out=tmp_path / "run", **task
+    )
+    model = sio.export(run.folder, out=tmp_path / "model").folder
+    expected = sio.evaluate(run.folder, dry_run=True)
+    demos.unlink()
+
+    renamed = data.rename(tmp_path / "other.jsonl")
+    assert sio.evaluate(model, data=renamed, dry_run=True).examples == expected.examples
+    assert len(sio.evaluate(model, data=renamed, out=tmp_path / "audit").records) == expected.questions
+    with serving(lambda body: {"message": {"content": "good"}}) as url:
+        command = [sys.executable, "model/run_server.py", url]
+        assert subprocess.check_output(command, input="it is fine\n", text=True, cwd=tmp_path) == "good\n"
