@@ -270,7 +270,13 @@ class ExportProvenance(TrainingProvenance):
         exported = self._exported(task)
         if task.shots != exported.task.shots or (exported.drawn and task.data):
             return load_task(task.replace(demos=None))
-        data = load_task(task.replace(demos=None, shots=0))
+        zero_shot = task.replace(demos=None, shots=0)
+        try:
+            data = load_task(zero_shot)
+        except UserError:
+            if flags.target:
+                raise
+            data = load_task(zero_shot.replace(target=None))  # only the demonstrations may have had targets
         shown = exported.questions()
         shown_keys = {question.key for question in shown}
         return replace(
