@@ -136,7 +136,7 @@ def _refills_sentence(first: ParsedText, second: ParsedText) -> bool:
 
 def _facts_by_frame(text: ParsedText, other: ParsedText) -> dict[tuple[Term, ...], set[Term]]:
     """The facts of the sentences that `other` lacks, by what is left of a sentence without them."""
-    facts = defaultdict(set)
+    facts: dict[tuple[Term, ...], set[Term]] = defaultdict(set)
     for sentence in set(text.sentences) - set(other.sentences):
         frame = tuple(term._replace(words=()) if term.kind in FACTS else term for term in sentence)
         facts[frame].update(term for term in sentence if term.kind in FACTS)

@@ -83,9 +83,9 @@ class LocalComparer(Comparer):
                 correct[index] = True
         pairs = [pair for pair, index in undecided.items() if not correct[index]]
         self._extract_answers(pairs)
-        verdicts = self._check(pairs, [overlapping[pair] for pair in pairs])
-        for pair, verdict in zip(pairs, verdicts, strict=True):
-            correct[undecided[pair]] |= verdict
+        matches = self._check(pairs, [overlapping[pair] for pair in pairs])
+        for pair, is_match in zip(pairs, matches, strict=True):
+            correct[undecided[pair]] |= is_match
         return correct
 
     def pair_features(self, pairs: Sequence[ParsedPair]) -> list[overlap.PairFeatures]:
