@@ -3,6 +3,7 @@
 import csv
 import json
 import pickle
+import random
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,9 @@ from sio import Task, UserError
 from sio.data.dataset import load_task
 from sio.data.questions.items import MAX_ITEMS
 from sio.data.task import build_task
+from sio.prompts.orders import shuffled
 from sio.prompts.question import Question
+from sio.prompts.variant import ShownQuestion
 
 from conftest import write_rows
 
@@ -254,3 +257,16 @@ def test_a_key_tells_apart_system_texts_and_histories():
     history = ({"role": "user", "content": "Hi"},)
     questions = {Question("Q"), Question("Q", system="S"), Question("Q", history=history)}
     assert len({question.key for question in questions}) == 3
+
+
+def test_a_gold_response_cites_the_same_passage_in_every_order(load):
+    row = {
+        "question": "Who?",
+        "passages": ["It rains.", "Ann has it.", "It is red."],
+        "answer": "Ann does [2].",
+    }
+    (question,) = load([row], reorder="passages", answer="meaning").test
+    assert ShownQuestion.of(question).arranged([1, 2, 0]).response == "Ann does [1]."
+    for seed in range(6):
+        moved = shuffled(question, random.Random(seed))
+        assert moved.target == moved.solution == f"Ann does [{moved.items.index('Ann has it.') + 1}]."

@@ -16,8 +16,8 @@ from sio.model.packed.prefix_tree import TokenIds
 from sio.prompts.question import Question
 from sio.prompts.variant import Prompt, Variant
 
-Refusal = Literal["filter", "context"]
-"""Why a server turned a prompt down: its content filter, or the length of its context."""
+Refusal = Literal["filter", "context", "error"]
+"""Why a server gave no reply: its content filter, the length of its context, or faults on this prompt."""
 
 
 class ModelIdentity(BaseModel):

@@ -14,15 +14,15 @@ from sio.data.dataset import TaskData
 from sio.data.in_memory import is_in_memory
 from sio.data.prompt.writing import write_prompt
 from sio.data.task import Task, build_task
-from sio.evaluation.advice import TRAINING, advise, leaves_flips
-from sio.evaluation.remedies import BEST_ORDER, measure_calibration, study_remedies
+from sio.evaluation.advice import CHECK, TRAINING, advise, leaves_flips
+from sio.evaluation.remedies import AS_IS, BEST_ORDER, measure_calibration, study_remedies
 from sio.evaluation.results import Evaluation
 from sio.inference.calibration import assumed_proportions
 from sio.inference.models import ModelConfig
 from sio.inference.remedies import order_may_inform, wording_digest
 from sio.storage.evaluation import BEST_PROMPT, REMEDY
-from sio.storage.figures import Advice
-from sio.storage.remedy import SavedRemedy
+from sio.storage.figures import Advice, RemedyFigures
+from sio.storage.remedy import RemedyName, SavedRemedy
 from sio.support.functions import was_passed
 
 Flags = dict[str, Any]
@@ -46,27 +46,31 @@ def with_advice(evaluation: Evaluation, backend: Backend, call: AuditCall) -> Ev
     data = backend.data
     remedies = study_remedies(evaluation.records, data.task, assumed_proportions(data))
     advice = advise(
-        remedies, evaluation.records, evaluation.metrics, evaluation.controls, order_may_inform(data.task)
+        remedies,
+        evaluation.records,
+        evaluation.metrics,
+        evaluation.controls,
+        order_may_inform(data.task),
+        has_weights=call.model.base_url is None,
     )
     evaluation = replace(evaluation, remedies=remedies, advice=advice)
-    remedy = remedies.get(advice.remedy)
+    remedy = _advised_figures(evaluation)
     has_base_weights = not (call.model.run or call.model.base_url)
 
     steps: dict[str, Flags | None] = {}
     if remedy:
         url = backend.endpoint.url(to_store=False) if isinstance(backend, ServerBackend) else None
-        steps["predict"] = _predict_flags(evaluation, call, advice.remedy, url)
+        steps["predict"] = _predict_flags(evaluation, call, advice.remedy, remedy, url)
         if steps["predict"] is None:
-            advice.reason += _python_advice(evaluation, data, advice.remedy)
-        if has_base_weights and leaves_flips(remedy):
+            advice.reason += _python_advice(evaluation, data, advice.remedy, remedy)
+        control = evaluation.controls.get("disagreement")
+        if has_base_weights and advice.remedy != CHECK and leaves_flips(remedy, control):
             advice.reason += " For the flips that remain, try training."
             steps["train"] = _train_flags(evaluation, call)
     elif advice.remedy == TRAINING and has_base_weights:
         steps["train"] = _train_flags(evaluation, call)
-    elif advice.remedy == TRAINING and call.model.run:
-        advice.reason += " This model is a trained run: train its base again, for longer or on more rows."
     elif advice.remedy == TRAINING:
-        advice.reason += " Training needs the model's weights, which a server keeps."
+        advice.reason += " This model is a trained run: train its base again, for longer or on more rows."
     advice.commands = {name: _command(name, flags) for name, flags in steps.items() if flags}
     return evaluation
 
@@ -86,11 +90,11 @@ def write_advised_files(evaluation: Evaluation, data: TaskData) -> None:
     best_prompt = _best_prompt_file(evaluation)
     if best_prompt:
         write_prompt(best_prompt, data.task, evaluation.remedies[BEST_ORDER].order, data.demonstration)
-    figures = evaluation.remedies.get(evaluation.advice.remedy)
+    figures = _advised_figures(evaluation)
     if figures is None or evaluation.advice.remedy == BEST_ORDER:
         return
     remedy = SavedRemedy(
-        name="vote" if figures.passes > 1 else "check",
+        name=_remedy_name(evaluation.advice.remedy, figures),
         variants=figures.passes,
         model=evaluation.identity.model,
         labels=data.task.labels,
@@ -99,6 +103,20 @@ def write_advised_files(evaluation: Evaluation, data: TaskData) -> None:
     if figures.calibrated:
         remedy.calibration = measure_calibration(evaluation.records, data.task, assumed_proportions(data))
     remedy.write(evaluation.folder / REMEDY)
+
+
+def _advised_figures(evaluation: Evaluation) -> RemedyFigures | None:
+    """Returns the figures of the advised remedy. `check` gives the prompt's own answers, in more calls."""
+    assert evaluation.advice is not None
+    if evaluation.advice.remedy != CHECK:
+        return evaluation.remedies.get(evaluation.advice.remedy)
+    as_is = evaluation.remedies.get(AS_IS)
+    variants = max(len(record.variants) for record in evaluation.records)
+    return as_is and as_is.model_copy(update={"passes": variants})
+
+
+def _remedy_name(advised: str, figures: RemedyFigures) -> RemedyName:
+    return "vote" if advised != CHECK and figures.passes > 1 else "check"
 
 
 def _best_prompt_file(evaluation: Evaluation) -> Path | None:
@@ -110,12 +128,11 @@ def _best_prompt_file(evaluation: Evaluation) -> Path | None:
     return None if audited and audited.file == str(path) else path
 
 
-def _predict_flags(evaluation: Evaluation, call: AuditCall, name: str, url: str | None) -> Flags | None:
-    """Returns the flags of the `predict` that runs a remedy as it was audited, or None if flags cannot say
-    it.
-    """
+def _predict_flags(
+    evaluation: Evaluation, call: AuditCall, name: str, remedy: RemedyFigures, url: str | None
+) -> Flags | None:
+    """Returns the flags of the `predict` that runs a remedy as audited, or None if flags cannot say it."""
     task = evaluation.identity.task
-    remedy = evaluation.remedies[name]
     best_prompt = _best_prompt_file(evaluation) if name == BEST_ORDER else None
     if (name == BEST_ORDER and best_prompt is None) or (remedy.calibrated and evaluation.folder is None):
         return None
@@ -138,16 +155,15 @@ def _predict_flags(evaluation: Evaluation, call: AuditCall, name: str, url: str 
     elif evaluation.folder is not None:
         flags["remedy"] = _relative(evaluation.folder / REMEDY)
     else:
-        flags |= {"remedy": "vote", "variants": remedy.passes}
+        flags |= {"remedy": _remedy_name(name, remedy), "variants": remedy.passes}
     flags["redraw"] = not task.demos and (task.shots > 0 or remedy.passes > 1)
     flags["class_mix"] = None  # the saved bias needs none, and the new rows may be mixed otherwise
     flags["out"] = _relative((evaluation.folder or Path()) / "answers.csv")
     return _model_flags(evaluation, call) | {"base_url": url} | call.predict_flags | flags
 
 
-def _python_advice(evaluation: Evaluation, data: TaskData, name: str) -> str:
+def _python_advice(evaluation: Evaluation, data: TaskData, name: str, remedy: RemedyFigures) -> str:
     """Says how to run a remedy on a task that only Python can describe."""
-    remedy = evaluation.remedies[name]
     if remedy.order:
         how = f"variants=1, and the demonstrations in the order {remedy.order}, from 0"
     elif evaluation.folder is not None:
@@ -155,7 +171,7 @@ def _python_advice(evaluation: Evaluation, data: TaskData, name: str) -> str:
     elif remedy.calibrated:
         return " To save the bias for sio.predict, give this audit a folder with `out`."
     else:
-        how = f"remedy='vote', variants={remedy.passes}"
+        how = f"remedy={_remedy_name(name, remedy)!r}, variants={remedy.passes}"
     if not data.task.demos and (data.task.shots or remedy.passes > 1):
         how += ", redraw=True"
     return f" Call sio.predict with this audit's model and task, with {how}."

@@ -36,6 +36,7 @@ def with_items(question: Question, items: Sequence[Item], right_item: int | None
         items=tuple(item.text for item in items),
         values=values,
         arrange=lambda order: write([values[index] for index in order]),
+        arrange_gold=None,
         right_item=right_item,
         origin=question.key,
     )

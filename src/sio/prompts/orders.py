@@ -7,8 +7,8 @@ from dataclasses import replace
 from itertools import islice
 from typing import TypeVar
 
+from sio.logs.lists.references import movable_options
 from sio.prompts.question import Question
-from sio.prompts.references import movable_groups
 from sio.prompts.variant import RandomStreams, ShownQuestion, Variant, VariantKind
 from sio.support.seeds import rng_of
 
@@ -119,7 +119,7 @@ def _latin_squares(question: Question, rng: random.Random) -> Iterator[list[int]
     A square is all the rotations of one order around a ring of the positions. The ring is random, so an
     item's neighbours change. Each square starts from an order that has not been used yet.
     """
-    rings = [rng.sample(group, len(group)) for group in movable_groups(question)]
+    rings = [rng.sample(group, len(group)) for group in _movable_groups(question)]
     square_size = max(map(len, rings), default=1)
     order_count = math.prod(math.factorial(len(ring)) for ring in rings)
     used: set[tuple[int, ...]] = set()
@@ -136,6 +136,13 @@ def _latin_squares(question: Question, rng: random.Random) -> Iterator[list[int]
             start = _random_order(question, rng)
 
 
+def _movable_groups(question: Question) -> list[list[int]]:
+    """Returns the groups of positions within which items may trade places."""
+    if question.items and not question.positions:
+        return [list(range(len(question.items)))]
+    return movable_options(question.items or question.options, question.positions)
+
+
 def _rotated(order: Sequence[int], rings: Sequence[Sequence[int]], steps: int) -> list[int]:
     rotated = list(order)
     for ring in rings:
@@ -146,7 +153,7 @@ def _rotated(order: Sequence[int], rings: Sequence[Sequence[int]], steps: int) -
 
 def _random_order(question: Question, rng: random.Random) -> list[int]:
     order = list(range(len(question.items or question.options)))
-    for group in movable_groups(question):
+    for group in _movable_groups(question):
         shuffled_group = list(group)
         rng.shuffle(shuffled_group)
         for position, index in zip(group, shuffled_group, strict=True):

@@ -41,7 +41,7 @@ class Question:
     arrange_gold: Callable[[Sequence[int]], tuple[str, str]] | None = field(
         default=None, compare=False, repr=False
     )
-    """Returns `target` and `solution` for an order of the items, if they rank the items."""
+    """Returns `target` and `solution` for an order of the items, if they rank or cite the items."""
     values: tuple[Any, ...] = field(default=(), compare=False, repr=False)
     """The items as the file has them."""
     write: Callable[[Sequence[Any]], str] | None = field(default=None, compare=False, repr=False)

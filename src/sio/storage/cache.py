@@ -65,10 +65,10 @@ class ResponseCache:
     def add_reply(self, key: str, reply: Mapping[str, Any], refusal: Refusal | None) -> None:
         """Stores a reply, unless it is a refusal that the user is likely to put right before the next try.
 
-        A prompt that was too long cost nothing, and the server may have more room by then. A filter that has
-        let nothing through yet may be objecting to the instruction.
+        A prompt that was too long cost nothing, and the server may have more room by then, or have got over
+        its error. A filter that has let nothing through yet may be objecting to the instruction.
         """
-        if refusal == "context" or (refusal == "filter" and self.responses.is_empty()):
+        if refusal in ("context", "error") or (refusal == "filter" and self.responses.is_empty()):
             self.held_refusals[key] = reply
         else:
             self.responses.update({key: reply})

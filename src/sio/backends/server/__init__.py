@@ -7,7 +7,7 @@ from threading import Event
 from typing import Any
 
 from sio.answers.kinds import LabelKind
-from sio.backends import Backend, GenerationRequest, ModelIdentity, OnReply, Refusal, Reply
+from sio.backends import Backend, GenerationRequest, ModelIdentity, OnReply, Reply
 from sio.backends.server.diagnostics import ServerDiagnostics, ServerReply
 from sio.backends.server.endpoint import Endpoint
 from sio.backends.server.errors import ServerError
@@ -29,9 +29,6 @@ _REQUESTS_PER_WORKER = 8
 
 _PROBE = "Write an empty JSON object."
 """A prompt that any working server answers. OpenAI's JSON mode requires the word JSON."""
-
-_NOT_STORED: Refusal = "context"
-"""A failed request is left out like a prompt that was too long, which the response cache never keeps."""
 
 
 class ServerBackend(Backend):
@@ -139,7 +136,7 @@ class ServerBackend(Backend):
                 may_be_this_prompt = error.is_transient or error.is_bad_request
                 if may_be_this_prompt and server_works:
                     log.warning("%s This request is left out.", description)
-                    return ServerReply(question=question.key, refusal=_NOT_STORED, failed=True)
+                    return ServerReply(question=question.key, refusal="error")
 
                 # One prompt must not end the job, and an outage must not empty it. A probe tells them apart.
                 server_works = may_be_this_prompt and _answers_probe(send, body)

@@ -30,8 +30,6 @@ class ServerReply(Reply):
     """Whether the model reasoned although thinking is off."""
     prompt_size: PromptSize | None = None
     usage: TokenUsage | None = None
-    failed: bool = False
-    """Whether the server kept failing on this request while it answered others. This is never stored."""
 
 
 class ServerDiagnostics:
@@ -61,7 +59,7 @@ class ServerDiagnostics:
     def add(self, reply: ServerReply) -> None:
         self.dropped_fields.update(reply.dropped_fields)
         if reply.refusal is not None:
-            if reply.failed:
+            if reply.refusal == "error":
                 self.failed += 1
             elif reply.refusal == "context":
                 self.too_long += 1
@@ -89,7 +87,7 @@ class ServerDiagnostics:
         job_is_done = batch_is_done and questions == len(self.expected_questions)
         if questions < enough and not job_is_done:
             return
-        if self._last_refusal.failed:
+        if self._last_refusal.refusal == "error":
             advice = "It answers other prompts, so see the errors that it gave for these, above."
         elif self._last_refusal.refusal == "context":
             advice = (

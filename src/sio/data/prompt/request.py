@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 from sio.data.prompt.envelopes import unwrap
 from sio.data.prompt.placeholders import is_template
-from sio.data.prompt.translation import translate
 from sio.data.questions.tools import as_tool, is_tool
+from sio.logs import UnusableRequest
+from sio.logs.formats.settings import translate_settings
 from sio.prompts.message_template import Json, MessageTemplate, text_of
 from sio.support.errors import UserError
 
@@ -87,7 +88,12 @@ def read_request(name: str, content: Any) -> ChatRequest:
     if limit_name:
         sampling["max_new_tokens"] = body.pop(limit_name)
     not_sent = [field for field in (*_REPLY_SHAPING_FIELDS, *_TOKEN_LIMITS) if body.pop(field, None)]
-    not_sent += translate(name, body, is_responses=path[-1:] == ("input",)) + ignored
+    try:
+        not_sent += translate_settings(body, is_responses=path[-1:] == ("input",)) + ignored
+    except UnusableRequest as error:
+        raise UserError(
+            f"{name}: {error}. Take it out, and write into the file any messages or tools that it stands for."
+        ) from None
     model = body.pop("model", None)
     script = _mark_templated(MessageTemplate(messages, pairs, question, tools, body))
     template = _question_template(name, script)

@@ -8,6 +8,7 @@ from functools import partial
 from typing import NamedTuple
 
 from sio.answers.calls import called_tools
+from sio.answers.citations import cite_as_shown, read_citations
 from sio.answers.kinds import AnswerKind, RankingKind
 from sio.answers.labels import as_integer, label_key, loose_key, name_values
 from sio.answers.references import ShownItems
@@ -117,6 +118,9 @@ class GoldReader:
         if question.items and isinstance(self.answer_kind, RankingKind):
             arrange_gold = partial(_arrange_ranking, self.answer_kind, target, _as_given(question))
             _, solution = arrange_gold(range(len(question.items)))
+            question = replace(question, arrange_gold=arrange_gold)
+        elif self.task.answer in _FREE_TEXT_KINDS and read_citations(solution, _as_given(question)).items:
+            arrange_gold = partial(_arrange_citations, self.answer_kind, solution, _as_given(question))
             question = replace(question, arrange_gold=arrange_gold)
         return replace(
             question, target=target, solution=solution, accepted=answers[1:], right_item=right_item
@@ -235,6 +239,12 @@ def _arrange_ranking(kind: RankingKind, target: str, given: ShownItems, order: S
         return Gold(kind.write(target, replace(shown, positions=())), response)
     grades = dict(enumerate(json.loads(target)["relevance"]))
     return Gold(json.dumps({"relevance": [grades.get(item, 0) for item in order]}), response)
+
+
+def _arrange_citations(kind: AnswerKind, solution: str, given: ShownItems, order: Sequence[int]) -> Gold:
+    """Returns a free text's target and gold response, citing the same items once they are in `order`."""
+    response = cite_as_shown(solution, replace(given, order=order))
+    return Gold(kind.extract(response) or "", response)
 
 
 def _loses_sums(cell: str, response: str) -> bool:

@@ -7,8 +7,8 @@ from typing import Any
 
 from sio.logs.formats import chat
 from sio.logs.formats.chat import JsonObject, no_counterpart
+from sio.logs.formats.settings import translate_settings
 
-_REFUSED = ("mcp_servers", "container", "context_management")
 _DROPPED = ["anthropic_version", "anthropic_beta", "betas", "cache_control", "inference_geo", "service_tier"]
 _DROPPED += ["diagnostics", "speed", "user_profile_id", "workspace_id"]
 _TELLING_FIELDS = (
@@ -17,11 +17,13 @@ _TELLING_FIELDS = (
     "output_config",
     "output_format",
     "anthropic_version",
-    *_REFUSED,
+    "mcp_servers",
+    "container",
+    "context_management",
 )
 _THINKING_BLOCKS = ("thinking", "redacted_thinking")
 _TELLING_BLOCKS = ("tool_use", "tool_result", "server_tool_use", "search_result", *_THINKING_BLOCKS)
-_TOOL_CHOICES = {"any": "required", "auto": "auto", "none": "none"}
+_TELLING_TOOL_CHOICES = ("tool", "any", "auto", "none")
 
 
 def is_anthropic(body: JsonObject) -> bool:
@@ -31,7 +33,7 @@ def is_anthropic(body: JsonObject) -> bool:
     if any("input_schema" in tool or ("name" in tool and "type" in tool) for tool in body.get("tools") or []):
         return True
     choice = body.get("tool_choice")
-    if isinstance(choice, dict) and choice.get("type") in ("tool", *_TOOL_CHOICES):
+    if isinstance(choice, dict) and choice.get("type") in _TELLING_TOOL_CHOICES:
         return True
     contents = [
         message["content"] for message in body["messages"] if isinstance(message.get("content"), list)
@@ -42,9 +44,7 @@ def is_anthropic(body: JsonObject) -> bool:
 
 def from_anthropic(request: JsonObject) -> JsonObject:
     body = {field: value for field, value in chat.without_nulls(request).items() if field not in _DROPPED}
-    for field in _REFUSED:
-        if body.pop(field, None):
-            raise no_counterpart(field)
+    translate_settings(body, is_responses=False)
     system = body.pop("system", None)
     messages = [chat.turn("system", _parts(system), [])] if system else []
     last_user_turn = chat.last_user_turn(body["messages"])
@@ -53,16 +53,8 @@ def from_anthropic(request: JsonObject) -> JsonObject:
     body["messages"] = messages
     if tools := body.pop("tools", None):
         body["tools"] = list(map(chat.function_tool, tools))
-    choice = body.get("tool_choice")
-    if isinstance(choice, dict) and "function" not in choice:
-        body["tool_choice"] = _TOOL_CHOICES.get(choice["type"]) or chat.named_function(choice)
-        if choice.get("disable_parallel_tool_use"):
-            body["parallel_tool_calls"] = False
-    if "stop_sequences" in body:
-        body["stop"] = body.pop("stop_sequences")
     if user := body.pop("metadata", {}).get("user_id"):
         body["user"] = user
-    _translate_output(body)
     return body
 
 
@@ -127,14 +119,3 @@ def _document(block: JsonObject, content: Any) -> JsonObject:
     fields["document_content"] = "\n".join(part["text"] for part in parts)
     lines = [f"<{key}>{value}</{key}>" for key, value in fields.items()]
     return chat.text_part("\n".join(["<document>", *lines, "</document>"]))
-
-
-def _translate_output(body: JsonObject) -> None:
-    settings = {"format": body.pop("output_format", None)} | body.pop("output_config", {})
-    for key, value in chat.without_nulls(settings).items():
-        if key == "format":
-            body["response_format"] = chat.response_format(value)
-        elif key == "effort":
-            body["reasoning_effort"] = value
-        else:
-            raise no_counterpart(f"output_config.{key}")

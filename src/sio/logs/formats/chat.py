@@ -96,20 +96,6 @@ def function_tool(tool: Mapping[str, Any]) -> JsonObject:
     return {"type": "function", "function": without_nulls(function)}
 
 
-def named_function(choice: Mapping[str, Any]) -> JsonObject:
-    if choice.get("type") not in ("function", "tool"):
-        raise no_counterpart("tool_choice")
-    return {"type": "function", "function": {"name": choice["name"]}}
-
-
-def response_format(output_format: Mapping[str, Any]) -> JsonObject:
-    """Chat Completions nests a schema one level deeper, and needs a name for it."""
-    if "schema" not in output_format:
-        return dict(output_format)
-    schema = {key: value for key, value in output_format.items() if key != "type"}
-    return {"type": "json_schema", "json_schema": {"name": "response", **schema}}
-
-
 def last_user_turn(messages: list[JsonObject]) -> int:
     """Returns the index of the last message that the user wrote, which a tool's result is not."""
     for index in reversed(range(len(messages))):

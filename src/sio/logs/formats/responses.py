@@ -4,43 +4,23 @@ from typing import Any
 
 from sio.logs.formats import chat
 from sio.logs.formats.chat import JsonObject, no_counterpart
-
-# These draw on state that the provider holds, which the log does not have.
-_REFUSED = ("previous_response_id", "conversation", "prompt", "context_management")
-DELIVERY_FIELDS = (
-    "access_programs",
-    "background",
-    "background_options",
-    "image",
-    "include",
-    "max_tool_calls",
-    "storage_routing",
-    "truncation",
-)
-"""These say how a reply is delivered and stored, or limit the built-in tools, so they are dropped."""
+from sio.logs.formats.settings import translate_settings
 
 
 def from_responses(request: JsonObject) -> JsonObject:
-    body = {
-        field: value for field, value in chat.without_nulls(request).items() if field not in DELIVERY_FIELDS
-    }
-    for field in _REFUSED:
-        if body.pop(field, None):
-            raise no_counterpart(field)
+    body = chat.without_nulls(request)
+    translate_settings(body, is_responses=True)
     instructions = body.pop("instructions", None)
     opening = [{"role": "system", "content": instructions}] if instructions else []
     body["messages"] = opening + responses_messages(body.pop("input"))
     if tools := body.pop("tools", None):
         body["tools"] = list(map(chat.function_tool, tools))
-    if isinstance(body.get("tool_choice"), dict):
-        body["tool_choice"] = _tool_choice(body["tool_choice"])
     if "max_output_tokens" in body:
         body["max_completion_tokens"] = body.pop("max_output_tokens")
     if body.get("top_logprobs"):
         body["logprobs"] = True
     else:
         body.pop("top_logprobs", None)
-    _translate_text_and_reasoning(body)
     return body
 
 
@@ -88,25 +68,3 @@ def _part(part: JsonObject) -> JsonObject:
             file = {key: part.get(key) for key in ("filename", "file_data", "file_id")}
             return {"type": "file", "file": chat.without_nulls(file)}
     raise no_counterpart(f"content.{part.get('type')}")
-
-
-def _tool_choice(choice: JsonObject) -> JsonObject:
-    if choice.get("type") != "allowed_tools":
-        return chat.named_function(choice)
-    allowed = {"mode": choice["mode"], "tools": list(map(chat.named_function, choice["tools"]))}
-    return {"type": "allowed_tools", "allowed_tools": allowed}
-
-
-def _translate_text_and_reasoning(body: JsonObject) -> None:
-    for key, value in chat.without_nulls(body.pop("text", {})).items():
-        if key == "format":
-            body["response_format"] = chat.response_format(value)
-        elif key == "verbosity":
-            body["verbosity"] = value
-        else:
-            raise no_counterpart(f"text.{key}")
-    for key, value in chat.without_nulls(body.pop("reasoning", {})).items():
-        if key == "effort":
-            body["reasoning_effort"] = value
-        elif key not in ("summary", "generate_summary", "context") and (key, value) != ("mode", "standard"):
-            raise no_counterpart(f"reasoning.{key}")
