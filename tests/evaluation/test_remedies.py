@@ -100,6 +100,7 @@ def test_the_best_order_is_scored_on_questions_that_did_not_choose_it():
     )
 
 
+@pytest.mark.slow
 def test_the_best_of_many_equal_orders_is_seldom_advised():
     rng = np.random.default_rng(0)
 
@@ -156,6 +157,7 @@ def test_a_judge_is_calibrated_on_the_position_that_it_names():
     assert advice.remedy == "calibration"
 
 
+@pytest.mark.slow
 def test_without_targets_nothing_that_changes_an_answer_is_advised():
     records = simulated(np.zeros(16), jitter=3)
     assert studied(records)[1].remedy == "vote"
@@ -165,13 +167,15 @@ def test_without_targets_nothing_that_changes_an_answer_is_advised():
 
 @pytest.mark.parametrize(("items", "remedy"), [(2, "vote"), (3, "check")])
 def test_without_targets_a_judges_two_items_may_still_be_swapped(items, remedy):
-    variants = [
-        VariantRecord(
-            prompt="", answers=["ABC"[order[0]]], raw_answers=["A"], responses=["A"], item_order=list(order)
-        )
-        for order in permutations(range(items))
-    ]
-    records = [Record(question="q", target=None, variants=variants, tie_label="tie")] * 30
+    def judged(choose):
+        variants = []
+        for order in permutations(range(items)):
+            item = choose(order)
+            answers = {"answers": ["ABC"[item]], "raw_answers": ["ABC"[order.index(item)]]}
+            variants.append(VariantRecord(prompt="", responses=[""], item_order=list(order), **answers))
+        return Record(question="q", target=None, variants=variants, tie_label="tie")
+
+    records = [judged(min), judged(max), judged(lambda order: order[0])] * 20
     task = Task(reorder="x,y", positions="A,B", labels="A,B,tie", answer="label")
     assert studied(records, task)[1].remedy == remedy
 

@@ -54,6 +54,8 @@ def disagreement_control(
     unexplained = DISAGREEMENT.values(records) - sampling
     if error is not None and error.allowance:
         unexplained -= error.false_difference_rate * np.array(list(map(uncontrolled_share, records)))
+    if error is not None:
+        tail *= 2  # only the lower end is tested, and the comparer's errors leave no power to spare
     excess = estimate_difference(unexplained, clusters_of(records), tail=tail)
     if not excess.n:
         return None

@@ -24,8 +24,8 @@ _TAIL_FOR_GATES = 0.008
 """The part of each tail that all the looks at the gates share."""
 _SPENT_AT_EACH_LOOK = 0.25
 """The share of what is left of it that one look takes."""
-_MARGIN_DISCOUNT = 0.8
-"""What stopping at a margin leaves of a tail."""
+_MARGIN_DISCOUNT = 0.75
+"""What stopping at a margin leaves of a tail. At 0.8, the exact coverage of some rates is just under 95%."""
 
 
 def should_stop(

@@ -73,8 +73,5 @@ def _explain_control(control: Control) -> list[str]:
         )
     if control.exceeded and (control.value or control.comparer):
         excess = control.excess
-        sentences.append(
-            f"Beyond that, the variants add {excess.value:.0%} (95% interval {excess.low:.0%} to "
-            f"{excess.high:.0%})."
-        )
+        sentences.append(f"Beyond that, the variants add {excess.value:.0%}, and at least {excess.low:.0%}.")
     return sentences

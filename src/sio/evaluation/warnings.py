@@ -67,9 +67,11 @@ def _favours_one_position(asked: Asked) -> str | None:
     ((position, count),) = picks.most_common(1)
     expected_shares = []
     for record, variant in asked:
-        if variant.item_order and record.right_item is None:
+        if not variant.item_order:
+            continue
+        if record.right_item is None:
             expected_shares.append(1 / len(variant.item_order))
-        elif variant.item_order:
+        else:
             expected_shares.append(variant.item_order.index(record.right_item) == position)
     share = count / picks.total()
     if not dominates(share, fmean(expected_shares)):

@@ -59,7 +59,10 @@ class Control(BaseModel):
     value: float | None
     """The metric when the prompt never changes. None if nothing was sampled."""
     excess: Estimate
-    """The measured metric less the control and the comparer's allowance, question by question."""
+    """The measured metric less the control and the comparer's allowance, question by question.
+
+    With a comparer, each end of the interval is a one-sided 95% bound.
+    """
     comparer: ComparerError | None = Field(None, exclude_if=_is_empty)
     """Only `disagreement` has this."""
 
