@@ -12,7 +12,6 @@ from types import SimpleNamespace
 from typing import NamedTuple
 
 from sio.answers.kinds import make_answer_kind
-from sio.evaluation.comparer_errors import ASSUMED_FALSE_DIFFERENCE_RATE, ASSUMED_MISSED_DIFFERENCE_RATE
 from sio.evaluation.metrics import DISAGREEMENT
 from sio.evaluation.sampling_noise import disagreement_control
 from sio.evaluation.verdict import sensitivity
@@ -25,16 +24,16 @@ from sio.storage.records import Record, VariantRecord
 QUESTIONS = 200
 SWAYED_SHARE = 0.25
 
-FALSE_RATE = LocalComparer.false_difference_rate or ASSUMED_FALSE_DIFFERENCE_RATE
-MISSED_RATE = LocalComparer.missed_difference_rate or ASSUMED_MISSED_DIFFERENCE_RATE
-MEASURED_PAIRS = LocalComparer.measured_pairs or 500
+FALSE_RATE = LocalComparer.false_difference_rate
+MISSED_RATE = LocalComparer.missed_difference_rate
+MEASURED_PAIRS = LocalComparer.measured_pairs
 
 ERROR_PATTERNS = ("pair", "wording", "style", "question")
 """Errors fall on single pairs; on every pair with an odd wording; on the pairs between two styles of wording,
 which is just how a changed fact looks; or on every pair of a question."""
 
 _GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
-_REPLIES_IN_POPULATION = 9600
+_REPLIES_IN_POPULATION = 7200
 _DATA = SimpleNamespace(task=SimpleNamespace(answer="meaning"), answer_kind=make_answer_kind("meaning"))
 
 
@@ -111,9 +110,10 @@ def share_called_sensitive(population: Sequence[Record], trials: int) -> float:
             missed_difference_rate=MISSED_RATE,
             measured_pairs=MEASURED_PAIRS,
         )
-        metrics = {DISAGREEMENT.name: DISAGREEMENT.estimate(records)}
-        controls = {DISAGREEMENT.name: disagreement_control(records, comparer)}
-        called += sensitivity(metrics, controls) == "sensitive"
+        control = disagreement_control(records, comparer)
+        if control.exceeded:  # otherwise there is no finding, and the interval need not be taken
+            metrics = {DISAGREEMENT.name: DISAGREEMENT.estimate(records)}
+            called += sensitivity(metrics, {DISAGREEMENT.name: control}) == "sensitive"
     return called / trials
 
 
@@ -123,7 +123,9 @@ def report(trials: int, variant_counts: Sequence[int] = (2, 4, 12)) -> None:
     for settings in product(variant_counts, ERROR_PATTERNS, (False, True)):
         scenario = Scenario(*settings)
         count = _REPLIES_IN_POPULATION // scenario.variants
-        populations = (simulated_records(scenario, share, count) for share in (0, SWAYED_SHARE))
+        blind = simulated_records(scenario, 0, count)
+        swayed = simulated_records(scenario, 1, int(SWAYED_SHARE * count))
+        populations = (blind, swayed + blind[len(swayed) :])
         repeats = "reworded" if scenario.rewords_repeats else "identical"
         name = f"{scenario.variants} variants, errors by {scenario.errors}, repeats {repeats}"
         shares = (share_called_sensitive(population, trials) for population in populations)

@@ -7,9 +7,9 @@ import numpy as np
 
 from sio.answers.expressions import without_unit
 from sio.evaluation import paired_clusters
-from sio.evaluation.comparer_errors import compared_share, comparer_error
+from sio.evaluation.comparer_errors import compared_share, comparer_error, with_uncertain_rate
 from sio.evaluation.gates import Requirement, why_unmet, worst_case
-from sio.evaluation.intervals import estimate_difference
+from sio.evaluation.intervals import TAIL, estimate_difference
 from sio.evaluation.labels import study_answers
 from sio.evaluation.metrics import DISAGREEMENT, METRICS
 from sio.evaluation.results import Compared, Evaluation
@@ -102,16 +102,20 @@ class SharedQuestions:
         errors = [comparer_error(self.records[n], self.evaluations[n].identity.comparer) for n in names]
         if not any(errors):
             return None
-        sides = []
-        for side, error in zip(names, errors, strict=True):
-            shares = np.array([compared_share(record) for record in self.records[side]])
-            rate = error.false_difference_rate if error else 0
-            sides.append(DISAGREEMENT.values(self.records[side]) - rate * shares)
-        clusters = paired_clusters(self.records[self.baseline], self.records[name])
-        difference = estimate_difference(sides[1] - sides[0], clusters)
-        if (difference.high or 0) < 0:
-            return "better"
-        return "worse" if (difference.low or 0) > 0 else "cannot tell"
+        error = max(filter(None, errors), key=lambda error: error.false_difference_rate)
+        before, after = (self.records[n] for n in names)
+        extra_compared = np.array([compared_share(record) for record in after])
+        extra_compared -= [compared_share(record) for record in before]
+        # The side that met more of the errors goes first, as `with_uncertain_rate` expects.
+        sign = 1 if extra_compared.mean() >= 0 else -1
+        allowances = error.false_difference_rate * extra_compared
+        changes = DISAGREEMENT.values(after) - DISAGREEMENT.values(before)
+        excess = estimate_difference(sign * (changes - allowances), paired_clusters(before, after))
+        error = error.model_copy(update={"allowance": abs(allowances.mean())})
+        excess = with_uncertain_rate(excess, error, TAIL)
+        if excess.low is None or excess.high is None or excess.low <= 0 <= excess.high:
+            return "cannot tell"
+        return "worse" if sign * excess.low > 0 else "better"
 
     def _why_unmet(self, requirement: Requirement, name: str, change: Change) -> str | None:
         smallest = min(self.sizes.values())

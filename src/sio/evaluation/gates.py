@@ -123,7 +123,9 @@ def why_unmet(
     if error is not None and not requirement.allows(with_missed_differences(worst_value, error)):
         highest = with_missed_differences(worst_value, error)
         return f"it is {value:.4g}, but {highest:.4g} with the differences that the comparer may have missed"
-    if metric.evidence or isinstance(metric, Divergence):
+    measures_consistency = metric.evidence or isinstance(metric, Divergence)
+    holds_whatever_the_answers = metric.share and requirement.allows(0) and requirement.allows(1)
+    if measures_consistency and not holds_whatever_the_answers:
         return _collapse_as_reason(records)
     return None
 

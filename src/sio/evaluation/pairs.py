@@ -31,7 +31,7 @@ class PairCounts(NamedTuple):
         return self.differing / self.compared if self.compared else None
 
 
-def pairs_within(groups: Iterable[Iterable[Hashable]]) -> PairCounts:
+def pairs_within(groups: Iterable[Sequence[Hashable]]) -> PairCounts:
     """Counts the pairs of answers that share a group.
 
     None is a reply without an answer. It differs from any answer, but two of them neither agree nor differ.
@@ -39,6 +39,8 @@ def pairs_within(groups: Iterable[Iterable[Hashable]]) -> PairCounts:
     compared = 0
     differing = 0
     for answers in groups:
+        if len(answers) < 2:
+            continue
         counts = Counter(answers)
         pairs = math.comb(counts.total(), 2)
         compared += pairs - math.comb(counts[None], 2)
@@ -48,7 +50,7 @@ def pairs_within(groups: Iterable[Iterable[Hashable]]) -> PairCounts:
 
 def pairs_between(groups: Sequence[Sequence[Hashable]]) -> PairCounts:
     """Counts the pairs of answers that come from two different groups."""
-    pooled = pairs_within([chain.from_iterable(groups)])
+    pooled = pairs_within([list(chain.from_iterable(groups))])
     within = pairs_within(groups)
     return PairCounts(pooled.compared - within.compared, pooled.differing - within.differing)
 

@@ -11,8 +11,8 @@ import numpy as np
 from sio.evaluation import clusters_of
 from sio.evaluation.comparer_errors import comparer_error, uncontrolled_share, with_uncertain_rate
 from sio.evaluation.intervals import TAIL, estimate_difference
-from sio.evaluation.metrics import DISAGREEMENT, METRICS, disagreement
-from sio.evaluation.pairs import complete_answers, pairs_within
+from sio.evaluation.metrics import DISAGREEMENT, METRICS
+from sio.evaluation.pairs import complete_answers, complete_samples, pairs_between, pairs_within
 from sio.storage.evaluation import ComparerInfo
 from sio.storage.figures import Control
 from sio.storage.records import Record, VariantRecord
@@ -73,7 +73,8 @@ def _sampling_disagreement(record: Record) -> float | None:
     """
     if len(record.variants[0].answers) > 1:
         return pairs_within(complete_answers(record)).share
-    return disagreement(_with_the_same_prompt(record))
+    first = record.variants[0]
+    return pairs_between([complete_samples(first, first.answers), *record.repeats]).share
 
 
 def _with_the_same_prompt(record: Record) -> Record:
