@@ -19,11 +19,14 @@ SHOWN = [("{question} one", "good"), ("two", "bad"), ("three", "good")]
 PROMPT = [
     {"role": r, "content": c} for pair in SHOWN for r, c in zip(("user", "assistant"), pair, strict=True)
 ]
+SYSTEM = [{"role": "system", "content": text} for text in ("You work for {{ Team }}.", "Write {{ json }}.")]
 TASKS = {
     "drawn": {"shots": 3},
     "plain text": {"shots": 2, "chat": False},
     "several columns": {"shots": 2, "input": "text,team", "layout": "block"},
-    "own prompt": {"prompt": [*PROMPT, {"role": "user", "content": "{{ team }} wrote {x}: {{ text }}\n"}]},
+    "own prompt": {
+        "prompt": [*SYSTEM, *PROMPT, {"role": "user", "content": "{{ team }} wrote {x}: {{ text }}\n"}]
+    },
     "free text": {"shots": 2, "answer": "text"},
 }
 

@@ -140,7 +140,7 @@ def test_a_run_keeps_its_rows(base, tmp_path, interrupt):
     forget()
     assert len(sio.predict(moved, data=ROWS[:2])) == 2
     forget()
-    exported = sio.export(moved, out=tmp_path / "model").folder
+    exported = sio.export(moved, out=tmp_path / "model", include_prompt=True).folder
     assert ROWS[0]["text"] in (exported / "prompt_format.json").read_text()
     first, second = (moved / "rows").iterdir()
     first.write_bytes(second.read_bytes())

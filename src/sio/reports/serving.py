@@ -1,13 +1,17 @@
 """What an export needs to run without sio: its prompt, labels and stop tokens, and scripts that use them."""
 
 import json
+from contextlib import suppress
 from importlib.resources import files
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from sio.data.dataset import TaskData
+from sio.data.prompt.placeholders import as_jinja
 from sio.data.questions import templates
+from sio.data.questions.column_names import names_in_message, templated_messages
 from sio.data.task import Task
+from sio.prompts.message_template import MESSAGE_BREAK
 from sio.prompts.question import Question
 from sio.prompts.variant import SEPARATOR, Variant, fold_system
 from sio.storage.evaluation import RunnerConfig
@@ -45,7 +49,9 @@ def write_grammar(folder: Path, prompt: dict[str, Any]) -> None:
 def prompt_format(data: TaskData, template: "ChatTemplate") -> dict[str, Any]:
     """Returns a task's prompt as the scripts read it."""
     task = data.task
-    variant = Variant.of(task.frame, data.demonstration, Question("{question}"))
+    message_formats = _message_formats(task)
+    placeholders = [*(message["placeholder"] for message in message_formats), "{question}"]
+    variant = Variant.of(task.frame, data.demonstration, Question(MESSAGE_BREAK.join(placeholders)))
     choices = list(task.labels or ()) if task.answer == "label" and not task.thinking else []
     fillable = _question_format(task)
     question = fillable or _QuestionFormat(["question"], "{question}")
@@ -68,6 +74,7 @@ def prompt_format(data: TaskData, template: "ChatTemplate") -> dict[str, Any]:
         "columns": question.columns,
         "question": question.text,
         "needs_whole_question": fillable is None,
+        "other_messages": message_formats,
         "tools": variant.tools(),
         "after_prompt": template.prompt_lead,
         "lead": template.lead,
@@ -95,6 +102,26 @@ def _question_format(task: Task) -> _QuestionFormat | None:
     if len(columns) > 1:
         return _QuestionFormat(columns, "\n".join(f"{name}: {{{name}}}" for name in columns))
     return _QuestionFormat(columns, f"{{{columns[0]}}}") if columns else None
+
+
+def _message_formats(task: Task) -> list[dict[str, Any]]:
+    """Describes each message of the prompt file, other than the question, that has placeholders.
+
+    `text` is None if filling it in takes more than its cells. A row then gives all of it, under `key`.
+    """
+    formats = []
+    for number, message in enumerate(templated_messages(task), 1):
+        columns = sorted(names_in_message(message))
+        fillable = None
+        if not set(map(str.casefold, columns)) & set(map(str.casefold, task.reorder or ())):
+            with suppress(UserError):  # it is no valid template
+                fillable = _template_format(as_jinja(message), strip=False)
+        key = f"message_{number}"
+        text = fillable and fillable.text
+        formats.append(
+            {"key": key, "placeholder": f"{{{key}}}", "columns": columns, "text": text, "as_written": message}
+        )
+    return formats
 
 
 def _template_format(template: str, strip: bool) -> _QuestionFormat | None:

@@ -34,13 +34,45 @@ TASK = PROMPTS["tasks"][0]
 def filled(row: Row) -> Any:
     """Returns chat messages, or plain text if the model was trained on that."""
     cells = {TASK["columns"][0]: row} if isinstance(row, str) else row
-    names = "|".join(map(re.escape, TASK["columns"]))
-    question = re.sub(rf"\{{({names})}}", lambda match: str(cells[match[1]]).strip(), TASK["question"])
+    question = _with_cells(TASK["question"], TASK["columns"], cells)
     messages = [dict(message) for message in TASK.get("messages") or [{"content": TASK["text"]}]]
     # A demonstration may hold the same placeholder as plain text, so only the last one is filled.
     last = next(message for message in reversed(messages) if "{question}" in message["content"])
-    last["content"] = question.join(last["content"].rsplit("{question}", 1))
+    before, after = last["content"].rsplit("{question}", 1)
+    for message in messages:
+        message["content"] = _with_other_messages(message["content"], cells)
+    last["content"] = _with_other_messages(before, cells) + question + _with_other_messages(after, cells)
     return messages if "messages" in TASK else last["content"]
+
+
+def _with_cells(text: str, columns: list[str], cells: dict[str, Any]) -> str:
+    """Puts each cell in place of its `{column}`, whose case need not match."""
+    by_folded_name = {name.casefold(): cell for name, cell in cells.items()}
+
+    def cell_text(match: re.Match[str]) -> str:
+        name = match[1]
+        return str(cells[name] if name in cells else by_folded_name[name.casefold()]).strip()
+
+    return re.sub(rf"\{{({'|'.join(map(re.escape, columns))})}}", cell_text, text)
+
+
+def _with_other_messages(content: str, cells: dict[str, Any]) -> str:
+    """Fills in the prompt's other messages that have placeholders, such as a system message."""
+    formats = {message["placeholder"]: message for message in TASK["other_messages"]}
+
+    def text_of(match: re.Match[str]) -> str:
+        message = formats.get(match[0])
+        if message is None:
+            return match[0]
+        if message["key"] in cells:
+            return str(cells[message["key"]])
+        if not set(map(str.casefold, message["columns"])) & set(map(str.casefold, cells)):
+            return str(message["as_written"])  # its braces name no column, so they are text
+        if message["text"] is None:
+            raise ValueError(f"Give the whole text of {message['as_written']!r} as `{message['key']}`.")
+        return _with_cells(message["text"], message["columns"], cells)
+
+    return re.sub(r"\{message_\d+}", text_of, content)
 
 
 def choices(row: Row) -> list[str]:
