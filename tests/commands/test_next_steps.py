@@ -153,10 +153,9 @@ def test_what_no_flag_can_say_gets_no_command():
 def test_a_runs_rows_from_python_get_no_command(run):
     evaluation = audit(biased, test_data=review_rows(24), demos="demos.jsonl", out="out")
     call = next_steps.AuditCall(ModelConfig(model=run), None, sio.Task(), {})
-    assert (
-        not evaluation.advice.commands
-        and next_steps._predict_flags(evaluation, call, "calibration", None) is None
-    )
+    remedy = evaluation.remedies["calibration"]
+    assert not evaluation.advice.commands
+    assert next_steps._predict_flags(evaluation, call, "calibration", remedy, None) is None
 
 
 def test_without_labels_it_shows_the_answers_and_rows_to_check(cli):
@@ -167,6 +166,8 @@ def test_without_labels_it_shows_the_answers_and_rows_to_check(cli):
         )
     stored = json.loads(Path("out/metrics.json").read_text())
     assert sum(own["share"]["value"] for own in stored["answers"].values()) == pytest.approx(1)
-    assert stored["advice"]["commands"] == {} and not Path("out/best-order.json").exists()
+    assert list(stored["advice"]["commands"]) == ["predict"] and not Path("out/best-order.json").exists()
+    assert "--remedy out/remedy.json" in stored["advice"]["commands"]["predict"]
+    assert json.loads(Path("out/remedy.json").read_text()).items() >= {"name": "check", "variants": 4}.items()
     for text in (output, Path("out/report.html").read_text()):
         assert "Rows to check by eye" in text and "good (4 of 4)" in text and "Label a hundred rows" in text
