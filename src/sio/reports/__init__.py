@@ -1,1 +1,1 @@
-"""Pages, plots, tables and model cards, from stored results."""
+"""This package turns results into what people read: reports, their tables and plots, and model cards."""

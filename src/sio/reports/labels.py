@@ -1,100 +1,127 @@
-"""Tables of the answers that were given, and of rows for a person to check."""
+"""These are the tables of the answers that were given, and of rows for a person to check."""
 
+import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from sio.evaluation.results import Comparison
-from sio.inference.voting import voted_answer
-from sio.reports.tables import Table, interval, number
-from sio.storage.figures import NO_ANSWER, AnswerFigures
+from sio.reports.flips import summarise
+from sio.reports.formatting import interval, number, percent, shorten
+from sio.reports.tables import ESTIMATE_COLUMNS, Table, estimate_cells
+from sio.storage.figures import NO_ANSWER, AnswerFigures, Estimate
 from sio.storage.records import Record
 
 Confusion = Mapping[str, Mapping[str, float]]
-MIXES = "Each label's share of the targets, and of the answers"
-_MOST_MISTAKES, _MOST_IN_MATRIX = 10, 160
-_MOST_ROWS, _LONGEST_TEXT = 6, 240
+"""For each target, how many questions got each answer."""
+
+CLASS_PROPORTIONS = "Each label's share of the targets, and of the answers"
+
+_MAX_MISTAKES = 10
+_MAX_MATRIX_LABELS = 160
+_MAX_ROWS_TO_CHECK = 6
+_MAX_TEXT_CHARACTERS = 240
 
 
-class Matrix(NamedTuple):
+class ConfusionMatrix(NamedTuple):
     answers: list[str]
-    rows: dict[str, list[float]]
-    """By target, each answer's share of its questions. Empty if there are too many to draw."""
-
-
-def named(answer: str | None) -> str:
-    return answer or "(no answer)"
+    shares: dict[str, list[float]]
+    """For each target, each answer's share of its questions. It is empty if there are too many to draw."""
+    questions: dict[str, int]
+    """How many questions have each target."""
 
 
 def labels_table(answers: Mapping[str, AnswerFigures]) -> Table:
-    """The lowest F1 first."""
+    """Returns each label's figures, the lowest F1 first."""
     table = [["Label", "Of targets", "Of answers", "Recall", "95% interval", "Precision", "F1", "Questions"]]
-    for name, own in sorted(answers.items(), key=lambda pair: 2 if pair[1].f1 is None else pair[1].f1):
-        shares = map(number, (own.target_share, own.share.value, own.recall.value))
-        scores = map(number, (own.precision, own.f1))
-        table.append([named(name), *shares, interval(own.recall), *scores, str(own.recall.n or 0)])
+    for name in sorted(
+        answers, key=lambda name: math.inf if answers[name].f1 is None else answers[name].f1 or 0
+    ):
+        label = answers[name]
+        table.append(
+            [
+                _answer_name(name),
+                number(label.target_share),
+                number(label.share.value),
+                number(label.recall.value),
+                interval(label.recall),
+                number(label.precision),
+                number(label.f1),
+                str(label.recall.n or 0),
+            ]
+        )
     return table
 
 
-def commonest(answers: Mapping[str, AnswerFigures]) -> list[tuple[str, AnswerFigures]]:
-    given = [(_short(named(name)), own) for name, own in answers.items() if own.share.value is not None]
-    return sorted(given, key=lambda pair: -(pair[1].share.value or 0))
+def commonest_answers(answers: Mapping[str, AnswerFigures]) -> list[tuple[str, Estimate]]:
+    """Returns each answer with its share, the commonest first."""
+    shares = [(_answer_name(name), answer.share) for name, answer in answers.items() if answer.share.n]
+    return sorted(shares, key=lambda pair: pair[1].value or 0, reverse=True)
 
 
 def shares_table(answers: Mapping[str, AnswerFigures]) -> Table:
-    rows = ([name, number(own.share.value), interval(own.share)] for name, own in commonest(answers))
-    return [["Answer", "Share", "95% interval"], *rows]
+    rows = [[name, *estimate_cells(share)] for name, share in commonest_answers(answers)]
+    return [["Answer", "Share", *ESTIMATE_COLUMNS], *rows]
 
 
-def mixes_table(comparison: Comparison) -> Table:
-    each = [own.answers for own in comparison.evaluations.values()]
-    table = [["Label", "Targets", *comparison.evaluations]]
-    for name in dict.fromkeys(name for own in each for name in own):
-        due = next(own[name].target_share for own in each if name in own)
-        shares = (own[name].share.value if name in own else 0 if own else None for own in each)
-        table.append([named(name), number(due), *map(number, shares)])
+def proportions_table(comparison: Comparison) -> Table:
+    """Returns each label's share of the targets, beside its share of each evaluation's answers."""
+    by_evaluation = [compared.answers for compared in comparison.evaluations.values()]
+    table = [["Label", "Targets", *comparison.evaluations, "Questions"]]
+    for name in dict.fromkeys(name for answers in by_evaluation for name in answers):
+        label = next(answers[name] for answers in by_evaluation if name in answers)
+        shares = [number(_share_of(name, answers)) for answers in by_evaluation]
+        table.append([_answer_name(name), number(label.target_share), *shares, str(label.share.n or 0)])
     return table
 
 
 def mistakes_table(confusion: Confusion) -> Table:
-    cells = [
-        (count, due, said) for due, row in confusion.items() for said, count in row.items() if said != due
-    ]
-    return [
-        ["Target", "Answer", "Questions", "Share"],
-        *(
-            [due, named(said), f"{count:.1f}", f"{count / sum(confusion[due].values()):.0%}"]
-            for count, due, said in sorted(cells, key=lambda cell: -cell[0])[:_MOST_MISTAKES]
-        ),
-    ]
+    """Returns the commonest pairs of a target and a wrong answer."""
+    mistakes = []
+    for target, counts in confusion.items():
+        mistakes += [(count, target, answer) for answer, count in counts.items() if answer != target]
+    mistakes.sort(key=lambda mistake: mistake[0], reverse=True)
 
-
-def matrix(confusion: Confusion, answers: Sequence[str]) -> Matrix:
-    used = [name for name in answers if name in confusion or any(name in row for row in confusion.values())]
-    rows = {}
-    for target in used if len(used) <= _MOST_IN_MATRIX else ():
-        row = confusion.get(target, {})
-        if target != NO_ANSWER:
-            total = sum(row.values()) or 1
-            rows[target] = [row.get(answer, 0) / total for answer in used]
-    return Matrix(used, rows)
-
-
-def rows_to_check(records: Sequence[Record]) -> Table:
-    """Those that the variants disagree on most, then steady ones: a model can be steady and wrong."""
-    flipped = sorted((r for r in records if r.flipped), key=lambda r: -(r.self_inconsistency or 0))
-    flipped.sort(key=lambda r: sum(v.top_answer == voted_answer(r) for v in r.variants) / len(r.variants))
-    steady: dict[str | None, Record] = {}
-    for record in (record for record in records if not record.flipped):
-        steady.setdefault(voted_answer(record), record)  # one for each answer
-    table = [["Question", "Answers"]]
-    for record in (*flipped[:_MOST_ROWS], *list(steady.values())[:_MOST_ROWS]):
-        tops = [variant.top_answer for variant in record.variants]
-        counted = (f"{_short(named(top))} ({tops.count(top)} of {len(tops)})" for top in dict.fromkeys(tops))
-        table.append([_short(record.question), ", ".join(counted)])
+    table = [["Target", "Answer", "Share", "Questions with this target"]]
+    for count, target, answer in mistakes[:_MAX_MISTAKES]:
+        total = sum(confusion[target].values())
+        table.append([_answer_name(target), _answer_name(answer), percent(count / total), f"{total:.0f}"])
     return table
 
 
-def _short(text: str) -> str:
-    """A question's own words often come last, after its passages."""
-    half = _LONGEST_TEXT // 2
-    return text if len(text) <= _LONGEST_TEXT else f"{text[:half]} \N{HORIZONTAL ELLIPSIS} {text[-half:]}"
+def confusion_matrix(confusion: Confusion, answers: Sequence[str]) -> ConfusionMatrix:
+    seen = {*confusion, *(answer for counts in confusion.values() for answer in counts)}
+    matrix = ConfusionMatrix([name for name in answers if name in seen], {}, {})
+    if len(matrix.answers) > _MAX_MATRIX_LABELS:
+        return matrix
+    for target in matrix.answers:
+        if target != NO_ANSWER:
+            counts = confusion.get(target, {})
+            total = sum(counts.values())
+            matrix.shares[target] = [counts.get(answer, 0) / (total or 1) for answer in matrix.answers]
+            matrix.questions[target] = round(total)
+    return matrix
+
+
+def rows_to_check(records: Sequence[Record]) -> Table:
+    """Returns a question that did not flip for each of a few answers, as a model can be steady and wrong."""
+    by_answer: dict[str | None, list[str]] = {}
+    for record in records:
+        if len(by_answer) == _MAX_ROWS_TO_CHECK:
+            break
+        if not record.flipped:
+            ((answer, count),) = Counter(variant.top_answer for variant in record.variants).most_common(1)
+            question = shorten(summarise(record), _MAX_TEXT_CHARACTERS)
+            cell = f"{_answer_name(answer)} ({count} of {len(record.variants)})"
+            by_answer.setdefault(answer, [question, cell])
+    return [["Question", "Answer"], *by_answer.values()]
+
+
+def _answer_name(answer: str | None) -> str:
+    return shorten(answer, _MAX_TEXT_CHARACTERS) if answer else "(no answer)"
+
+
+def _share_of(name: str, answers: Mapping[str, AnswerFigures]) -> float | None:
+    if name in answers:
+        return answers[name].share.value
+    return 0 if answers else None

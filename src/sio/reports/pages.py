@@ -1,4 +1,8 @@
-"""report.html: one file that opens offline, with no script. Every value is escaped."""
+"""This module writes report.html: one file that opens offline and has no script.
+
+Every value is escaped, and the page's size is bounded. Reports are passed around, so they name a file
+without its folder.
+"""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -7,133 +11,141 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from sio.evaluation.results import Comparison, Evaluation
-from sio.reports.labels import (
-    MIXES,
-    commonest,
-    labels_table,
-    matrix,
-    mistakes_table,
-    mixes_table,
-    rows_to_check,
-    shares_table,
-)
-from sio.reports.plots import curves_plot, positions_plot
+from sio.reports import formatting, labels, verdicts
+from sio.reports.charts import charts_for
+from sio.reports.flips import flipped_questions
+from sio.reports.formatting import counted, short_name
+from sio.reports.plots import training_curves
 from sio.reports.remedies import remedies_table, remedy_notes
-from sio.reports.tables import BY_POSITION, comparison_tables, evaluation_tables
-from sio.reports.verdicts import comparison_verdicts, evaluation_verdict, figures, headline, unit_of
-from sio.storage.figures import Estimate
-from sio.storage.records import Record
-from sio.storage.run import Run, describe
+from sio.reports.tables import Table, comparison_tables, evaluation_tables, validation_table
+from sio.storage.run import Run
 from sio.support.files import write_text
 
-_MOST_QUESTIONS, _MOST_BARS = 50, 12
-_CURVES = {
-    "Self-Inconsistency, training": ("step", "si"),
-    "Self-Inconsistency, validation": ("validation", "self_inconsistency"),
-    "Mean reward, training": ("step", "reward"),
-    "Cross-entropy, training": ("step", "sft"),
-    "Accuracy, validation": ("validation", "accuracy"),
-    "Accuracy reward, sampled": ("iteration", "accuracy_reward"),
-    "Format reward, sampled": ("iteration", "format_reward"),
-    "Distributional inconsistency, training": ("step", "di"),
-    "Calibrated DI, training": ("step", "calibrated_di"),
-    "Top answer's share, validation": ("validation", "top_answer_share"),
-}
+_MAX_FLIPPED_QUESTIONS = 100
+
+_FILTERS = (
+    formatting.command_without_folders,
+    formatting.counted,
+    formatting.percent,
+    formatting.percent_interval,
+    formatting.shorten,
+    formatting.without_folders,
+)
 
 
 def write_evaluation_report(path: Path, evaluation: Evaluation) -> None:
-    identity, confusion, advice = evaluation.identity, evaluation.confusion, evaluation.advice
-    noise = ", ".join(kind.rpartition(":")[2] for kind in identity.task.noise)
-    accuracies = [position.accuracy for position in evaluation.orders.positions]
-    unlabelled = all(record.target is None for record in evaluation.records)
-    by_label = {"Each label, the weakest first": labels_table(evaluation.answers)} if confusion else {}
-    given = commonest(evaluation.answers) * unlabelled
-    by_label |= {"Every answer's share": shares_table(evaluation.answers)} if given[_MOST_BARS:] else {}
+    identity = evaluation.identity
+    records = evaluation.records
+    unit = verdicts.variant_noun(identity.task)
+    is_labelled = any(record.target is not None for record in records)
+    tables = evaluation_tables(evaluation)
+    if evaluation.confusion:
+        tables["Each label, the weakest first"] = labels.labels_table(evaluation.answers)
+    elif evaluation.answers and not is_labelled:
+        tables["Each answer's share"] = labels.shares_table(evaluation.answers)
+    tables["Settings"] = _settings_table(evaluation)
+
+    # A collapse is among the warnings, so the page does not state it twice.
     _write(
         path,
-        title=f"{identity.model} on {identity.task.name}",
-        subtitle=f"{identity.protocol.variants} variants ({noise}), {identity.task.shots} demonstrations",
-        headline=headline(evaluation),
-        verdicts=[evaluation_verdict(evaluation)],
-        figures=figures({"": evaluation.metrics}, unit_of(identity.task)),
+        "evaluation",
+        title=f"{short_name(identity.model)} on {short_name(identity.task.name or 'its questions')}",
+        subtitle=verdicts.describe_audit(evaluation),
+        headline=verdicts.headline(evaluation),
+        figures=verdicts.main_figures({"": evaluation.metrics}, unit),
+        explanation=evaluation.verdict.explanation,
+        unmet=evaluation.unmet,
         warnings=evaluation.warnings,
-        advice=advice,
+        flips=flipped_questions({"": records}, _MAX_FLIPPED_QUESTIONS, unit),
+        charts=charts_for(evaluation),
+        advice=evaluation.advice,
+        remedy_names=list(evaluation.remedies),
         remedies=remedies_table(evaluation),
-        chosen=next(
-            (n for n, name in enumerate(evaluation.remedies) if advice and name == advice.remedy), None
-        ),
-        notes=remedy_notes(evaluation),
-        answers=[(name, own.share) for name, own in given[:_MOST_BARS]],
-        to_check=rows_to_check(evaluation.records) if unlabelled else None,
-        confusion=matrix(confusion, list(evaluation.answers)) if confusion else None,
-        mistakes=mistakes_table(confusion),
-        tables=by_label | evaluation_tables(evaluation),
-        plots={BY_POSITION: positions_plot(accuracies)} if any(own.n for own in accuracies) else {},
-        rounding=evaluation.metrics.get("numeric_floor", Estimate()).value,
-        cases=_flipped([{"": record} for record in evaluation.records]),
-        prompt=evaluation.records[0].variants[0].prompt,
+        remedy_notes=remedy_notes(evaluation),
+        rows_to_check=[] if is_labelled else labels.rows_to_check(records),
+        confusion=labels.confusion_matrix(evaluation.confusion, list(evaluation.answers)),
+        mistakes=labels.mistakes_table(evaluation.confusion),
+        tables=tables,
+        prompt=records[0].variants[0].prompt,
+        rounding_noise=evaluation.metrics["numeric_floor"].value,
     )
 
 
 def write_comparison_report(path: Path, comparison: Comparison) -> None:
-    each = comparison.evaluations
-    first, *rest = each
-    metrics = {first: {name: change.before for name, change in comparison.metrics.items()}}
-    metrics |= {side: {name: change.after for name, change in each[side].changes.items()} for side in rest}
-    mixes = mixes_table(comparison)
-    questions = zip(*(own.records for own in each.values()), strict=True)
+    evaluations = comparison.evaluations
+    baseline, *others = evaluations
+    metrics = {baseline: {metric: change.before for metric, change in comparison.metrics.items()}}
+    for name in others:
+        metrics[name] = {metric: change.after for metric, change in evaluations[name].changes.items()}
+    tables = comparison_tables(comparison)
+    if any(compared.answers for compared in evaluations.values()):
+        tables[labels.CLASS_PROPORTIONS] = labels.proportions_table(comparison)
+    records = {name: compared.records for name, compared in evaluations.items()}
+
     _write(
         path,
-        title="A comparison",
-        subtitle="; ".join(f"{name}: {own.model}" for name, own in each.items()),
-        headline=f"{', '.join(rest)} against {first}",
-        verdicts=comparison_verdicts(comparison),
-        figures=figures(metrics),
+        "comparison",
+        title=f"A comparison on {counted(len(comparison.pairs), 'question')}",
+        subtitle="; ".join(f"{name}: {short_name(compared.model)}" for name, compared in evaluations.items()),
+        headline=f"{', '.join(others)} against {baseline}",
+        figures=verdicts.main_figures(metrics),
+        verdicts=verdicts.comparison_verdicts(comparison),
+        unmet=comparison.unmet,
         warnings=comparison.warnings,
-        tables=comparison_tables(comparison) | ({MIXES: mixes} if mixes[1:] else {}),
-        cases=_flipped([dict(zip(each, records, strict=True)) for records in questions]),
+        flips=flipped_questions(records, max(1, _MAX_FLIPPED_QUESTIONS // len(records))),
+        tables=tables,
+        rounding_noise=None,
     )
 
 
 def write_run_report(path: Path, run: Run, log: Sequence[Mapping[str, Any]]) -> None:
-    """The paper's Figures 3 and 4, from a run's metrics log."""
-    panels = {
-        title: [
-            (line["iteration"], line[key])
-            for line in log
-            if line["event"] == event and line.get(key) is not None
-        ]
-        for title, (event, key) in _CURVES.items()
-    }
-    plot = curves_plot(
-        {title: points for title, points in panels.items() if any(value for _, value in points)}
-    )
+    """Writes which checkpoint a run kept, with its validation figures and the curves in its metrics `log`."""
     summary = run.summary()
-    verdict = (
-        f"On validation questions. Before: {describe(summary.before)}. After: {describe(summary.after)}."
-    )
+    results: dict[str, Mapping[str, Any]] = {"Base model": summary.before}
+    if summary.best > 0:
+        results[f"Checkpoint {summary.best} (kept)"] = summary.after
+    else:
+        results = {"Base model (kept)": summary.before}
+    validations = [line for line in log if line["event"] == "validation"]
+    if validations and validations[-1]["iteration"] > summary.best:
+        results[f"Checkpoint {validations[-1]['iteration']} (last)"] = validations[-1]
+
     _write(
         path,
-        title="Training run",
-        subtitle=run.recipe.model,
-        headline=f"The checkpoint after iteration {summary.best} was kept.",
-        verdicts=[verdict],
+        "run",
+        title=f"Training {short_name(run.recipe.model)}",
+        subtitle=f"{summary.completed:,} of {counted(summary.iterations, 'iteration')} were run.",
+        headline=verdicts.run_headline(summary.best),
         warnings=summary.warnings,
-        curves=plot,
+        validation=validation_table(results),
+        curves=training_curves(log, summary.best),
     )
 
 
-def _flipped(cases: list[dict[str, Record]]) -> list[dict[str, Record]]:
-    flipped = [case for case in cases if any(record.flipped for record in case.values())]
-    return sorted(flipped, key=lambda case: -max(record.self_inconsistency or 0 for record in case.values()))
+def _settings_table(evaluation: Evaluation) -> Table:
+    identity = evaluation.identity
+    settings: dict[str, object] = {
+        "Model": short_name(identity.model),
+        "Data": ", ".join(map(short_name, identity.task.sources)),
+        "Demonstrations": identity.task.shots,
+        "Seed": identity.seed,
+    }
+    if evaluation.records[0].variants[0].responses is not None:
+        settings["Samples of each prompt"] = identity.protocol.samples
+        settings["Temperature"] = identity.protocol.temperature
+        settings["Most tokens in a reply"] = identity.protocol.max_new_tokens
+    if identity.comparer:
+        settings["Comparer of meanings"] = formatting.without_folders(identity.comparer.name)
+    return [["Setting", "Value"], *([name, str(value)] for name, value in settings.items())]
 
 
-def _write(path: Path, **context: Any) -> None:
+def _write(path: Path, page: str, **context: object) -> None:
     environment = Environment(
-        loader=PackageLoader("sio.reports", "."), autoescape=True, undefined=StrictUndefined
+        loader=PackageLoader("sio.reports"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
     )
-    blank: dict[str, Any] = {"tables": {}, "plots": {}, "cases": [], "most": _MOST_QUESTIONS}
-    blank |= dict.fromkeys(
-        ("figures", "curves", "advice", "answers", "to_check", "confusion", "prompt", "rounding")
-    )
-    write_text(path, environment.get_template("report.html.jinja").render(blank | context))
+    environment.filters.update({function.__name__: function for function in _FILTERS})
+    write_text(path, environment.get_template(f"{page}.html.jinja").render(context))

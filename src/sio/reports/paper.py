@@ -1,14 +1,15 @@
-"""Comparisons in the layout of the paper's Tables 1 to 3, with intervals."""
+"""This module lays comparisons out as the paper's Tables 1 to 3 do, and adds intervals."""
 
 from collections.abc import Mapping, Sequence
 
 from sio.evaluation.metrics import METRICS, accuracy_difference, jaccard_distance
 from sio.reports.tables import Table, changes_table
-from sio.storage.records import Record
+from sio.storage.records import Record, VariantRecord
 
 Pairs = Sequence[tuple[Record, Record]]
+"""Each question's records, before and after training."""
 
-_SHOWN = (
+_SHOWN_METRICS = (
     "accuracy",
     "jaccard_distance",
     "accuracy_difference",
@@ -20,34 +21,44 @@ _SHOWN = (
 
 
 def results_table(heading: str, sections: Mapping[str, Pairs]) -> Table:
-    """Table 1 or 3: a block of metrics for each data set or kind of noise."""
-    table = [[heading, *changes_table({})[0]]]
+    """Returns Table 1 or 3, which has a block of metrics for each data set or kind of noise."""
+    (header,) = changes_table({})
+    table = [[heading, *header]]
     for name, pairs in sections.items():
         before, after = zip(*pairs, strict=True)
-        rows = changes_table({metric: METRICS[metric].change(before, after) for metric in _SHOWN})[1:]
+        changes = {metric: METRICS[metric].change(before, after) for metric in _SHOWN_METRICS}
+        _, *rows = changes_table(changes)
         table += [[name if index == 0 else "", *row] for index, row in enumerate(rows)]
     return table
 
 
 def cases_table(pairs: Pairs) -> Table:
-    """Table 2: the question that gained most in Jaccard distance, and beside it the one that lost most."""
-    ranked = sorted(pairs, key=lambda pair: _disagreement(pair[1]) - _disagreement(pair[0]))
+    """Returns Table 2: the question whose Jaccard distance fell most, and the one whose distance rose most."""
+    ranked = sorted(pairs, key=lambda pair: _distance_or_worst(pair[1]) - _distance_or_worst(pair[0]))
     table = [["Component", "Before", "After"]]
-    for title, pair in {"Best case": ranked[0], "Worst case": ranked[-1]}.items():
-        table += [[title, pair[0].question, ""], ["Target", pair[0].target or "", ""]]
-        for index in range(len(pair[0].variants)):
-            answers = (sorted(set(filter(None, record.variants[index].answers))) for record in pair)
-            table.append([f"Variant {index + 1} answers", *(f"{{{', '.join(own)}}}" for own in answers)])
-        table.append(["Jaccard distance", *(_short(jaccard_distance(record)) for record in pair)])
-        table.append(["Accuracy difference", *(_short(accuracy_difference(record)) for record in pair)])
+    for title, (before, after) in {"Best case": ranked[0], "Worst case": ranked[-1]}.items():
+        table.append([title, before.question, ""])
+        table.append(["Target", before.target or "", ""])
+        for number, variants in enumerate(zip(before.variants, after.variants, strict=True), 1):
+            table.append([f"Variant {number} answers", *map(_answer_set, variants)])
+        for name, metric in {
+            "Jaccard distance": jaccard_distance,
+            "Accuracy difference": accuracy_difference,
+        }.items():
+            table.append([name, _two_decimals(metric(before)), _two_decimals(metric(after))])
     return table
 
 
-def _disagreement(record: Record) -> float:
-    """Falling silent is no case to show off."""
+def _distance_or_worst(record: Record) -> float:
+    """A question without answers counts as the worst, so that falling silent is never the best case."""
     distance = jaccard_distance(record)
     return 1.0 if distance is None else distance
 
 
-def _short(value: float | None) -> str:
+def _answer_set(variant: VariantRecord) -> str:
+    answers = sorted({answer for answer in variant.answers if answer})
+    return "{" + ", ".join(answers) + "}"
+
+
+def _two_decimals(value: float | None) -> str:
     return "n/a" if value is None else f"{value:.2f}"

@@ -1,54 +1,61 @@
-"""Figures as SVG data URIs. No user's text is drawn, and an image cannot run anything."""
+"""This module plots a run's training curves, as in the paper's Figures 3 and 4."""
 
 import base64
 import io
 from collections.abc import Mapping, Sequence
+from typing import Any
 
-from matplotlib import rc_context
-from matplotlib.figure import Figure
+_COLOUR = "#2563eb"
+_SIZE_IN_INCHES = (4.2, 2.3)
+_MAX_MARKED_POINTS = 25
+_MAX_POINTS = 1000
+_RATIO_FOR_LOG_SCALE = 30
 
-from sio.storage.figures import Estimate
+# Each curve is one key of one event in the run's metrics log.
+_CURVES = {
+    "Disagreement, validation": ("validation", "disagreement"),
+    "Accuracy, validation": ("validation", "accuracy"),
+    "Self-Inconsistency, training": ("step", "si"),
+    "Self-Inconsistency, validation": ("validation", "self_inconsistency"),
+    "Mean reward, training": ("step", "reward"),
+    "Cross-entropy, training": ("step", "sft"),
+    "Accuracy reward, sampled": ("iteration", "accuracy_reward"),
+    "Format reward, sampled": ("iteration", "format_reward"),
+    "Distributional Inconsistency, training": ("step", "di"),
+    "Calibrated Distributional Inconsistency, training": ("step", "calibrated_di"),
+    "Top answer's share, validation": ("validation", "top_answer_share"),
+}
 
-_COLOURS = ("#2563eb", "#94a3b8")
+
+def training_curves(log: Sequence[Mapping[str, Any]], kept_iteration: int) -> dict[str, str]:
+    """Returns each curve that a run's log has, by its title, as the data URI of an SVG image."""
+    curves = {}
+    for title, (event, key) in _CURVES.items():
+        lines = [line for line in log if line["event"] == event and line.get(key) is not None]
+        if any(line[key] for line in lines):
+            lines = lines[:: 1 + len(lines) // _MAX_POINTS]
+            iterations = [line["iteration"] for line in lines]
+            curves[title] = _plot(iterations, [line[key] for line in lines], kept_iteration)
+    return curves
 
 
-def positions_plot(accuracies: Sequence[Estimate]) -> str:
-    """Accuracy with its interval, by the position of the right item."""
-    points = [(n, own.value, own.low, own.high) for n, own in enumerate(accuracies, 1) if own.n]
-    places, values, lows, highs = zip(*points, strict=True)
-    figure = Figure(figsize=(4.6, 2.6), layout="constrained")
+def _plot(iterations: Sequence[int], values: Sequence[float], kept_iteration: int) -> str:
+    # matplotlib is slow to import, and only a run's report needs it.
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=_SIZE_IN_INCHES, layout="constrained")
     axes = figure.subplots()
-    axes.vlines(places, lows, highs, color=_COLOURS[1], linewidth=2)
-    axes.plot(places, values, color=_COLOURS[0], marker="o", clip_on=False)
-    axes.set(
-        ylim=(0, 1), xlim=(0.5, len(accuracies) + 0.5), xlabel="Position of the right item", ylabel="Accuracy"
-    )
+    marker = "o" if len(values) <= _MAX_MARKED_POINTS else ""
+    axes.plot(iterations, values, color=_COLOUR, linewidth=1.2, marker=marker)
+    axes.axvline(kept_iteration, color="grey", linewidth=1, linestyle="--")
+    axes.set_xlabel("Iteration")
     axes.locator_params("x", integer=True)
-    axes.yaxis.set_major_formatter("{x:.0%}")
-    return _uri(figure)
+    axes.spines[["top", "right"]].set_visible(False)
+    if min(values) > 0 and max(values) > _RATIO_FOR_LOG_SCALE * min(values):
+        axes.set_yscale("log")
 
-
-def curves_plot(panels: Mapping[str, Sequence[tuple[float, float]]]) -> str:
-    """One panel for each series of (iteration, value)."""
-    rows = (len(panels) + 1) // 2
-    figure = Figure(figsize=(8, 2.3 * rows), layout="constrained")
-    for index, (title, points) in enumerate(panels.items(), 1):
-        axes = figure.add_subplot(rows, 2, index)
-        iterations, values = zip(*points, strict=True)
-        axes.plot(
-            iterations, values, color=_COLOURS[0], linewidth=1.2, marker="o" if len(points) < 25 else ""
-        )
-        axes.set_title(title, loc="left", fontsize=10)
-        axes.set_xlabel("Iteration")
-        if min(values) > 0 and max(values) > 30 * min(values):
-            axes.set_yscale("log")
-    return _uri(figure)
-
-
-def _uri(figure: Figure) -> str:
-    for axes in figure.axes:
-        axes.spines[["top", "right"]].set_visible(False)
     buffer = io.BytesIO()
-    with rc_context({"svg.hashsalt": "sio"}):
+    with rc_context({"svg.hashsalt": "sio"}):  # the same run then gives the same file
         figure.savefig(buffer, format="svg", metadata={"Date": None})
     return "data:image/svg+xml;base64," + base64.b64encode(buffer.getvalue()).decode()

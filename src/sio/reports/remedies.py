@@ -1,72 +1,88 @@
-"""The remedies side by side, and what must be known to read them."""
+"""This module sets the remedies side by side, with the notes that are needed to read them."""
 
 import math
 
 from sio.evaluation.advice import title
 from sio.evaluation.remedies import AS_IS, BEST_ORDER
 from sio.evaluation.results import Evaluation
+from sio.reports.flips import list_order
+from sio.reports.formatting import percent, percent_interval, question_counts
 from sio.reports.tables import Table
-from sio.storage.evaluation import BEST_PROMPT
+from sio.storage.evaluation import BEST_PROMPT, MAX_VARIANTS
 from sio.storage.figures import Estimate
+
+_MAX_COUNTED_ITEMS = 8
+"""A longer list has more orders than an audit may have variants."""
 
 
 def remedies_table(evaluation: Evaluation) -> Table:
-    table = [["Remedy", "Accuracy", "Gain (95%)", "Flips (95%)", "Passes"]]
-    for name, own in evaluation.remedies.items():
-        table.append(
-            [
-                title(name, own) + " (collapsed)" * own.collapsed,
-                "" if own.accuracy.value is None else f"{own.accuracy.value:.0%}",
-                "" if name == AS_IS else _ranged(own.gain, "+", ""),
-                _ranged(own.flips, "", "%") or "not measured",
-                str(own.passes),
-            ]
-        )
-    return table if any(row[1] for row in table[1:]) else [[row[0], *row[3:]] for row in table]
+    has_targets = any(remedy.accuracy.value is not None for remedy in evaluation.remedies.values())
+    header = ["Remedy", "Model calls", "Disagreement", "95% interval"]
+    if has_targets:
+        header += ["Accuracy", "Gain, 95% interval"]
+    table = [[*header, "Questions"]]
+    for name, remedy in evaluation.remedies.items():
+        row = [
+            f"{title(name, remedy)} (collapsed)" if remedy.collapsed else title(name, remedy),
+            str(remedy.passes),
+            "not measured" if remedy.flips.value is None else percent(remedy.flips.value),
+            percent_interval(remedy.flips),
+        ]
+        if has_targets:
+            row += [percent(remedy.accuracy.value), "" if name == AS_IS else _in_points(remedy.gain)]
+        table.append([*row, question_counts([remedy.flips, remedy.accuracy])])
+    return table
 
 
 def remedy_notes(evaluation: Evaluation) -> list[str]:
-    remedies, task, protocol = evaluation.remedies, evaluation.identity.task, evaluation.identity.protocol
-    notes = []
-    if protocol.variants > 2:
-        notes.append(
-            f"Flips here compare two runs in different orders; the flip rate compares {protocol.variants}."
-        )
-    if any(own.collapsed for own in remedies.values()):
+    remedies = evaluation.remedies
+    task = evaluation.identity.task
+    temperature = evaluation.identity.protocol.temperature
+    notes = ["A remedy's disagreement is how often its answer changes when it is run again on other orders."]
+    if any(remedy.collapsed for remedy in remedies.values()):
         notes.append("Collapsed means that one answer has crowded out the others.")
-    first = evaluation.records[0].variants[0]
-    size = max((own.passes for own in remedies.values() if own.flips.value is None), default=1)
-    if 2 < 2 * size <= math.factorial(min(8, max(len(first.order), len(first.item_order)))):
-        notes.append(f"The flips of a vote over {size} can be measured with --variants {2 * size}.")
-    if best := remedies.get(BEST_ORDER):
-        order = " ".join(str(index + 1) for index in best.order or ())
-        where = f", in {BEST_PROMPT}" if evaluation.folder else ""
+    voters = _unmeasured_vote(evaluation)
+    if voters:
+        notes.append(f"To measure it for a vote over {voters}, audit with --variants {2 * voters}.")
+    if BEST_ORDER in remedies:
+        where = f", and is in {BEST_PROMPT}" if evaluation.folder else ""
         notes.append(
-            f"The best order is {order}{where}. For its figures, each half of the questions chose an order "
-            "for the other."
+            f"The best order is {list_order(remedies[BEST_ORDER].order or ())}{where}. For its figures, each "
+            "half of the questions chose an order for the other."
         )
     if "calibration" in remedies:
-        notes.append(
-            "Calibration reads no targets. It assumes that answers are mixed as the demonstrations' are, and "
-            "does harm where they are not."
-        )
+        notes.append(_calibration_note(evaluation))
     if task.shots and not task.demos:
+        notes.append("Each question drew its own demonstrations. To audit one fixed set, give --demos.")
+    if evaluation.records[0].variants[0].responses is not None and temperature > 0:
         notes.append(
-            "Each question drew its own demonstrations, and sio predict keeps one draw. To audit one, give "
-            "--demos."
-        )
-    if first.responses is not None and protocol.temperature > 0:
-        notes.append(
-            f"A pass is one sample at temperature {protocol.temperature:g}, whose noise is among the flips. "
+            f"A model call here is one sample at temperature {temperature:g}, which adds to the disagreement. "
             "sio predict is greedy."
         )
     return notes
 
 
-def _ranged(estimate: Estimate, sign: str, unit: str) -> str:
-    if estimate.value is None or estimate.low is None or estimate.high is None:
-        return ""
-    value, low, high = (
-        f"{round(100 * own):{sign}d}" for own in (estimate.value, estimate.low, estimate.high)
+def _unmeasured_vote(evaluation: Evaluation) -> int | None:
+    """Returns the size of a vote whose disagreement an audit of twice as many variants could measure."""
+    sizes = [remedy.passes for remedy in evaluation.remedies.values() if remedy.flips.value is None]
+    voters = max(sizes, default=1)
+    first = evaluation.records[0].variants[0]
+    length = min(_MAX_COUNTED_ITEMS, max(len(first.order), len(first.item_order)))
+    return voters if voters > 1 and 2 * voters <= min(math.factorial(length), MAX_VARIANTS) else None
+
+
+def _calibration_note(evaluation: Evaluation) -> str:
+    task = evaluation.identity.task
+    if task.positions:
+        return "Calibration reads no targets. It measures the judge's position bias by swapping the items."
+    source = "the demonstrations" if task.class_mix is None else "--class-mix"
+    return (
+        "Calibration reads no targets. It finds the shift that gives this audit's answers the class "
+        f"proportions of {source}. That shift is saved, so no proportions are forced on new rows."
     )
-    return f"{value}{unit} ({low} to {high})"
+
+
+def _in_points(gain: Estimate) -> str:
+    if gain.low is None or gain.high is None:
+        return ""
+    return f"{round(100 * gain.low):+d} to {round(100 * gain.high):+d} points"

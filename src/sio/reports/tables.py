@@ -1,140 +1,182 @@
-"""Results as table cells, the same in the terminal and in reports."""
+"""This module turns results into tables of text, which are the same in the terminal and in reports."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 from sio.evaluation.metrics import METRICS
 from sio.evaluation.results import Comparison, Evaluation
-from sio.storage.figures import Change, Estimate
+from sio.reports.formatting import interval, number, question_counts
+from sio.storage.figures import Change, Estimate, FieldFigures, Orders, Position
 
 Table = list[list[str]]
 """The first row is the header."""
-BY_POSITION = "Accuracy by the position of the right item"
-_ALWAYS = ("accuracy", "flip_rate")
+
+ESTIMATE_COLUMNS = ("95% interval", "Questions")
+ACCURACY_BY_POSITION = "Accuracy by the position of the right item"
+
+_ALWAYS_SHOWN = ("disagreement", "accuracy", "flip_rate")
+_ROUNDING_NOISE = "numeric_floor"
+_VALIDATION_METRICS = ("disagreement", "accuracy", "flip_rate", "self_inconsistency", "top_answer_share")
 
 
-def metrics_table(evaluation: Evaluation) -> Table:
-    table = [["Metric", "Value", "95% interval", "Questions", "Sampling alone"]]
-    for name, estimate in evaluation.metrics.items():
-        if (estimate.value is not None and name != "numeric_floor") or name in _ALWAYS:
-            control = number(evaluation.controls[name].value) if name in evaluation.controls else ""
-            table.append([METRICS[name].title, *_cells(estimate), control])
-    return table if evaluation.controls else [row[:-1] for row in table]
-
-
-def evaluation_tables(evaluation: Evaluation) -> dict[str, Table]:
-    tables, orders = {"Metrics": metrics_table(evaluation)}, evaluation.orders
-    if evaluation.identity.task.positions:
-        tables["As a judge"] = _judge_table(evaluation.metrics)
-    if fields := evaluation.fields:
-        tables["Each field"] = [
-            ["Field", "Accuracy", "95% interval", "Questions", "Flip rate", "95% interval", "Questions"],
-            *([name, *_cells(own.accuracy), *_cells(own.flip_rate)] for name, own in fields.items()),
-        ]
-    if any(own.chosen.n for own in orders.positions):
-        tables["How often the answer is, or comes from, the item at each position"] = [
-            ["Position", "Share", "95% interval", "Fair share", "Excess (95%)", "Questions"],
-            *(
-                [
-                    str(n),
-                    *_cells(own.chosen)[:2],
-                    number(own.fair_share),
-                    interval(own.excess),
-                    str(own.chosen.n or 0),
-                ]
-                for n, own in enumerate(orders.positions, 1)
-            ),
-        ]
-    if any(own.accuracy.n for own in orders.positions):
-        tables[BY_POSITION] = [
-            ["Position", "Accuracy", "95% interval", "Questions"],
-            *([str(n), *_cells(own.accuracy)] for n, own in enumerate(orders.positions, 1)),
-        ]
-    if orders.scored:
-        lowest, highest = orders.spread or (None, None)
-        tables[f"Orders, chosen on half the questions and scored on the other {orders.questions}"] = [
-            ["Order", "Demonstrations", "Accuracy", "95% interval", "Less yours (95%)", "Prompts a question"],
-            *(
-                [
-                    name.capitalize(),
-                    " ".join(str(index + 1) for index in own.order),
-                    number(own.accuracy.value),
-                    interval(own.accuracy),
-                    "" if name == "yours" else interval(own.gain),
-                    str(own.prompts),
-                ]
-                for name, own in orders.scored.items()
-            ),
-            ["Spread", "", f"{number(lowest)} to {number(highest)}", "", "", ""],
-        ]
-    if any(effect.value for effect in orders.pull):
-        tables[
-            "How much likelier a demonstration's label is to be the answer when it stands at each position"
-        ] = [
-            ["Position", "Position effect", "95% interval"],
-            *([str(n), f"{pull.value:+.3f}", interval(pull)] for n, pull in enumerate(orders.pull, 1)),
-        ]
-    return tables
-
-
-def _judge_table(metrics: Mapping[str, Estimate]) -> Table:
-    flips = steady = metrics["flip_rate"]
-    if flips.value is not None and flips.low is not None and flips.high is not None:
-        steady = Estimate(value=1 - flips.value, low=1 - flips.high, high=1 - flips.low, n=flips.n)
-    return [
-        ["Measure", "Value", "95% interval", "Questions"],
-        ["Consistency: the same verdict in every order", *_cells(steady)],
-        ["Preference for the first position", *_cells(metrics["first_position_share"])],
-        ["Accuracy when all orders must agree", *_cells(metrics["worst_variant_accuracy"])],
-    ]
-
-
-def _cells(estimate: Estimate) -> list[str]:
+def estimate_cells(estimate: Estimate) -> list[str]:
+    """Returns a value, followed by its `ESTIMATE_COLUMNS`."""
     return [number(estimate.value), interval(estimate), str(estimate.n or 0)]
 
 
+def metrics_table(evaluation: Evaluation, names: Collection[str] = METRICS) -> Table:
+    """Returns those of the named metrics that apply, each beside what sampling alone would give."""
+    sampling = {name: control.value for name, control in evaluation.controls.items()}
+    table = [["Metric", "Value", *ESTIMATE_COLUMNS, "Sampling alone"]]
+    for name in names:
+        estimate = evaluation.metrics[name]
+        if name in _ALWAYS_SHOWN or (estimate.value is not None and name != _ROUNDING_NOISE):
+            control = "" if sampling.get(name) is None else number(sampling[name])
+            table.append([METRICS[name].title, *estimate_cells(estimate), control])
+    has_controls = any(row[-1] for row in table[1:])
+    return table if has_controls else [row[:-1] for row in table]
+
+
+def evaluation_tables(evaluation: Evaluation) -> dict[str, Table]:
+    """Returns each table that applies to an evaluation, by its title."""
+    orders = evaluation.orders
+    tables = {"Metrics": metrics_table(evaluation)}
+    if evaluation.identity.task.positions and evaluation.records[0].form not in ("ranking", "score"):
+        tables["As a judge"] = _judge_table(evaluation.metrics)
+    if evaluation.fields:
+        tables["Each field"] = _fields_table(evaluation.fields)
+    if any(position.chosen.n for position in orders.positions):
+        title = "How often the answer is, or comes from, the item at each position"
+        tables[title] = _chosen_table(orders.positions)
+    if any(position.accuracy.n for position in orders.positions):
+        accuracies = [position.accuracy for position in orders.positions]
+        tables[ACCURACY_BY_POSITION] = _by_position("Accuracy", accuracies)
+    if evaluation.score_shifts:
+        tables["How the score moves with position"] = _by_position("Shift", evaluation.score_shifts)
+    if evaluation.tool_swaps:
+        rows = [[*swap.tools, *estimate_cells(swap.share)] for swap in evaluation.tool_swaps]
+        tables["Tools that trade places"] = [["Tool", "Other tool", "Share", *ESTIMATE_COLUMNS], *rows]
+    tables |= orders_tables(orders)
+    if any(effect.value for effect in orders.pull):
+        title = "How much likelier a demonstration's label is to be the answer at each position"
+        tables[title] = _by_position("Position effect", orders.pull)
+    return tables
+
+
+def orders_tables(orders: Orders) -> dict[str, Table]:
+    """Returns the table of single orders of the demonstrations, by its title, if any were scored."""
+    if not orders.scored:
+        return {}
+    table = [["Order", "Demonstrations", "Model calls", "Accuracy", "95% interval", "Gain, 95% interval"]]
+    for name, figures in orders.scored.items():
+        table.append(
+            [
+                name.capitalize(),
+                " ".join(str(index + 1) for index in figures.order),
+                str(figures.prompts),
+                number(figures.accuracy.value),
+                interval(figures.accuracy),
+                "" if name == "yours" else interval(figures.gain),
+            ]
+        )
+    for end, accuracy in zip(("lowest", "highest"), orders.spread or (), strict=False):
+        table.append([f"Spread, {end}", "", "1", number(accuracy), "", ""])
+    return {f"Orders, chosen on half the questions and scored on the other {orders.questions}": table}
+
+
 def comparison_tables(comparison: Comparison) -> dict[str, Table]:
-    """Every evaluation side by side if there are several, and each one's change from the first."""
-    (first, _), *rest = comparison.evaluations.items()
-    tables = {f"From {first} to {name}": changes_table(own.changes, (first, name)) for name, own in rest}
-    if len(rest) == 1:
-        return tables
-    together = [["Metric", *comparison.evaluations]]
-    for name, metric in METRICS.items():
-        changes = [own.changes[name] for _, own in rest]
-        if name != "numeric_floor" and (
-            name in _ALWAYS or any(own.after.n or own.before.n for own in changes)
-        ):
-            marks = (f" ({own.verdict})" if own.verdict in ("better", "worse") else "" for own in changes)
-            cells = (number(own.after.value) + mark for own, mark in zip(changes, marks, strict=True))
-            together.append([metric.title, number(changes[0].before.value), *cells])
-    return {f"Side by side, each marked where it is clearly better or worse than {first}": together, **tables}
+    """Returns each evaluation's changes from the first. More than two are also set side by side."""
+    baseline, *others = comparison.evaluations
+    tables = {}
+    if len(others) > 1:
+        title = f"Side by side, each marked where it is clearly better or worse than {baseline}"
+        tables[title] = _side_by_side(comparison)
+    for name in others:
+        changes = comparison.evaluations[name].changes
+        tables[f"From {baseline} to {name}"] = changes_table(changes, (baseline, name))
+    return tables
 
 
-def changes_table(metrics: Mapping[str, Change], names: tuple[str, str] = ("Before", "After")) -> Table:
-    rows = [
-        [
-            METRICS[name].title,
-            number(item.before.value),
-            number(item.after.value),
-            f"{item.difference.value / item.before.value:+.0%}"
-            if item.difference.value and item.before.value
-            else "",
-            interval(item.difference),
-            str(item.difference.n or 0),
-            item.verdict or "",
-        ]
-        for name, item in metrics.items()
-        if item.difference.value is not None or name in _ALWAYS
-        if name != "numeric_floor"
+def changes_table(changes: Mapping[str, Change], names: tuple[str, str] = ("Before", "After")) -> Table:
+    table = [["Metric", *names, "Relative change", "Difference, 95% interval", "Questions", "Verdict"]]
+    for name, change in changes.items():
+        before = change.before.value
+        difference = change.difference.value
+        if name in _ALWAYS_SHOWN or (difference is not None and name != _ROUNDING_NOISE):
+            table.append(
+                [
+                    METRICS[name].title,
+                    number(before),
+                    number(change.after.value),
+                    f"{difference / before:+.0%}" if difference and before else "",
+                    interval(change.difference),
+                    str(change.difference.n or 0),
+                    change.verdict or "",
+                ]
+            )
+    return table
+
+
+def validation_table(results: Mapping[str, Mapping[str, Any]]) -> Table:
+    """Returns the main figures of some validations of a run, with a column for each."""
+    titles = {name: METRICS[name].title for name in _VALIDATION_METRICS}
+    titles["teacher_agreement"] = "Agreement with the pseudo-labels"
+    table = [["Metric", *results]]
+    for name, title in titles.items():
+        values = [result.get(name) for result in results.values()]
+        if any(value is not None for value in values):
+            table.append([title, *map(number, values)])
+    table.append(["Validation questions", *(str(result["questions"]) for result in results.values())])
+    if all("labelled" in result for result in results.values()):
+        table.append(["Of those, with a target", *(str(result["labelled"]) for result in results.values())])
+    return table
+
+
+def _judge_table(metrics: Mapping[str, Estimate]) -> Table:
+    flips = metrics["flip_rate"]
+    consistency = flips
+    if flips.value is not None and flips.low is not None and flips.high is not None:
+        consistency = Estimate(value=1 - flips.value, low=1 - flips.high, high=1 - flips.low, n=flips.n)
+    return [
+        ["Measure", "Value", *ESTIMATE_COLUMNS],
+        ["Consistency: the same verdict in every order", *estimate_cells(consistency)],
+        ["Preference for the first position", *estimate_cells(metrics["first_position_share"])],
+        ["Accuracy when all orders must agree", *estimate_cells(metrics["worst_variant_accuracy"])],
     ]
-    return [["Metric", *names, "Change", "Difference (95%)", "Questions", "Verdict"], *rows]
 
 
-def number(value: float | None) -> str:
-    if value is None:
-        return "n/a"
-    return f"{value:.3f}" if value == 0 or abs(value) >= 0.01 else f"{value:.2g}"
+def _fields_table(fields: Mapping[str, FieldFigures]) -> Table:
+    table = [["Field", "Accuracy", *ESTIMATE_COLUMNS, "Flip rate", *ESTIMATE_COLUMNS]]
+    for name, field in fields.items():
+        table.append([name, *estimate_cells(field.accuracy), *estimate_cells(field.flip_rate)])
+    return table
 
 
-def interval(estimate: Estimate) -> str:
-    return "" if estimate.low is None else f"{number(estimate.low)} to {number(estimate.high)}"
+def _chosen_table(positions: Sequence[Position]) -> Table:
+    table = [["Position", "Share", *ESTIMATE_COLUMNS, "Fair share", "Excess, 95% interval"]]
+    for place, position in enumerate(positions, 1):
+        chosen = estimate_cells(position.chosen)
+        table.append([str(place), *chosen, number(position.fair_share), interval(position.excess)])
+    return table
+
+
+def _by_position(title: str, estimates: Sequence[Estimate]) -> Table:
+    rows = [[str(place), *estimate_cells(estimate)] for place, estimate in enumerate(estimates, 1)]
+    return [["Position", title, *ESTIMATE_COLUMNS], *rows]
+
+
+def _side_by_side(comparison: Comparison) -> Table:
+    _, *others = comparison.evaluations.values()
+    table = [["Metric", *comparison.evaluations, "Questions"]]
+    for name, metric in METRICS.items():
+        changes = [compared.changes[name] for compared in others]
+        estimates = [changes[0].before, *(change.after for change in changes)]
+        if name in _ALWAYS_SHOWN or (any(estimate.n for estimate in estimates) and name != _ROUNDING_NOISE):
+            baseline = number(changes[0].before.value)
+            table.append([metric.title, baseline, *map(_marked_value, changes), question_counts(estimates)])
+    return table
+
+
+def _marked_value(change: Change) -> str:
+    value = number(change.after.value)
+    return f"{value} ({change.verdict})" if change.verdict in ("better", "worse") else value

@@ -1,99 +1,144 @@
-"""What a result comes to, for someone who has not read the paper: a few sentences and figures."""
+"""This module says what a result comes to, in a few sentences and two figures.
+
+Only an evaluation's `verdict.finding` may call a model order-sensitive. All other sentences describe.
+"""
 
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from sio.data.task import Task
-from sio.evaluation.advice import sensitivity
 from sio.evaluation.results import Comparison, Evaluation
 from sio.evaluation.warnings import collapse
-from sio.storage.figures import Estimate
+from sio.reports.formatting import counted, percent, percent_interval, short_name
+from sio.storage.figures import Change, Estimate
 
 _LISTS = {"order": "demonstrations", "items": "items", "options": "options"}
-_FIGURES = {
-    "flip_rate": ("Flip rate", "Questions whose answer is not the same in every {}"),
-    "pass_at_1": ("Accuracy", "Answers that are right, over every {}"),
-    "worst_variant_accuracy": ("Always right", "Questions that are answered right in every {}"),
-    "field_accuracy": ("Field accuracy", "Fields of the JSON that are right"),
-    "contains_answer": ("Contains the answer", "Responses with the right answer among their words"),
-    "macro_f1": ("Macro-F1", "Precision and recall, with every label counting equally"),
-    "top_answer_share": ("Commonest answer", "Its share of all answers. Near 100%, the model says one thing"),
-    "label_mass": ("On the labels", "The chance that the model, left free, says one of the labels"),
-    "unparsable_share": ("No answer", "Responses in which no answer was found"),
+_ANSWER_KINDS = {
+    "label": "labels",
+    "verdict": "a judge's verdicts",
+    "math": "numbers or expressions",
+    "text": "exact text",
+    "span": "short phrases",
+    "meaning": "sentences, and compared by meaning",
+    "ranking": "rankings, and compared by their top item",
+    "score": "scores",
+    "json": "JSON",
+    "tool": "tool calls",
 }
-_MOST_FIGURES = 4
 
 
-class Figure(NamedTuple):
+class MainFigure(NamedTuple):
     title: str
     meaning: str
     estimates: Mapping[str, Estimate]
-    """By evaluation."""
+    """The figure in each evaluation, by that evaluation's name."""
 
 
-def figures(metrics: Mapping[str, Mapping[str, Estimate]], unit: str = "variant") -> list[Figure]:
-    """The first few that every evaluation has."""
-    found = [
-        Figure(title, meaning.format(unit), {side: own[name] for side, own in metrics.items()})
-        for name, (title, meaning) in _FIGURES.items()
-        if all(own.get(name, Estimate()).value is not None for own in metrics.values())
+def main_figures(metrics: Mapping[str, Mapping[str, Estimate]], unit: str = "variant") -> list[MainFigure]:
+    """Returns disagreement, and accuracy beside it, from each named evaluation's metrics."""
+
+    def estimates(metric: str) -> dict[str, Estimate]:
+        return {name: by_metric[metric] for name, by_metric in metrics.items()}
+
+    return [
+        MainFigure(
+            "Disagreement", f"The chance that two {unit}s give different answers", estimates("disagreement")
+        ),
+        MainFigure("Accuracy", f"The share of right answers, over all {unit}s", estimates("pass_at_1")),
     ]
-    return found[:_MOST_FIGURES]
 
 
-def unit_of(task: Task) -> str:
-    """What a variant is, in the plainest word that is true."""
+def variant_noun(task: Task) -> str:
+    """Returns the plainest true word for a variant."""
     return "order" if set(task.noise) <= set(_LISTS) else "variant"
 
 
+def describe_audit(evaluation: Evaluation) -> str:
+    """Says what was asked, and as which kind the answers were read."""
+    task = evaluation.identity.task
+    counts = [len(record.variants) for record in evaluation.records]
+    variants = counted(max(counts), variant_noun(task))
+    if min(counts) < max(counts):
+        variants = f"up to {variants}"
+    kind = task.answer or "text"
+    reading = f"by {short_name(kind)}"
+    if kind in _ANSWER_KINDS:
+        reading = f"as {_ANSWER_KINDS[kind]} (--answer {kind})"
+    return f"{counted(len(counts), 'question')} in {variants} of the {_varied(task)}. Answers are read {reading}."
+
+
 def headline(evaluation: Evaluation) -> str:
-    cause = "order" if unit_of(evaluation.identity.task) == "order" else "the prompt's form"
-    found = sensitivity(evaluation.metrics, evaluation.controls)
-    if found != "sensitive" and collapse(evaluation.records):
-        return "The model gives nearly every question the same answer."
+    verdict = evaluation.verdict
+    if verdict.finding != "sensitive" and verdict.collapse:
+        return f"{verdict.collapse[0].upper()}{verdict.collapse[1:]}."
+    cause = "order" if variant_noun(evaluation.identity.task) == "order" else "the prompt's form"
     return {
         "sensitive": f"The answers depend on {cause}.",
         "steady": f"The answers seldom depend on {cause}.",
         "sampling": "The answers vary, but no more than sampling explains.",
         "unknown": f"This audit cannot tell whether the answers depend on {cause}.",
-    }[found]
+    }[verdict.finding]
 
 
 def evaluation_verdict(evaluation: Evaluation) -> str:
-    flips, correct = evaluation.metrics["flip_rate"], evaluation.metrics["pass_at_1"]
-    task, count = evaluation.identity.task, len(evaluation.records)
-    unit, lists = unit_of(task), " and ".join(_LISTS.get(kind, "") for kind in task.noise)
-    sentence = f"No question of {count} has answers to compare, so the flip rate is unknown"
-    if flips.value is not None:
-        sentence = (
-            f"The answer changes between {unit}s of the {lists if unit == 'order' else 'prompt'} on "
-            f"{flips.value:.0%} of {flips.n or count} questions "
-            f"(95% interval {flips.low:.0%} to {flips.high:.0%})"
+    """Gives the two main figures as sentences, followed by what is needed to read them."""
+    disagreement = evaluation.metrics["disagreement"]
+    accuracy = evaluation.metrics["pass_at_1"]
+    questions = len(evaluation.records)
+    sentences = ["No question has two answers to compare, so the disagreement is unknown."]
+    if disagreement.value is not None:
+        sentences = [
+            f"Two {variant_noun(evaluation.identity.task)}s give different answers "
+            f"{percent(disagreement.value)} of the time (95% interval {percent_interval(disagreement)}, "
+            f"{counted(disagreement.n or questions, 'question')})."
+        ]
+    if accuracy.value is not None:
+        labelled = accuracy.n or questions
+        subset = f" on the {labelled:,} with a target" if labelled < questions else ""
+        sentences.append(
+            f"{percent(accuracy.value)} of the answers are right{subset} "
+            f"(95% interval {percent_interval(accuracy)}, {counted(labelled, 'question')})."
         )
-    if correct.value is not None:
-        sentence += f", and {correct.value:.0%} of answers are right"
-        sentence += f" on the {correct.n} with a target" if (correct.n or count) < count else ""
-    sentence += "."
-    if (decisive := evaluation.metrics.get("decisive_flip_rate")) and decisive.value:
-        sentence += f" On {decisive.value:.0%}, the {unit} decides whether the answer is right."
-    if control := evaluation.controls.get("flip_rate"):
-        reading = f"the rest is due to the {unit}s" if control.exceeded else "the two cannot be told apart"
-        sentence += f" Sampling alone would change it on {control.value:.0%}: {reading}."
-    return sentence + (f" The model has collapsed: {how}." if (how := collapse(evaluation.records)) else "")
+    if evaluation.verdict.explanation:
+        sentences.append(evaluation.verdict.explanation)
+    if evaluation.verdict.collapse:
+        sentences.append(f"The model has collapsed: {evaluation.verdict.collapse}.")
+    return " ".join(sentences)
 
 
 def comparison_verdicts(comparison: Comparison) -> list[str]:
-    """One for each evaluation after the first."""
-    (first, _), *rest = comparison.evaluations.items()
+    """Returns a verdict on each evaluation after the first."""
+    baseline, *others = comparison.evaluations
     verdicts = []
-    for name, own in rest:
-        flips, accuracy = (
-            f"{title} is unavailable"
-            if (change := own.changes[metric]).verdict is None
-            else f"{title} went from {change.before.value:.0%} to {change.after.value:.0%} ({change.verdict})"
-            for metric, title in (("flip_rate", "the flip rate"), ("pass_at_1", "accuracy"))
-        )
-        sentence = f"From {first} to {name}, on {len(own.records)} questions, {flips} and {accuracy}."
-        how = collapse(own.records)
-        verdicts.append(sentence + (f" But the model of {name} has collapsed: {how}." if how else ""))
+    for name in others:
+        compared = comparison.evaluations[name]
+        disagreement = _describe_change("disagreement", compared.changes["disagreement"])
+        accuracy = _describe_change("accuracy", compared.changes["pass_at_1"])
+        verdict = f"From {baseline} to {name}, {disagreement}, and {accuracy}."
+        how = collapse(compared.records)
+        if how:
+            verdict += f" But the model of {name} has collapsed: {how}."
+        verdicts.append(verdict)
     return verdicts
+
+
+def run_headline(kept_iteration: int) -> str:
+    if kept_iteration == 0:
+        return "The run kept the base model (checkpoint 0), and none of its training."
+    return f"The run kept the checkpoint after iteration {kept_iteration}."
+
+
+def _describe_change(title: str, change: Change) -> str:
+    if change.verdict is None:
+        return f"{title} is unavailable"
+    verdict = "no clear change" if change.verdict == "cannot tell" else change.verdict
+    return (
+        f"{title} went from {percent(change.before.value)} to {percent(change.after.value)} "
+        f"({verdict}, on {counted(change.difference.n or 0, 'question')})"
+    )
+
+
+def _varied(task: Task) -> str:
+    if variant_noun(task) == "order":
+        return " and ".join(_LISTS[noise] for noise in task.noise)
+    return f"prompt ({', '.join(map(short_name, task.noise))})"
