@@ -2,6 +2,7 @@
 
 import json
 import re
+from functools import cache
 
 from scripted import asked, audit
 
@@ -104,7 +105,8 @@ def meaning(out):
 
     def script(body):
         if body["model"] == "judge":
-            return "same" if sum(colour in asked(body) for colour in COLOURS) == 1 else "different"
+            yes, no = ("correct", "incorrect") if "INCORRECT" in json.dumps(body) else ("same", "different")
+            return yes if sum(colour in asked(body) for colour in COLOURS) == 1 else no
         room = _room(body)
         position = _note_position(body)
         colour = COLOURS[(room + (room in SWAYED and position == 3)) % 4]
@@ -115,3 +117,9 @@ def meaning(out):
 
 
 AUDITS = {make.__name__: make for make in (labels, unlabelled, judge, ranking, score, tool, meaning)}
+
+
+@cache
+def audited(kind, root):
+    """Runs each audit once for all the tests, in a folder whose name holds a space and markup."""
+    return AUDITS[kind](root / "Ann Lee" / f"<b>{kind}")

@@ -1,72 +1,105 @@
-"""Pages in a real browser. Set SIO_SCREENSHOTS to a folder to keep pictures of them."""
+"""Reports in a real browser. Set SIO_SCREENSHOTS to a folder to keep pictures of them."""
 
 import os
 import shutil
 from pathlib import Path
 
 import pytest
+from audits import AUDITS, MARKUP, audited
+from playwright.sync_api import sync_playwright
 
 import sio
-from sio.evaluation.results import Evaluation
 
-from conftest import write_rows
-from scripted import asked, audit
+pytestmark = pytest.mark.slow
 
-playwright = pytest.importorskip("playwright.sync_api")
-MARKUP = '"><img src=x onerror=alert(1)>'
-LABELS = [MARKUP, *(f"a_rather_long_name_for_intent_number_{n}" for n in range(76))]
+PHONE = 360
+DESKTOP = 1100
 
 
 @pytest.fixture(scope="module")
 def browser():
-    installed = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-    with playwright.sync_playwright() as driver:
+    """Chromium on the PATH, or else the one that `playwright install chromium` fetches."""
+    names = ("chromium", "chromium-browser", "google-chrome")
+    installed = next(filter(None, map(shutil.which, names)), None)
+    is_root = os.name == "posix" and os.geteuid() == 0  # Chromium's sandbox refuses to run as root
+    with sync_playwright() as driver:
         if not (installed or Path(driver.chromium.executable_path).exists()):
             pytest.skip("needs Chromium or Chrome")
-        yield driver.chromium.launch(executable_path=installed)
+        yield driver.chromium.launch(executable_path=installed, chromium_sandbox=not is_root)
+
+
+@pytest.fixture
+def page(browser):
+    page = browser.new_page()
+    yield page
+    page.close()
 
 
 @pytest.fixture(scope="module")
-def pages(browser, tmp_path_factory):
-    def answer(body):
-        number = int(asked(body).split()[0])
-        return LABELS[(number + (number % 3 == 0 and body["messages"][1]["content"] == "a")) % 77]
-
-    folder = tmp_path_factory.mktemp("pages")
-    rows = [{"text": f"{n} {MARKUP} {'x' * 90}", "label": LABELS[n % 77]} for n in range(77)]
-    demos = write_rows(folder / "demos.jsonl", [{"text": t, "label": LABELS[1]} for t in "ab"])
-    for name, own in {"labelled": rows, "unlabelled": [{"text": row["text"]} for row in rows[:20]]}.items():
-        data = write_rows(folder / f"<b>{name}.jsonl", own)
-        audit(answer, test_data=data, demos=demos, labels=LABELS, out=folder / name)
-    sio.compare(*[folder / "labelled"] * 3, out=folder / "comparison")
-    return folder
+def root(tmp_path_factory):
+    return tmp_path_factory.getbasetemp()
 
 
-@pytest.mark.parametrize("width", [360, 1100])
-@pytest.mark.parametrize("name", ["labelled", "unlabelled", "comparison"])
-def test_a_page_leads_with_its_verdict_and_fits_the_screen(browser, pages, name, width):
-    page, requests = browser.new_page(viewport={"width": width, "height": 740}), []
-    page.on("request", lambda request: requests.append(request.url))
-    page.goto((pages / name / "report.html").as_uri())
-    assert (
-        3 <= page.locator(".figure").count() <= 4 and page.locator(".figure").first.bounding_box()["y"] < 600
-    )
-    assert page.locator("details").count() > 2 and not page.locator("details[open]").count()
-
+def unfold(page):
     page.evaluate("document.querySelectorAll('details').forEach(details => details.open = true)")
-    if kept := os.environ.get("SIO_SCREENSHOTS"):
-        page.screenshot(path=Path(kept) / f"{name}-{width}.png", full_page=True)
-    assert page.evaluate("document.documentElement.scrollWidth") <= width
-    assert (
-        MARKUP in page.inner_text("body") and not page.locator("img, script").count() and len(requests) == 1
-    )
-    if name == "labelled":
-        assert page.inner_text(".command") == Evaluation.load(pages / name).advice.commands["predict"]
-        matrix = page.locator(".matrix")
-        matrix.evaluate("box => box.scrollTo(9999, 9999)")
-        frame, label, cell = (
-            own.bounding_box() for own in (matrix, matrix.locator("th").last, matrix.locator("td").last)
-        )
-        assert matrix.locator("tr").count() == 78 and label["x"] == frame["x"]
-        assert label["x"] + label["width"] < cell["x"] < width
-    page.close()
+
+
+def top_of(page, selector):
+    return page.locator(selector).first.bounding_box()["y"]
+
+
+def check_fits_the_screen(page, folder, name):
+    requests = []
+    page.on("request", lambda request: requests.append(request.url))
+    page.goto((folder / "report.html").as_uri())
+    assert not page.locator("details[open], script").count() and len(requests) == 1
+    for width in (PHONE, DESKTOP):
+        page.set_viewport_size({"width": width, "height": 740})
+        if screenshots := os.environ.get("SIO_SCREENSHOTS"):
+            page.screenshot(path=Path(screenshots) / f"{name}-{width}.png", full_page=True)
+    unfold(page)
+    for width in (DESKTOP, PHONE):
+        page.set_viewport_size({"width": width, "height": 740})
+        assert page.evaluate("document.documentElement.scrollWidth") <= width
+
+
+@pytest.mark.parametrize("kind", AUDITS)
+def test_an_audit_leads_with_two_figures_and_then_its_flips(page, root, kind):
+    check_fits_the_screen(page, audited(kind, root).folder, kind)
+    assert page.locator(".figure > b").all_inner_texts() == ["Disagreement", "Accuracy"]
+    assert top_of(page, ".figure") < 300
+    assert top_of(page, ".figure") < top_of(page, ".case") < top_of(page, ".chart")
+    assert not page.locator("img").count()
+    assert (MARKUP in page.inner_text("body")) == (kind in ("labels", "unlabelled"))
+
+
+def test_a_comparison_fits_the_screen(page, root, tmp_path):
+    sio.compare(*[audited("labels", root)] * 3, out=tmp_path)
+    check_fits_the_screen(page, tmp_path, "comparison")
+    assert page.locator(".figure").count() == 2 and top_of(page, ".figure") < 400
+    assert MARKUP in page.inner_text("body") and not page.locator("img").count()
+
+
+def test_a_runs_report_fits_the_screen(page, run):
+    check_fits_the_screen(page, run, "run")
+    assert page.evaluate("document.images.length > 1 && [...document.images].every(i => i.naturalWidth)")
+
+
+def test_a_bars_length_is_its_share(page, root):
+    evaluation = audited("judge", root)
+    page.goto((evaluation.folder / "report.html").as_uri())
+    bar = page.locator(".columns .bar").first
+    share = bar.locator(".fill").bounding_box()["height"] / bar.bounding_box()["height"]
+    assert share == pytest.approx(evaluation.metrics["first_position_share"].value, abs=0.01)
+
+
+def test_a_wide_confusion_matrix_scrolls_and_keeps_its_labels_in_view(page, root):
+    page.set_viewport_size({"width": PHONE, "height": 740})
+    page.goto((audited("labels", root).folder / "report.html").as_uri())
+    unfold(page)
+    matrix = page.locator(".matrix")
+    matrix.evaluate("box => box.scrollTo(9999, 9999)")
+    label = matrix.locator("th").last.bounding_box()
+    cell = matrix.locator("td").last.bounding_box()
+    assert matrix.locator("tr").count() == 78 and label["x"] == matrix.bounding_box()["x"]
+    assert label["x"] + label["width"] < cell["x"] < PHONE

@@ -45,7 +45,6 @@ _SUMMARY_METRICS = (
     "token_f1",
     "contains_answer",
     "field_accuracy",
-    "first_position_share",
     "wording_flip_rate",
     "citation_flip_rate",
     "tool_flip_rate",
@@ -79,7 +78,7 @@ def _print_evaluation(evaluation: Evaluation, out: Path | None) -> None:
     _print(verdicts.evaluation_verdict(evaluation))
     _print_flips(evaluation)
     _print_tables({"Other figures": tables.metrics_table(evaluation, _SUMMARY_METRICS)})
-    _print_tables(tables.orders_tables(evaluation.orders))
+    _print_tables(tables.judge_tables(evaluation) | tables.orders_tables(evaluation.orders))
     if all(record.target is None for record in evaluation.records):
         _print_tables({"Rows to check by eye": labels.rows_to_check(evaluation.records)})
 

@@ -12,8 +12,8 @@ from sio.storage.records import Record, VariantRecord
 _MAX_ANSWERS = 4
 _MAX_POSITIONS = 12
 
-# A question's text holds its list, as in "[2] A passage" or "Answer B: A response".
-_LIST_ITEM = re.compile(r"^(?:\[\w+\]|\w+ [A-Z\d]:)\s.*$", re.MULTILINE)
+# A question's text holds its list, as in "[2] A passage" or "B. A response".
+_LIST_ITEM = re.compile(r"^(?:\[\w+\]|(?:[A-Z]|\d+)\.)\s.*$", re.MULTILINE)
 
 
 class DistinctAnswer(NamedTuple):

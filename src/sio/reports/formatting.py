@@ -46,7 +46,9 @@ def counted(count: int, noun: str) -> str:
 
 def question_counts(estimates: Iterable[Estimate]) -> str:
     """Says how many questions some estimates rest on: one number, or the fewest and the most."""
-    counts = [estimate.n for estimate in estimates if estimate.n] or [0]
+    counts = [estimate.n for estimate in estimates if estimate.n]
+    if not counts:
+        return ""
     fewest, most = min(counts), max(counts)
     return f"{most:,}" if fewest == most else f"{fewest:,} to {most:,}"
 

@@ -33,7 +33,7 @@ def results_table(heading: str, sections: Mapping[str, Pairs]) -> Table:
 
 
 def cases_table(pairs: Pairs) -> Table:
-    """Returns Table 2: the question whose Jaccard distance fell most, and the one whose distance rose most."""
+    """Returns Table 2: the questions whose Jaccard distance fell most and rose most."""
     ranked = sorted(pairs, key=lambda pair: _distance_or_worst(pair[1]) - _distance_or_worst(pair[0]))
     table = [["Component", "Before", "After"]]
     for title, (before, after) in {"Best case": ranked[0], "Worst case": ranked[-1]}.items():

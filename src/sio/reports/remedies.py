@@ -56,8 +56,8 @@ def remedy_notes(evaluation: Evaluation) -> list[str]:
         notes.append("Each question drew its own demonstrations. To audit one fixed set, give --demos.")
     if evaluation.records[0].variants[0].responses is not None and temperature > 0:
         notes.append(
-            f"A model call here is one sample at temperature {temperature:g}, which adds to the disagreement. "
-            "sio predict is greedy."
+            f"A model call here is one sample at temperature {temperature:g}, which adds to the "
+            "disagreement. sio predict is greedy."
         )
     return notes
 

@@ -41,11 +41,10 @@ def evaluation_tables(evaluation: Evaluation) -> dict[str, Table]:
     """Returns each table that applies to an evaluation, by its title."""
     orders = evaluation.orders
     tables = {"Metrics": metrics_table(evaluation)}
-    if evaluation.identity.task.positions and evaluation.records[0].form not in ("ranking", "score"):
-        tables["As a judge"] = _judge_table(evaluation.metrics)
+    tables |= judge_tables(evaluation)
     if evaluation.fields:
         tables["Each field"] = _fields_table(evaluation.fields)
-    if any(position.chosen.n for position in orders.positions):
+    if evaluation.records[0].form != "score" and any(position.chosen.n for position in orders.positions):
         title = "How often the answer is, or comes from, the item at each position"
         tables[title] = _chosen_table(orders.positions)
     if any(position.accuracy.n for position in orders.positions):
@@ -61,6 +60,24 @@ def evaluation_tables(evaluation: Evaluation) -> dict[str, Table]:
         title = "How much likelier a demonstration's label is to be the answer at each position"
         tables[title] = _by_position("Position effect", orders.pull)
     return tables
+
+
+def judge_tables(evaluation: Evaluation) -> dict[str, Table]:
+    """Returns the figures that papers give for a judge, by their title, if the model is one."""
+    if not evaluation.identity.task.positions or evaluation.records[0].form in ("ranking", "score"):
+        return {}
+    metrics = evaluation.metrics
+    flips = metrics["flip_rate"]
+    consistency = flips
+    if flips.value is not None and flips.low is not None and flips.high is not None:
+        consistency = Estimate(value=1 - flips.value, low=1 - flips.high, high=1 - flips.low, n=flips.n)
+    table = [
+        ["Measure", "Value", *ESTIMATE_COLUMNS],
+        ["Consistency: the same verdict in every order", *estimate_cells(consistency)],
+        ["Preference for the first position", *estimate_cells(metrics["first_position_share"])],
+        ["Accuracy when all orders must agree", *estimate_cells(metrics["worst_variant_accuracy"])],
+    ]
+    return {"As a judge": table}
 
 
 def orders_tables(orders: Orders) -> dict[str, Table]:
@@ -130,19 +147,6 @@ def validation_table(results: Mapping[str, Mapping[str, Any]]) -> Table:
     if all("labelled" in result for result in results.values()):
         table.append(["Of those, with a target", *(str(result["labelled"]) for result in results.values())])
     return table
-
-
-def _judge_table(metrics: Mapping[str, Estimate]) -> Table:
-    flips = metrics["flip_rate"]
-    consistency = flips
-    if flips.value is not None and flips.low is not None and flips.high is not None:
-        consistency = Estimate(value=1 - flips.value, low=1 - flips.high, high=1 - flips.low, n=flips.n)
-    return [
-        ["Measure", "Value", *ESTIMATE_COLUMNS],
-        ["Consistency: the same verdict in every order", *estimate_cells(consistency)],
-        ["Preference for the first position", *estimate_cells(metrics["first_position_share"])],
-        ["Accuracy when all orders must agree", *estimate_cells(metrics["worst_variant_accuracy"])],
-    ]
 
 
 def _fields_table(fields: Mapping[str, FieldFigures]) -> Table:

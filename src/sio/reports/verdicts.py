@@ -64,7 +64,8 @@ def describe_audit(evaluation: Evaluation) -> str:
     reading = f"by {short_name(kind)}"
     if kind in _ANSWER_KINDS:
         reading = f"as {_ANSWER_KINDS[kind]} (--answer {kind})"
-    return f"{counted(len(counts), 'question')} in {variants} of the {_varied(task)}. Answers are read {reading}."
+    questions = counted(len(counts), "question")
+    return f"{questions} in {variants} of the {_varied(task)}. Answers are read {reading}."
 
 
 def headline(evaluation: Evaluation) -> str:
