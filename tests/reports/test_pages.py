@@ -80,6 +80,8 @@ def test_answers_are_as_written_with_their_meaning_in_the_order_given(root):
     ranking = " > ".join(f"[{number}]" for number in re.findall(r"\d", reordered.order))
     assert reordered.reading == f"In the order given, this is {ranking}."
 
+    assert first_answers(audited("tool", root))[0].written == 'search({"limit": 5})'
+
     given, swayed = first_answers(audited("meaning", root))
     assert (given.frequency, given.correct, swayed.correct) == ("2 of 3 orders", True, False)
     assert swayed.written.endswith("[3].") and swayed.reading == "In the order given, it cites [1]."

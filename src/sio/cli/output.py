@@ -166,6 +166,7 @@ def _print_export(export: Export, out: Path | None) -> None:
         f"Wrote {out or export.folder}. On a test prompt, its logits are within {export.gap:.1e} of the "
         f"trained model's. Training moved them by up to {export.update:.2g}."
     )
+    _print(f"The prompt, with its demonstrations, is in {export.prompt_file}.")
 
 
 def _print_grading(grading: Grading, out: Path | None) -> None:

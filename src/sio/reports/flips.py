@@ -1,8 +1,10 @@
 """This module picks out the questions whose answer flipped, and sets their differing answers side by side."""
 
+import json
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 from sio.evaluation.metrics import disagreement
@@ -94,8 +96,11 @@ def _describe(record: Record, variants: Sequence[VariantRecord], unit: str) -> D
     answer = variant.top_answer
     written = variant.responses[variant.top_sample] if variant.responses else variant.top_raw_answer
     written = (written or "").strip()
+    if record.form == "tool":
+        written = _as_calls(written)
 
-    details = [_describe_order(record, variant, unit)]
+    order = _describe_order(record, variant, unit)
+    details = [f"such as {order}" if order and len(variants) > 1 else order]
     if variant.probabilities and answer in variant.probabilities:
         details.append(f"probability {percent(variant.probabilities[answer])}")
     elif len(variant.answers) > 1:
@@ -109,6 +114,14 @@ def _describe(record: Record, variants: Sequence[VariantRecord], unit: str) -> D
         order=", ".join(filter(None, details)),
         correct=record.is_correct(answer) if is_graded else None,
     )
+
+
+def _as_calls(response: str) -> str:
+    """Writes a server's tool calls as `name(arguments)`, since the JSON around them is not the model's."""
+    with suppress(ValueError, TypeError, KeyError, RecursionError):
+        functions = [call["function"] for call in json.loads(response)]
+        return "\n".join(f"{function['name']}({function['arguments']})" for function in functions) or response
+    return response
 
 
 def _reading(record: Record, variant: VariantRecord, written: str) -> str:
@@ -138,11 +151,11 @@ def _reading(record: Record, variant: VariantRecord, written: str) -> str:
 def _describe_order(record: Record, variant: VariantRecord, unit: str) -> str:
     given = record.variants[0]
     if variant is given:
-        return "in the order given" if unit == "order" else "in the prompt as given"
+        return "the order given" if unit == "order" else "the prompt as given"
     if variant.item_order != given.item_order:
-        return f"in the order {list_order(variant.item_order)}"
+        return f"order {list_order(variant.item_order)}"
     if variant.order != given.order:
-        return f"with the demonstrations in the order {list_order(variant.order)}"
+        return f"demonstrations {list_order(variant.order)}"
     return ""
 
 

@@ -38,7 +38,10 @@ def remedy_notes(evaluation: Evaluation) -> list[str]:
     remedies = evaluation.remedies
     task = evaluation.identity.task
     temperature = evaluation.identity.protocol.temperature
-    notes = ["A remedy's disagreement is how often its answer changes when it is run again on other orders."]
+    notes = [
+        "Each remedy starts from the order given. Its disagreement is how often its answer changes when it "
+        "is run again on other orders."
+    ]
     if any(remedy.collapsed for remedy in remedies.values()):
         notes.append("Collapsed means that one answer has crowded out the others.")
     voters = _unmeasured_vote(evaluation)

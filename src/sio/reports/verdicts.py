@@ -30,6 +30,8 @@ _ANSWER_KINDS = {
 class MainFigure(NamedTuple):
     title: str
     meaning: str
+    needs: str
+    """What to say where the figure has no value."""
     estimates: Mapping[str, Estimate]
     """The figure in each evaluation, by that evaluation's name."""
 
@@ -40,12 +42,19 @@ def main_figures(metrics: Mapping[str, Mapping[str, Estimate]], unit: str = "var
     def estimates(metric: str) -> dict[str, Estimate]:
         return {name: by_metric[metric] for name, by_metric in metrics.items()}
 
-    return [
-        MainFigure(
-            "Disagreement", f"The chance that two {unit}s give different answers", estimates("disagreement")
-        ),
-        MainFigure("Accuracy", f"The share of right answers, over all {unit}s", estimates("pass_at_1")),
-    ]
+    disagreement = MainFigure(
+        title="Disagreement",
+        meaning=f"The chance that two {unit}s give different answers",
+        needs="It needs two answers to one question.",
+        estimates=estimates("disagreement"),
+    )
+    accuracy = MainFigure(
+        title="Accuracy",
+        meaning=f"The share of right answers, over all {unit}s",
+        needs="It needs answers to questions that have a target.",
+        estimates=estimates("pass_at_1"),
+    )
+    return [disagreement, accuracy]
 
 
 def variant_noun(task: Task) -> str:
