@@ -8,7 +8,8 @@ import torch
 
 import sio
 from sio.commands import train  # noqa: F401  (loaded once, by the fork server)
-from sio.training import loop
+from sio.reports import pages  # noqa: F401
+from sio.training import job, loop  # noqa: F401
 
 
 def main(options, environment, signal_number, moment):

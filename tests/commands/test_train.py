@@ -261,3 +261,12 @@ def test_a_run_keeps_only_the_columns_that_it_uses_and_resumes_from_those(base, 
     for file in filter(Path.is_file, tmp_path.rglob("*")):
         content = gzip.decompress(file.read_bytes()) if file == rows else file.read_bytes()
         assert b"078-05-1120" not in content
+
+
+def test_the_help_does_not_wait_for_torch():
+    script = (
+        "import sys; from sio.cli.commands import app\n"
+        "app(['train', '--help'], standalone_mode=False); assert 'torch' not in sys.modules"
+    )
+    shown = subprocess.run([sys.executable, "-c", script], check=True, capture_output=True, text=True).stdout
+    assert "--sampler" in shown and "--trust-remote-code" in shown

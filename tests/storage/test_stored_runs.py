@@ -4,11 +4,14 @@ import json
 import shutil
 from pathlib import Path
 
+import pandas as pd
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 import sio
+from sio.data.dataset import load_task
+from sio.evaluation.leaks import row_of
 from sio.storage.run import Run, read_state, read_tensors
 from sio.training.groups import restore_group
 
@@ -117,3 +120,29 @@ def test_the_terms_inputs_in_a_stored_rollout_get_their_types(stored):
     assert restored.watched() == [(tuple(group["prompts"][0]), [(5, 9), (1, 4)])]
     assert restored.compared() == 7
     assert restored.term_inputs[-1].by_variant == [[-1, -2]]
+
+
+@pytest.mark.slow
+def test_a_half_done_run_resumes_where_its_unchanged_file_is_now_read_more_exactly(stored):
+    """The release read these spans without their signs, and these items with Parquet's padding."""
+    began = Run("reread-run").manifest
+    content = (stored / "rows.parquet").read_bytes()
+    pd.read_parquet("rows.parquet")[1:].to_parquet("rows.parquet")
+    with pytest.raises(sio.UserError, match="data_fingerprints was"):
+        sio.train(out="reread-run")
+    (stored / "rows.parquet").write_bytes(content)
+
+    run = sio.train(out="reread-run")
+    ended = Run(run.folder).manifest
+    assert len(log(run.folder, "step")) == 2 and sio.train(out="reread-run") == run
+    assert ended.data_fingerprints != began.data_fingerprints
+    assert set(ended.trained_on) > set(began.trained_on) and set(ended.rows[0]) > set(began.rows[0])
+
+    # Some rows have moved from the training split to the others, and neither validation nor a test has them.
+    data = load_task(ended.recipe.tasks[0])
+    moved = {q.key for q in (*data.validation, *data.test) if row_of(q) in began.rows[0]}
+    validated = read_state(run.folder / "state.safetensors")[0].validation_texts.keys()
+    tested = {record.key for record in sio.evaluate(run.folder, variants=2, max_new_tokens=2).records}
+    assert moved and not moved & (validated | tested)
+    assert validated <= {question.key for question in data.validation}
+    assert run.before["questions"] == len(validated)

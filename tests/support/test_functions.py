@@ -34,6 +34,7 @@ def test_a_function_is_the_same_by_name_as_passed(base, reviews, tmp_path):
     overrides = QUICK | {"rollout.rewards": [passed["brevity"]], "objective.token_loss": passed["entropy"]}
     sio.train(
         base,
+        recipe="sio",
         noise=["order", passed["drop_punctuation"]],
         **options | {"settings": overrides},
         out=tmp_path / "passed",
@@ -88,4 +89,4 @@ def test_rewards_are_called_as_trl_calls_them(base, sums, tmp_path):
 )
 def test_a_wrong_function_is_named(base, reviews, tmp_path, settings, message):
     with pytest.raises(UserError, match=message):
-        sio.train(base, data=reviews, shots=3, settings=QUICK | settings, out=tmp_path)
+        sio.train(base, recipe="sio", data=reviews, shots=3, settings=QUICK | settings, out=tmp_path)

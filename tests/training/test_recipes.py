@@ -5,6 +5,7 @@ from sio.support.settings import merge, nested
 from sio.training.recipe import read_recipe, shipped
 from sio.training.resolve import resolve
 
+import tiny
 from conftest import write_rows
 
 
@@ -145,3 +146,28 @@ def test_fine_tuning_that_would_stop_a_model_thinking_is_refused(slots, name):
 def test_gold_responses_with_a_thought_can_be_fine_tuned_on(tmp_path):
     rows = ({"question": f"{n} + 1?", "answer": f"<think>One more.</think>#### {n + 1}"} for n in range(60))
     assert resolved("sft", write_rows(tmp_path / "rows.jsonl", rows), thinking=True).objective.needs("gold")
+
+
+@pytest.mark.parametrize(("family", "by_default"), [("llama", True), ("cohere", False), ("gemma2", False)])
+def test_a_value_head_that_servers_would_drop_is_trained_only_if_asked_for(
+    family, by_default, reviews, tmp_path
+):
+    def has_value_head(**settings):
+        options = {"data": reviews, "shots": 2, "limit": 4, "settings": settings}
+        return sio.train(tmp_path, recipe="sio", **options, dry_run=True).settings["adapter"]["value_head"]
+
+    tiny.save(tmp_path, family)
+    assert has_value_head() == by_default
+    assert has_value_head(adapter={"value_head": True})
+
+
+def test_only_the_machine_settings_that_are_given_override_the_recipe(base, reviews, tmp_path):
+    recipe = tmp_path / "recipe.toml"
+    recipe.write_text('dtype = "bfloat16"\n[sampler]\nengine = "auto"\n')
+
+    def planned(**options):
+        plan = sio.train(base, recipe=recipe, data=reviews, shots=2, limit=4, dry_run=True, **options)
+        return plan.settings["dtype"], plan.settings["sampler"]["engine"]
+
+    assert planned() == ("bfloat16", "auto")
+    assert planned(dtype="auto", sampler="local") == ("auto", "local")

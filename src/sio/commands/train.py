@@ -4,17 +4,14 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Unpack
+from typing import TYPE_CHECKING, Any
 
 from sio.data.dataset import TaskData
 from sio.data.prompt import resumed
-from sio.data.task import Task, TaskKeywords
+from sio.data.task import Task
 from sio.evaluation.metrics import METRICS
 from sio.evaluation.results import HEADLINE, Plan
-from sio.model.hardware import choose_device
-from sio.model.settings import Dtype, Engine
-from sio.model.source import ModelSource
-from sio.reports.pages import write_run_report
+from sio.inference.models import MachineConfig
 from sio.storage import REPORT, locked
 from sio.storage.run import Run
 from sio.support import processes
@@ -22,11 +19,13 @@ from sio.support.display import as_frame, as_html, short
 from sio.support.errors import UserError
 from sio.support.files import user_path
 from sio.support.progress import log
-from sio.support.settings import given
-from sio.training.checkpoints import RunWriter
-from sio.training.job import TrainingJob
-from sio.training.resolve import resolve
+from sio.support.settings import given, merge, nested
+from sio.training.resolve import requested_settings, resolve, with_servable_head
 from sio.training.resume import resolve_stored
+
+if TYPE_CHECKING:  # these import torch, which `sio train --help` should not wait for
+    from sio.model.source import ModelSource
+    from sio.training.job import TrainingJob
 
 
 @dataclass(frozen=True)
@@ -80,14 +79,8 @@ def train(
     seed: int | None = None,
     settings: Mapping[str, object] | None = None,
     log_with: str | Sequence[str] | None = None,
-    sampler: Engine | None = None,
-    vllm: Mapping[str, object] | None = None,
-    dtype: Dtype | None = None,
-    revision: str | None = None,
-    device: str = "auto",
-    trust_remote_code: bool = False,
     dry_run: bool = False,
-    **task_settings: Unpack[TaskKeywords],
+    **options: Any,
 ) -> Training | Plan:
     """Trains a model to give the same answer in every order, or resumes the run that is in `out`.
 
@@ -104,14 +97,9 @@ def train(
         seed: The seed of every random choice.
         settings: Overrides of the recipe, by dotted key, such as `{"optimizer.epochs": 2}`.
         log_with: Also send the log to `tensorboard`, `wandb` or both.
-        sampler: The engine that samples responses: `local`, `vllm` or `auto`.
-        vllm: Arguments for `vllm.LLM`.
-        dtype: The precision of the base weights: `float32`, `bfloat16` or `auto`.
-        revision: The base model's branch or commit on the hub.
-        device: Where the model runs, such as `cpu` or `cuda`.
-        trust_remote_code: Allow code from the model's repository, and the functions that a resumed run names.
         dry_run: Check everything and size the job, without loading weights or writing files.
-        **task_settings: The fields of `sio.Task`, such as `data`, `labels` and `shots`.
+        **options: The fields of `sio.Task`, such as `data`, `labels` and `shots`; and how the model is run:
+            `device`, `dtype`, `sampler`, `vllm`, `revision` and `trust_remote_code`.
 
     Returns:
         The finished run, or for a dry run its `Plan`.
@@ -120,42 +108,52 @@ def train(
         >>> run = sio.train("HuggingFaceTB/SmolLM2-135M-Instruct", data="tickets.csv", out="run")
         >>> run.before["flip_rate"], run.after["flip_rate"]
     """
+    from sio.model.hardware import choose_device
+    from sio.training.job import TrainingJob
+
     if out is None and not dry_run:
         raise UserError("Say where the run goes: --out DIR.")
     if not isinstance(model, str | Path | None):
         raise UserError("A run names its base model's files. Save the model, and give its folder.")
+    machine_options = {name: options.pop(name, None) for name in MachineConfig.model_fields}
+    machine = MachineConfig.of(**machine_options)
     flags = {
         "model": model and str(model),
         "use_labels": False if no_labels else None,
         "rollout.variants": variants,
         "limit": limit,
         "seed": seed,
-        "dtype": dtype,
+        "dtype": machine_options["dtype"],
         "log_with": log_with,
-        "sampler.engine": sampler,
-        "sampler.vllm": vllm or None,
+        "sampler.engine": machine_options["sampler"],
+        "sampler.vllm": machine.vllm or None,
     }
     overrides = (given(**flags), settings or {})
 
-    run = None if out is None else RunWriter(user_path(out))
+    run = None if out is None else Run(user_path(out))
     if run is not None and run.exists():
-        stored_prompts = [stored.prompt for stored in run.recipe.tasks]
-        task_settings["prompt"] = resumed(task_settings.get("prompt"), stored_prompts)
+        options["prompt"] = resumed(options.get("prompt"), [stored.prompt for stored in run.recipe.tasks])
         resolved, tasks = resolve_stored(
-            run, recipe, task, Task.of(**task_settings), *overrides, trust_remote_code=trust_remote_code
+            run, recipe, task, Task.of(**options), *overrides, trust_remote_code=machine.trust_remote_code
         )
+        _announce(tasks)
         if resolved.model == run.recipe.model:  # the hub's branch may have moved since
-            revision = revision or run.manifest.model_revision
+            machine = machine.replace(revision=machine.revision or run.manifest.model_revision)
+        source = _open_base_model(resolved.model, machine)
     else:
-        resolved, tasks = resolve(recipe, task, Task.of(**task_settings), *overrides)
-    _announce(tasks)
+        task_flags = Task.of(**options)
+        resolved, tasks = resolve(recipe, task, task_flags, *overrides)
+        _announce(tasks)
+        source = _open_base_model(resolved.model, machine)
+        requested = requested_settings(recipe, task, task_flags, merge(*map(nested, overrides)))
+        resolved = with_servable_head(resolved, source.config.get_text_config().model_type, requested)
 
-    source = _open_base_model(resolved.model, trust_remote_code, revision)
-    job = TrainingJob(resolved, tasks, source, processes.join(choose_device("cpu" if dry_run else device)))
+    device = processes.join(choose_device("cpu" if dry_run else machine.device))
+    job = TrainingJob(resolved, tasks, source, device)
     if run is None or dry_run:
         return job.plan()
-    _train_into(run, job)
-    summary = run.summary()
+    _train_into(run.folder, job)
+    summary = Run(run.folder).summary()
     return Training(run.folder, summary.best, summary.before, summary.after, summary.warnings)
 
 
@@ -166,14 +164,20 @@ def _announce(tasks: Sequence[TaskData]) -> None:
             log.warning("Training samples as its recipe says, whatever temperature or limit the prompt sets.")
 
 
-def _open_base_model(name: str, trust_remote_code: bool, revision: str | None) -> ModelSource:
+def _open_base_model(name: str, machine: MachineConfig) -> "ModelSource":
+    from sio.model.source import ModelSource
+
     if Run(user_path(name)).exists():
         raise UserError(f"{name} is a run folder. To train it further, export it and train the export.")
-    return ModelSource(name, trust_remote_code, revision)
+    return ModelSource(name, machine.trust_remote_code, machine.revision)
 
 
-def _train_into(run: RunWriter, job: TrainingJob) -> None:
+def _train_into(folder: Path, job: "TrainingJob") -> None:
     """Trains whatever is left of the run, and writes its report."""
+    from sio.reports.pages import write_run_report
+    from sio.training.checkpoints import RunWriter
+
+    run = RunWriter(folder)
     if not run.exists():
         job.check_encoder()
     manifest = job.manifest()

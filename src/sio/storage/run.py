@@ -1,7 +1,7 @@
 """The files in a run's folder, and `Run`, which opens one. Only reading or writing tensors imports torch."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -55,6 +55,8 @@ class Manifest(StoredFile):
     data_fingerprints: list[str]
     functions: list[str] | None = None
     """A digest of the source of each of the user's rewards and losses."""
+    task_functions: list[str] | None = None
+    """The same for the tasks' answer kinds and perturbations."""
     versions: dict[str, str]
     trained_on: list[str]
     """The keys of the training questions."""
@@ -253,7 +255,9 @@ class Run:
         if source.revision is not None and source.revision == self.manifest.model_revision:
             return
         if self.manifest.weights is None:
-            if source.base != self.recipe.model or self._modified_since_start(Path(source.base)):
+            if source.base != self.recipe.model or self.modified_since_start(
+                Path(source.base).glob("*.safetensors")
+            ):
                 log.warning(
                     f"The run did not record its base weights: sio cannot tell if {source.base} has them."
                 )
@@ -263,9 +267,9 @@ class Run:
                 "Restore them, or say where they are: --base DIR, or in `sio train` --model DIR."
             )
 
-    def _modified_since_start(self, model: Path) -> bool:
+    def modified_since_start(self, files: Iterable[Path]) -> bool:
         started = (self.folder / MANIFEST).stat().st_mtime
-        return any(file.stat().st_mtime > started for file in model.glob("*.safetensors"))
+        return any(file.stat().st_mtime > started for file in files)
 
 
 def write_tensors(path: Path, tensors: Mapping[str, "Tensor"]) -> None:

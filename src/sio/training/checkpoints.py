@@ -2,9 +2,13 @@
 
 from collections.abc import Sequence
 from itertools import chain
+from pathlib import Path
+from typing import Any
 
 import torch
 
+from sio.data.in_memory import is_in_memory
+from sio.data.task import IN_PROMPT
 from sio.model.policy import Policy
 from sio.model.source import ModelSource
 from sio.storage import REPORT, claim_folder
@@ -43,12 +47,57 @@ class RunWriter(Run):
         requested = _identity(manifest)
         if self.manifest.weights and not source.revision:  # a local model is known by its weights
             stored |= {key: requested[key] for key in ("model", "model_revision")}
+        if self._has_same_sources(manifest):  # whatever differs in the questions is how they are read
+            stored["data_fingerprints"] = requested["data_fingerprints"]
+            for stored_task, task in zip(stored["tasks"], requested["tasks"], strict=True):
+                stored_task["target"] = stored_task["target"] or task["target"]
         refuse_differences(self, stored, requested)
         self.check_base(source)
+        if self.manifest.data_fingerprints != manifest.data_fingerprints and not self.finished():
+            self._add_reading(manifest)
         if self.recipe.model != source.base:
             self.recipe.model = source.base
             self.manifest.model_revision = None
             self.manifest.write(self.folder / MANIFEST)
+
+    def rows_no_longer_in(self, manifest: Manifest) -> set[str]:
+        """The rows that the run has trained on, and that its data now puts in another split."""
+        if not self.exists():
+            return set()
+        return set(chain(*self.manifest.rows or ())) - set(chain(*manifest.rows or ()))
+
+    def _has_same_sources(self, manifest: Manifest) -> bool:
+        """Whether all that the questions are made from is known to be unchanged.
+
+        Where the run recorded no digest, a file must be older than the run.
+        """
+        stored = self.manifest
+        files = manifest.files or {}
+        tasks = manifest.recipe.tasks
+        # Rows from Python are named by their digest. Nothing vouches for a download.
+        sources = {name for task in tasks for name in task.sources} - {IN_PROMPT}
+        if not all(name in files or is_in_memory(name) for name in sources):
+            return False
+        if stored.files not in (None, files) or stored.task_functions not in (None, manifest.task_functions):
+            return False
+        undigested = [file for name in files for file in Path(name).glob("*/**/*")]
+        if stored.files is None:
+            undigested += [file for name in files for file in (Path(name), *Path(name).glob("*"))]
+        if stored.task_functions is None:
+            undigested += [Path(name.rpartition(":")[0]) for task in tasks for name in task.functions]
+        return all(file.exists() for file in undigested) and not self.modified_since_start(undigested)
+
+    def _add_reading(self, manifest: Manifest) -> None:
+        """Records the questions as they are read now. What was trained on before stays out of every test."""
+        stored = self.manifest
+        stored.data_fingerprints = manifest.data_fingerprints
+        stored.files = manifest.files
+        stored.task_functions = manifest.task_functions
+        stored.trained_on = sorted({*stored.trained_on, *manifest.trained_on})
+        stored.labelled = tuple(sorted({*stored.labelled, *manifest.labelled}))
+        if stored.rows is not None and manifest.rows is not None:
+            stored.rows = [sorted({*old, *new}) for old, new in zip(stored.rows, manifest.rows, strict=True)]
+        stored.write(self.folder / MANIFEST)
 
     def begin(self, manifest: Manifest, source: ModelSource) -> None:
         """Ties the folder to this run. The weights must have been loaded, so that their files are at hand."""
@@ -126,7 +175,7 @@ def _weights(policy: Policy) -> dict[str, torch.Tensor]:
     return {name: tensor.detach() for name, tensor in policy.trainable().items()}
 
 
-def _identity(manifest: Manifest) -> dict[str, object]:
+def _identity(manifest: Manifest) -> dict[str, Any]:
     """All that makes two runs the same run. Parsing the recipe fills in any setting that it does not list."""
     recipe = RecipeFields.parse(manifest.recipe.model_dump())
     settings = recipe.model_dump(mode="json", exclude=MACHINE_SETTINGS)

@@ -41,9 +41,12 @@ class TrainingGroup(ScoringGroup):
         self.scored = torch.ones(len(prompts), len(responses), dtype=torch.bool)
         """[N, responses]: under which variants each response's log-prob is needed."""
         self.positional = False
-        """Whether the responses name positions. A fair judge says A and then B, so tokens do not compare."""
+        """Whether the responses name positions, as verdicts, rankings and citations do.
+
+        A fair judge says A and then B, so the variants' tokens do not compare.
+        """
         self.label_of_answer: Tensor | None = None
-        """[N, answers]: which label stands for each answer, where the responses are positional labels."""
+        """[N, answers]: which response stands for each answer, where they are known and positional."""
         self.term_inputs: list[TermInput] = []
         self.old = torch.zeros_like(self.scored, dtype=torch.float64)
         """[N, responses]: the log-probs of the policy that made the rollout, filled in before any step."""
@@ -162,7 +165,7 @@ class ChoiceGroup(TrainingGroup):
 class GoldGroup(TrainingGroup):
     """The gold response under every variant, for fine-tuning.
 
-    A gold response that names a position differs between variants, so every label is then a response.
+    A gold response that names a position differs between variants, so each form of it is then a response.
     """
 
     kind = "gold"

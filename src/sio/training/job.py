@@ -72,6 +72,9 @@ class TrainingJob:
             model_revision=self.source.revision,
             data_fingerprints=[data.fingerprint() for data in self.tasks],
             functions=self.function_digests or None,
+            task_functions=functions.fingerprint(
+                name for task in self.recipe.tasks for name in task.functions
+            ),
             versions={"sio-llm": VERSION} | {name: version(name) for name in _RECORDED_LIBRARIES},
             trained_on=sorted(self.trained_keys),
             labelled=tuple(labelled),
@@ -88,6 +91,7 @@ class TrainingJob:
         """Trains to the end. The caller holds the folder's lock, and has checked that it is this run's."""
         halved = self.model.memory.batch_tokens // 2
         with memory_advice(f"--set memory.batch_tokens={halved} --set memory.checkpointing=true"):
+            self.validator.leave_out_rows(writer.rows_no_longer_in(manifest))
             policy = self.model.policy
             dtype = str(self.model.dtype).removeprefix("torch.")
             log.info("Training %s on %s in %s.", self.source.base, policy.device, dtype)

@@ -61,6 +61,7 @@ class Trainer:
             log.info("Resuming after step %d.", self.state.steps)
         with self.interrupts.caught():
             try:
+                self._validate_base_again_if_needed()
                 self._validate_if_due()
                 with bar("Training", self.total_steps, self.state.steps) as advance:
                     while self.state.iteration < self.recipe.rollout.iterations:
@@ -173,6 +174,24 @@ class Trainer:
         with self.interrupts.held():
             self._log(**result)
         self._save()
+
+    def _validate_base_again_if_needed(self) -> None:
+        """Checkpoints are compared with the base model on the same questions, even if these are read anew."""
+        state = self.state
+        if not state.validations or state.validation_texts.keys() == self.validator.keys:
+            return
+        base_responses: dict[str, list[tuple[int, ...]]] = {}
+        trained = {name: tensor.detach().clone() for name, tensor in self.policy.trainable().items()}
+        try:
+            self.policy.load({name: torch.zeros_like(tensor) for name, tensor in trained.items()})
+            result = self.validator.validate(0, base_responses)
+        finally:
+            with self.interrupts.held():
+                self.policy.load(trained)
+        with self.interrupts.held():
+            state.validations[0].update(result)
+            state.validation_texts = base_responses
+        processes.on_main(lambda: self.writer.rewind_log(state))
 
     def _save(self, only_if_due: bool = False) -> None:
         def save() -> None:

@@ -19,12 +19,14 @@ from sio.support.settings import merge, nested, read_toml
 from sio.training.recipe import Recipe, RecipeFields, read_recipe, shipped
 from sio.training.relevance import refuse_multi_hop
 from sio.training.terms import CalibratedDi, FineTuning, Gspo, Objective
-from sio.training.unused_settings import describe_objective, unused_settings
+from sio.training.unused_settings import active_terms, describe_objective, unused_settings
 
 R = TypeVar("R", bound=RecipeFields)
 
 _DEFAULTS = Path(__file__).parent / "defaults"
 _QUESTIONS_INSPECTED = 100
+_SERVED_WITH_A_TIED_HEAD = ("cohere", "cohere2", "gemma", "gemma2")
+"""vLLM or llama.cpp drops the `lm_head` of these architectures, and an export's value head is in it."""
 
 
 def resolve(
@@ -105,7 +107,7 @@ def default_layers(tasks: Sequence[Task], use_labels: bool) -> list[dict[str, An
 
 
 def default_recipe(loaded: Sequence[TaskData], use_labels: bool) -> str:
-    """The name of the recipe that did best on this kind of task, as docs/results.md reports."""
+    """The name of the recipe for this kind of task. docs/results.md has the comparisons that were made."""
     tasks = [data.task for data in loaded]
     if all(task.kind == "choice" and task.labels for task in tasks):
         if use_labels:
@@ -113,6 +115,8 @@ def default_recipe(loaded: Sequence[TaskData], use_labels: bool) -> str:
         return "sorted" if all(map(_rows_share_labels, loaded)) else "unlabelled"
     if use_labels and any(task.thinking for task in tasks):
         return "sio"  # fine-tuning on responses with no thought would teach the model to skip it
+    if use_labels and all(task.answer == "ranking" for task in tasks):
+        return "sft"
     if all(map(_answers_from_a_list, loaded)):
         return "focused" if use_labels else "self-taught"
     if use_labels and all(task.answer == "json" for task in tasks):
@@ -128,6 +132,15 @@ def without_unusable_parts(recipe: R) -> R:
         # The value head would bring Self-Inconsistency to zero by always giving one answer.
         recipe = recipe.replace(adapter={"value_head": False})
     return recipe
+
+
+def with_servable_head(recipe: Recipe, model_type: str, requested: Mapping[str, Any]) -> Recipe:
+    """Turns off a value head that a server would drop, unless `requested` asks for it."""
+    was_asked_for = "value_head" in requested.get("adapter", {})
+    if was_asked_for or not recipe.adapter.value_head or model_type not in _SERVED_WITH_A_TIED_HEAD:
+        return recipe
+    log.info("Training no value head, since servers drop the output layer of a %s model.", model_type)
+    return recipe.replace(adapter={"value_head": False})
 
 
 def select_questions(recipe: Recipe, loaded: Sequence[TaskData]) -> list[TaskData]:
@@ -152,12 +165,17 @@ def _refuse_unused_options(requested: Objective, recipe: Recipe) -> None:
 
 
 def _refuse_unsuitable_tasks(recipe: Recipe, loaded: Sequence[TaskData]) -> None:
+    if all(term.auxiliary for term in active_terms(recipe)):
+        raise UserError(
+            "There is nothing to train on. A ranking or a reasoned verdict rightly changes with the order, "
+            "so the consistency losses do not apply. Train with labels, on objective.gspo or objective.sft."
+        )
     for data in loaded:
         if recipe.self_taught and not (_answers_from_a_list(data) or _rows_share_labels(data)):
             raise UserError(
                 "objective.self_taught is for a choice task whose rows share their labels; or for a "
                 "generation task with a question and a list of items (--reorder), whose wording takes a "
-                "list of any length. No answer may name a position."
+                "list of any length. No answer may be a position, a ranking or a score."
             )
         if recipe.self_taught and data.task.kind == "generation":
             refuse_multi_hop(data)
@@ -180,6 +198,8 @@ def _warn_of_unused_settings(requested: Mapping[str, Any], recipe: Recipe) -> No
 
 def _answers_from_a_list(data: TaskData) -> bool:
     """Whether the model writes its answers, and a question can be asked with another question's list."""
+    if data.task.answer in ("ranking", "score"):  # these are about the whole list
+        return False
     return data.task.kind == "generation" and all(map(accepts_any_list, data.train[:_QUESTIONS_INSPECTED]))
 
 

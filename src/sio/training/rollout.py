@@ -1,25 +1,24 @@
 """A rollout turns an iteration's questions into groups of responses with rewards (Section 3.2)."""
 
-import math
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from transformers import TrainerState
+import torch
 
-from sio.answers.kinds import Grade
 from sio.backends.sampling import SampledResponse, Sampler, SamplingRequest
-from sio.inference.recording import grade
 from sio.model.packed.prefix_tree import TokenIds
 from sio.model.policy import Policy
 from sio.model.prompt_encoder import PromptEncoder, TokenizedQuestion
 from sio.prompts.question import Question
-from sio.support import functions, processes
-from sio.support.errors import UserError
+from sio.support import processes
 from sio.support.seeds import seed_of
+from sio.training.comparer import TrainingComparer
 from sio.training.groups import ChoiceGroup, GoldGroup, SampledGroup, TrainingGroup, label_of_answer
+from sio.training.numbering import gold_by_variant, gold_names_positions, names_positions
 from sio.training.recipe import Recipe
+from sio.training.rewards import Completion, built_in_reward, grade_completions, users_rewards
 from sio.training.terms.term import TermInput
 
 _REPLAY_TEMPERATURE = 1.0
@@ -54,9 +53,8 @@ class Replay:
 
 
 class _RewardedResponse(NamedTuple):
-    ids: TokenIds
+    completion: Completion
     reward: float
-    variant: int
     temperature: float
 
 
@@ -74,6 +72,7 @@ class RolloutCollector:
         self.iteration = iteration
         low, high = self.settings.temperatures
         self.temperatures: list[float] = np.linspace(low, high, self.settings.samples).tolist()
+        self.comparer = TrainingComparer()
         self._counts: Counter[str] = Counter()
         self._correct: list[tuple[int, str, TokenIds]] = []
         """Each correct sample, after its question's position in the iteration and its question's key."""
@@ -102,9 +101,6 @@ class RolloutCollector:
             if group is None:
                 continue
             group.term_inputs = term_inputs[index]
-            group.positional = bool(tokenized.question.positions)
-            if group.positional and index not in sampled:
-                group.label_of_answer = label_of_answer(tokenized)
             groups[number].append(group)
 
         # Sorting by position gives the same replay on any number of processes.
@@ -159,12 +155,17 @@ class RolloutCollector:
         target = tokenized.question.target
         labels = tokenized.prompt_encoder.data.answer_kind_for(tokenized.question).labels
         first_variant = tokenized.prompts[0].variant.question
-        rewards = self._users_rewards(tokenized, tokenized.labels, variants=[0] * len(labels))
+        completions = [Completion(ids, variant=0) for ids in tokenized.labels]
+        rewards = users_rewards(self.settings, tokenized, completions, self.iteration)
         for index, label in enumerate(labels):
             if first_variant.to_given(label) == target:
                 rewards[index] += self.settings.accuracy_reward
         gold = None if target is None else labels.index(target)
-        return ChoiceGroup(tokenized.ids, tokenized.labels, gold, self.settings.gold_share, rewards)
+        group = ChoiceGroup(tokenized.ids, tokenized.labels, gold, self.settings.gold_share, rewards)
+        if tokenized.question.positions:
+            group.positional = True
+            group.label_of_answer = label_of_answer(tokenized)
+        return group
 
     def _sampled_group(
         self, tokenized: TokenizedQuestion, sampled: ResponsesByVariant, position: int
@@ -172,101 +173,86 @@ class RolloutCollector:
         members = self._reward_samples(tokenized, sampled, position) + self._replayed(tokenized, position)
         if not members:
             return None
-        responses, built_in_rewards, variants, temperatures = zip(*members, strict=True)
-        users_rewards = self._users_rewards(tokenized, responses, variants)
-        rewards = [sum(pair) for pair in zip(built_in_rewards, users_rewards, strict=True)]
-        return SampledGroup(tokenized.ids, responses, rewards, variants, temperatures)
+        completions, built_in_rewards, temperatures = zip(*members, strict=True)
+        added_rewards = users_rewards(self.settings, tokenized, completions, self.iteration)
+        rewards = [sum(pair) for pair in zip(built_in_rewards, added_rewards, strict=True)]
+        responses = [completion.ids for completion in completions]
+        variants = [completion.variant for completion in completions]
+        group = SampledGroup(tokenized.ids, responses, rewards, variants, temperatures)
+        group.positional = _names_positions(tokenized, responses)
+        return group
 
     def _reward_samples(
         self, tokenized: TokenizedQuestion, sampled: ResponsesByVariant, position: int
     ) -> list[_RewardedResponse]:
         """Grades and counts the samples, and returns those that were not cut off."""
-        members = []
+        completions = []
         for variant, responses in enumerate(sampled):
-            for response, temperature in zip(responses, self.temperatures, strict=True):
-                graded = _grade(tokenized, variant, response.ids, response.finished)
-                self._counts.update(
-                    sampled=1,
-                    discarded=not response.finished,
-                    accuracy_reward=graded.correct,
-                    format_reward=graded.formatted,
-                    checker_failed=graded.checker_failed,
+            completions += [Completion(response.ids, variant, response.finished) for response in responses]
+        grades = grade_completions(tokenized, completions, self.comparer)
+        temperatures = self.temperatures * len(sampled)
+        members = []
+        for completion, graded, temperature in zip(completions, grades, temperatures, strict=True):
+            self._counts.update(
+                sampled=1,
+                discarded=not completion.finished,
+                accuracy_reward=graded.correct,
+                format_reward=graded.formatted,
+                checker_failed=graded.checker_failed,
+            )
+            if completion.finished:
+                members.append(
+                    _RewardedResponse(completion, built_in_reward(self.settings, graded), temperature)
                 )
-                if response.finished:
-                    members.append(
-                        _RewardedResponse(response.ids, self._reward(graded), variant, temperature)
-                    )
-                if graded.correct:
-                    self._correct.append((position, tokenized.question.key, response.ids))
+            # A response that names a position is right in one order only, so it is never replayed.
+            if graded.correct and not _names_positions(tokenized, [completion.ids]):
+                self._correct.append((position, tokenized.question.key, completion.ids))
         return members
 
     def _replayed(self, tokenized: TokenizedQuestion, position: int) -> list[_RewardedResponse]:
+        prompt_encoder = tokenized.prompt_encoder
         question = tokenized.question
-        if question.positions:  # a response that names a position is right in one order only
+        if question.positions:
             return []
-        members = []
-        responses = self.replay.responses(tokenized.prompt_encoder, question, self.settings.max_new_tokens)
-        for turn, ids in enumerate(responses):
-            graded = _grade(tokenized, 0, ids, finished=True)
-            if graded.correct:
-                # The turns start at a different variant for each question, so that none gets every gold.
-                variant = (position + turn) % len(tokenized.prompts)
-                members.append(_RewardedResponse(ids, self._reward(graded), variant, _REPLAY_TEMPERATURE))
-        return members
-
-    def _reward(self, graded: Grade) -> float:
-        return (
-            self.settings.accuracy_reward * graded.correct
-            + self.settings.format_reward * graded.formatted
-            + self.settings.field_reward * (graded.right_fields or 0)
-        )
-
-    def _users_rewards(
-        self, tokenized: TokenizedQuestion, responses: Sequence[TokenIds], variants: Sequence[int]
-    ) -> list[float]:
-        """For each response, the sum of the user's reward functions. A value of None counts as 0."""
-        totals = [0.0] * len(responses)
-        for name in self.settings.rewards:
-            state = TrainerState(global_step=self.iteration, max_steps=self.settings.iterations)
-            values = functions.call(name, **_trl_arguments(tokenized, responses, variants, state))
-            try:
-                totals = [total + float(value or 0) for total, value in zip(totals, values, strict=True)]
-            except (TypeError, ValueError):
-                raise UserError(
-                    f"The reward {name} must return a number or None for each completion."
-                ) from None
-            if not all(map(math.isfinite, totals)):
-                raise UserError(f"The reward {name} is not finite for {tokenized.question.place}.")
-        return totals
+        completions = []
+        for turn, ids in enumerate(
+            self.replay.responses(prompt_encoder, question, self.settings.max_new_tokens)
+        ):
+            # The turns start at a different variant for each question, so that none gets every gold.
+            variant = (position + turn) % len(tokenized.prompts)
+            if gold_names_positions(prompt_encoder.data, question) and ids == tokenized.gold():
+                completions.append(
+                    Completion(prompt_encoder.response(gold_by_variant(tokenized)[variant]), variant)
+                )
+            else:
+                completions.append(Completion(ids, variant))
+        grades = grade_completions(tokenized, completions, self.comparer)
+        return [
+            _RewardedResponse(completion, built_in_reward(self.settings, graded), _REPLAY_TEMPERATURE)
+            for completion, graded in zip(completions, grades, strict=True)
+            if graded.correct
+        ]
 
 
 def _gold_group(tokenized: TokenizedQuestion) -> GoldGroup:
-    question = tokenized.question
-    if not question.positions:
-        return GoldGroup(tokenized.ids, tokenized.gold())
-    kind = tokenized.prompt_encoder.data.answer_kind_for(question)
-    responses = [tokenized.prompt_encoder.response(kind.response(label)) for label in kind.labels]
-    return GoldGroup(tokenized.ids, *responses, gold=kind.labels.index(question.target))
-
-
-def _grade(tokenized: TokenizedQuestion, variant: int, ids: TokenIds, finished: bool) -> Grade:
     prompt_encoder = tokenized.prompt_encoder
-    shown = tokenized.prompts[variant].variant.question
-    return grade(prompt_encoder.data, shown, prompt_encoder.decode(ids), finished)
-
-
-def _trl_arguments(
-    tokenized: TokenizedQuestion, responses: Sequence[TokenIds], variants: Sequence[int], state: TrainerState
-) -> dict[str, Any]:
-    """The keywords that TRL gives a reward function: a list for each column, and the responses."""
-    columns = {"target": tokenized.question.target, **tokenized.question.row}
-    arguments: dict[str, Any] = {column: [cell] * len(responses) for column, cell in columns.items()}
-    prompts = [tokenized.prompts[variant] for variant in variants]
-    texts = [tokenized.prompt_encoder.decode(ids) for ids in responses]
-    if tokenized.prompt_encoder.chat:
-        arguments["prompts"] = [prompt.variant.messages() for prompt in prompts]
-        arguments["completions"] = [[{"role": "assistant", "content": text}] for text in texts]
+    question = tokenized.question
+    if gold_names_positions(prompt_encoder.data, question):
+        by_variant = list(map(prompt_encoder.response, gold_by_variant(tokenized)))
+        responses = list(dict.fromkeys(by_variant))
+        group = GoldGroup(tokenized.ids, *responses)
+        group.label_of_answer = torch.tensor([[responses.index(ids)] for ids in by_variant])
+    elif question.positions:
+        kind = prompt_encoder.data.answer_kind_for(question)
+        responses = [prompt_encoder.response(kind.response(label)) for label in kind.labels]
+        group = GoldGroup(tokenized.ids, *responses, gold=kind.labels.index(question.target))
+        group.label_of_answer = label_of_answer(tokenized)
     else:
-        arguments["prompts"] = [prompt.text for prompt in prompts]
-        arguments["completions"] = texts
-    return arguments | {"completion_ids": [list(ids) for ids in responses], "trainer_state": state}
+        return GoldGroup(tokenized.ids, tokenized.gold())
+    group.positional = True
+    return group
+
+
+def _names_positions(tokenized: TokenizedQuestion, responses: Sequence[TokenIds]) -> bool:
+    prompt_encoder = tokenized.prompt_encoder
+    return names_positions(prompt_encoder.data, tokenized.prompts, map(prompt_encoder.decode, responses))

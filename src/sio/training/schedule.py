@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from itertools import cycle, islice
 
 from sio.model.prompt_encoder import PromptEncoder, TokenizedQuestion
-from sio.prompts.orders import shuffled
 from sio.prompts.question import Question, sample
 from sio.support.errors import InvalidRow
 from sio.support.seeds import rng_of
+from sio.training.numbering import gold_names_positions, shuffled_with_citations
 from sio.training.recipe import OptimizerConfig, Recipe
 from sio.training.shared_lists import share_lists
 
@@ -53,7 +53,9 @@ class Schedule:
     ) -> TokenizedQuestion | None:
         # Unless it is shuffled, the file's order would be in every group. A shared list is shuffled already.
         if "items" in prompt_encoder.data.task.noise and question.origin is None:
-            question = shuffled(question, rng_of("given order", draw, question.key))
+            question = shuffled_with_citations(
+                prompt_encoder.data, question, rng_of("given order", draw, question.key)
+            )
         max_new_tokens = self.recipe.rollout.max_new_tokens
         try:
             tokenized = prompt_encoder.tokenize_question(question, variants, max_new_tokens, *draw)
@@ -79,7 +81,11 @@ class Schedule:
             seed = (self.recipe.seed, "pass", number)
             questions = sample(prompt_encoder.data.train, None, *seed)
             if self._shares_lists:
-                questions = share_lists(questions, self.recipe.rollout.questions_per_list, rng_of(*seed))
+                # What a gold response ranks or cites would not be there in another list.
+                tied = {q.key for q in questions if gold_names_positions(prompt_encoder.data, q)}
+                questions = share_lists(
+                    questions, self.recipe.rollout.questions_per_list, rng_of(*seed), tied
+                )
             self._current_pass[prompt_encoder] = (number, questions)
         return questions
 

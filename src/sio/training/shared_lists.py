@@ -6,7 +6,7 @@ Where no single item answers, a list is shared only by questions that have those
 """
 
 import random
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from itertools import chain, zip_longest
 
 from sio.prompts.lists import Item, accepts_any_list, holds_answer, items_of, with_items, without_list
@@ -17,15 +17,19 @@ _MAX_OPEN_GROUPS = 20
 """How many groups a question tries to join. Where most answers are the same, none would take it anyway."""
 
 
-def share_lists(questions: Sequence[Question], per_list: int, rng: random.Random) -> list[Question]:
-    """Returns each question once, next to those that share its list."""
+def share_lists(
+    questions: Sequence[Question], per_list: int, rng: random.Random, unshared: Collection[str] = ()
+) -> list[Question]:
+    """Returns each question once, next to those that share its list. Keys in `unshared` keep their own."""
     shared: list[Question] = []
-    for group in _group_questions(questions, per_list):
+    for group in _group_questions(questions, per_list, unshared):
         shared += _with_one_list(group, rng)
     return shared
 
 
-def _group_questions(questions: Sequence[Question], per_list: int) -> list[list[Question]]:
+def _group_questions(
+    questions: Sequence[Question], per_list: int, unshared: Collection[str]
+) -> list[list[Question]]:
     groups: list[list[Question]] = []
     by_items: dict[object, list[Question]] = {}
     open_groups: list[list[Question]] = []
@@ -34,7 +38,9 @@ def _group_questions(questions: Sequence[Question], per_list: int) -> list[list[
         return len(group) < min(per_list, len(group[0].items))
 
     for question in questions:
-        if question.right_item is None:
+        if question.key in unshared:
+            groups.append([question])
+        elif question.right_item is None:
             items = tuple(sorted(question.items)) if accepts_any_list(question) else question.key
             if items not in by_items or len(by_items[items]) == per_list:
                 by_items[items] = []

@@ -21,6 +21,7 @@ from sio.storage.run import STATE, TEACHER_OUTPUTS, Run, TeacherAnswer, TeacherO
 from sio.support import processes
 from sio.support.errors import UserError
 from sio.support.progress import bar, log
+from sio.training.numbering import citing_right_item
 from sio.training.pseudo_labelling import assign_pseudo_labels, with_pseudo_labels
 from sio.training.recipe import Recipe
 from sio.training.relevance import find_right_item, words
@@ -114,7 +115,7 @@ class Teacher:
         for question, answer in zip(questions, self._answers(prompt_encoder, questions), strict=True):
             answered = replace(question, right_item=answer.item, solution=answer.response)
             if _is_usable(prompt_encoder.data, answered):
-                usable.append(answered)
+                usable.append(citing_right_item(prompt_encoder.data, answered))
         if len(usable) < min_share * len(questions) and not self._training_has_begun:
             raise _unreliable(prompt_encoder.data, len(usable), len(questions))
         return usable

@@ -1,7 +1,7 @@
 """This module audits the model on held-out questions while it trains."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from itertools import chain
 from statistics import fmean
 from typing import Any, cast
@@ -9,6 +9,7 @@ from typing import Any, cast
 from sio.backends.local import LocalBackend, LocalModel
 from sio.data.invalid_rows import leave_out
 from sio.evaluation.intervals import standard_error
+from sio.evaluation.leaks import row_of
 from sio.evaluation.metrics import METRICS
 from sio.evaluation.warnings import collapsed, dominates
 from sio.inference.recording import Case
@@ -18,6 +19,8 @@ from sio.model.prompt_encoder import PromptEncoder
 from sio.storage.records import Record
 from sio.storage.validations import ValidationResult
 from sio.support.progress import log
+from sio.training.comparer import TrainingComparer
+from sio.training.numbering import names_positions
 from sio.training.recipe import Recipe
 
 
@@ -25,14 +28,24 @@ class Validator:
     def __init__(self, recipe: Recipe, model: LocalModel, prompt_encoders: Sequence[PromptEncoder]) -> None:
         self.pseudo_labels: Mapping[str, str] = {}
         """By the question's key, once the teacher has assigned them."""
-        self._tasks: list[tuple[Runner, list[Case]]] = []
+        self._tasks: list[tuple[PromptEncoder, Runner, list[Case]]] = []
         for prompt_encoder in prompt_encoders:
             data = prompt_encoder.data
-            runner = Runner(LocalBackend(model, prompt_encoder), data, recipe.validation, recipe.seed)
+            backend = LocalBackend(model, prompt_encoder)
+            runner = Runner(backend, data, recipe.validation, recipe.seed, comparer=TrainingComparer())
             cases, invalid = runner.cases(data.validation, recipe.rollout.questions_per_draw)
             for warning in leave_out(list(invalid.values()), len(data.validation)):
                 log.warning(warning)
-            self._tasks.append((runner, cases))
+            self._tasks.append((prompt_encoder, runner, cases))
+
+    @property
+    def keys(self) -> set[str]:
+        return {case.question.key for _, _, cases in self._tasks for case in cases}
+
+    def leave_out_rows(self, rows: Collection[str]) -> None:
+        """Stops validating on these rows, as `row_of` gives them, unless a task has no others."""
+        for _, _, cases in self._tasks:
+            cases[:] = [case for case in cases if row_of(case.question) not in rows] or cases
 
     def validate(self, iteration: int, base_responses: dict[str, list[TokenIds]]) -> ValidationResult:
         """Measures the model as it is now.
@@ -41,13 +54,16 @@ class Validator:
         responses, so that it moves with the model and not with the luck of the sampling.
         """
         by_task: dict[str | None, list[Record]] = {}
-        for runner, cases in self._tasks:
+        for prompt_encoder, runner, cases in self._tasks:
             batches = runner.measure(cases, "Validating", base_responses if iteration > 0 else None)
             records = list(chain.from_iterable(batches))
             by_task[runner.data.task.name] = records
-            if iteration == 0:
-                for case, record in zip(cases, records, strict=True):
+            for case, record in zip(cases, records, strict=True):
+                if iteration == 0:
                     base_responses[case.question.key] = record.response_ids
+                scored = [prompt_encoder.decode(ids) for ids in base_responses.get(case.question.key, ())]
+                if scored and names_positions(runner.data, case.prompts, scored):
+                    record.self_inconsistency = None  # it would be lowest for a model that copies the order
         tasks = {name: self._metrics(records) for name, records in by_task.items()}
         overall = self._metrics(list(chain.from_iterable(by_task.values())))
         overall["collapsed"] = any(task["collapsed"] for task in tasks.values())

@@ -62,6 +62,6 @@ class FineTuning(Term):
     def on_responses(self, group: TrainingGroup, span: slice, log_probs: Tensor) -> LossDict:
         if group.kind != "gold":
             return {}
-        lengths = group.by_answer(group.lengths.expand_as(log_probs))
+        lengths = group.by_answer(group.lengths.expand(len(log_probs), -1))
         by_variant = -(log_probs / lengths)[:, group.gold]
         return {self.name: by_variant.max() if self.worst_order else by_variant.mean()}

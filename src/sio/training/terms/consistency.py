@@ -1,7 +1,8 @@
 """The two consistency losses of Section 3.3: Self-Inconsistency (SI) and Distributional Inconsistency (DI).
 
 Both are taken over the whole vocabulary at each response token. Where the labels name positions, a fair model
-changes its label with the order, so they are taken over the items that the labels stand for.
+changes its label with the order, so they are taken over the items that the labels stand for. A ranking, or a
+response that cites items, rightly changes with the order too, and neither loss is taken on it.
 """
 
 from __future__ import annotations
@@ -111,7 +112,8 @@ class DistributionalInconsistency(Term):
 
 
 def _why_tokens_do_not_compare(recipe: Recipe) -> str | None:
+    ranks = all(task.answer == "ranking" for task in recipe.tasks)
     reasons_about_positions = all(task.positions and task.kind == "generation" for task in recipe.tasks)
-    if reasons_about_positions and not recipe.objective.needs("gold"):
+    if ranks or (reasons_about_positions and not recipe.objective.needs("gold")):
         return "responses that name positions do not compare token by token"
     return None

@@ -49,7 +49,7 @@ class HiddenSi(Term):
             return "it is taken on the gold response of objective.sft"
         if recipe.rollout.variants == 1:
             return "there is one variant"
-        if all(task.positions for task in recipe.tasks):
+        if all(task.positions or task.answer == "ranking" for task in recipe.tasks):
             return "a response that names a position should differ between orders"
         return None
 
@@ -71,8 +71,11 @@ class HiddenSi(Term):
 
 def _shared_ending(tokenized: TokenizedQuestion) -> SharedEnding | None:
     from sio.model.packed.prefix_tree import shared_length
+    from sio.training.numbering import gold_names_positions
 
-    if len(tokenized.prompts) == 1 or tokenized.question.positions:
+    question = tokenized.question
+    is_positional = question.positions or gold_names_positions(tokenized.prompt_encoder.data, question)
+    if len(tokenized.prompts) == 1 or is_positional:
         return None
     endings = [ids[::-1][:_MAX_PROMPT_TOKENS] for ids in tokenized.ids]
     tokens = min(shared_length(endings[0], ending) for ending in endings)
