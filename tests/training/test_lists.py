@@ -191,7 +191,7 @@ def test_the_teacher_reads_as_the_plain_model_does(base, tmp_path, monkeypatch):
     task = task_of(tmp_path, written)
     asked = []
 
-    def sample(self, requests, prompt_encoder, most):
+    def sample(self, requests, prompt_encoder, most, **_):
         asked.extend(prompt_encoder.tokenizer.decode(request.prompt) for request in requests)
         return [[SampledResponse(prompt_encoder.response('is." And so'), True)] for _ in requests]
 
