@@ -12,7 +12,7 @@ import sio
 SOURCE = Path(sio.__file__).parent
 LAYERS = (
     "support logs losses meaning answers prompts data model backends storage inference evaluation prediction "
-    "training reports commands trl inspect cli"
+    "live training reports commands trl inspect cli"
 )
 
 
@@ -43,6 +43,7 @@ def test_imports_point_down():
         "app(['compare', 'evaluation', 'evaluation', '--out', sys.argv[1]], standalone_mode=False)",
         "sio.grade",
         "sio.predict",
+        "sio.serve, sio.wrap",
     ],
 )
 def test_what_needs_no_model_imports_no_torch(code, tmp_path):

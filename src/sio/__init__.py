@@ -14,8 +14,10 @@ if TYPE_CHECKING:
     from sio.commands.grade import grade
     from sio.commands.predict import predict
     from sio.commands.reproduce import reproduce
+    from sio.commands.serve import serve
     from sio.commands.train import train
     from sio.data.task import Task
+    from sio.live.client import wrap
 
 __all__ = [
     "Task",
@@ -28,7 +30,9 @@ __all__ = [
     "losses",
     "predict",
     "reproduce",
+    "serve",
     "train",
+    "wrap",
 ]
 
 # Imported on first use: torch takes seconds, and `sio --help` needs none of it.
@@ -41,7 +45,9 @@ _MODULES = {
     "grade": "sio.commands.grade",
     "predict": "sio.commands.predict",
     "reproduce": "sio.commands.reproduce",
+    "serve": "sio.commands.serve",
     "train": "sio.commands.train",
+    "wrap": "sio.live.client",
 }
 
 

@@ -29,6 +29,7 @@ COMMANDS = {
         "evaluate", "Measure how often the answer changes when a list is reordered.", needs_out=True
     ),
     "predict": Command("predict", "Answer every row of a file, and mark the doubtful ones.", needs_out=True),
+    "serve": Command("serve", "Apply a remedy to live requests, as an OpenAI-compatible proxy."),
     "train": Command("train", "Train the order sensitivity away. The same command resumes.", ("recipe",)),
     "compare": Command(
         "compare", "Show how each metric changed between evaluations.", ("before", "after", "others")
@@ -94,7 +95,8 @@ def _callback(command: Command) -> Callable[..., None]:
         if "others" in command.positional:
             positional = [keywords.pop("before"), keywords.pop("after"), *keywords.pop("others", ())]
         result = getattr(sio, command.function)(*positional, **keywords)
-        show(result, Path(keywords["out"]) if "out" in keywords else None)
+        if result is not None:
+            show(result, Path(keywords["out"]) if "out" in keywords else None)
 
     parameters = [flag.as_parameter(flag.name in command.positional) for flag in flags]
     callback.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]

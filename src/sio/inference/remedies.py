@@ -1,20 +1,22 @@
 """Remedies: ways to get a steadier answer from a model as it is.
 
-An audit replays the very objects that `predict` runs, so what was measured is what is deployed.
+An audit replays the very objects that `predict` and `serve` run, so what was measured is what is deployed.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from sio.data.dataset import TaskData
 from sio.data.task import Task
 from sio.inference.calibration import calibrated
-from sio.inference.voting import Ballot, ballot_of, vote
+from sio.inference.voting import MERGED_FORMS, Ballot, ballot_of, ballots_to_outrun, ballots_to_settle, vote
 from sio.storage.records import Record
-from sio.storage.remedy import Calibration, RemedyName
+from sio.storage.remedy import Calibration, LiveRemedyName, RemedyName
 from sio.support.seeds import digest
+
+_CALLS_TO_COMPARE = 2
 
 
 class Outcome(NamedTuple):
@@ -30,14 +32,37 @@ class Outcome(NamedTuple):
 
 @dataclass(frozen=True)
 class Remedy:
-    """Says how the replies to a question's variants become one answer.
+    """Says how many of a question's variants to ask, and how their replies become one answer.
 
     `check` keeps the answer of the order given, and the other orders only say how far to trust it. `vote`
-    combines them all. Either may first take out a measured bias.
+    combines them all. Either may first take out a measured bias. `canonical` has a single variant, in
+    `canonical_order`.
     """
 
-    name: RemedyName
+    name: LiveRemedyName
     calibration: Calibration | None = None
+    confidence: float | None = None
+    """A vote stops once its answer has this confidence, even if more calls could still change it."""
+
+    def first_calls(self, planned: int, names_positions: bool, answer_kind: str | None = None) -> int:
+        """Returns how many of the planned variants are needed whatever they answer, and so go out at once."""
+        if self.name != "vote" or answer_kind in MERGED_FORMS:
+            return planned
+        if self.confidence is not None:
+            return min(planned, _fewest_to_trust(names_positions))
+        to_settle = ballots_to_outrun(0, planned, wins_ties=not names_positions)
+        return min(planned, max(to_settle, _CALLS_TO_COMPARE))
+
+    def more_calls(self, record: Record, planned: int) -> int:
+        """Returns how many more of the planned variants to ask, after those in the record. 0 means stop."""
+        asked = len(record.variants)
+        if self.name != "vote":
+            return planned - asked
+        can_trust = record.form not in MERGED_FORMS and asked >= _fewest_to_trust(record.names_positions)
+        if self.confidence is not None and can_trust and self.apply(record).confidence >= self.confidence:
+            return 0
+        ballots = [self._ballot(record, index, sample=0) for index in range(asked)]
+        return ballots_to_settle(record, ballots, planned - asked)
 
     def apply(self, record: Record, variants: Sequence[int] | None = None, sample: int = 0) -> Outcome:
         """Answers from the variants with these indices, or from all, with one sample from each."""
@@ -62,6 +87,11 @@ class Remedy:
         return Ballot(max(probabilities, key=probabilities.__getitem__), probabilities)
 
 
+def canonical_order(items: Sequence[str]) -> list[int]:
+    """Sorts items by a digest of their text. The alphabet would put all that start alike in one place."""
+    return sorted(range(len(items)), key=lambda index: digest(items[index]))
+
+
 def default_remedy_name(task: Task) -> RemedyName:
     """Returns the remedy that is safe without labels to check it by."""
     return "check" if order_may_inform(task) else "vote"
@@ -78,6 +108,30 @@ def wording_digest(data: TaskData, seed: int) -> str:
     demonstrations = [(shown.text, shown.solution) for shown in data.demonstration] if task.demos else None
     wording = (task.system, task.instruction, task.template, task.layout, task.chat)
     return digest(task.labels, task.shots, demonstrations, task.prompt and task.prompt.content, wording, seed)
+
+
+def live_fields(data: TaskData, records: Sequence[Record]) -> dict[str, Any]:
+    """Returns the fields of a `SavedRemedy` that let live requests be answered as these records were."""
+    task = data.task
+    variants = [variant for record in records for variant in record.variants]
+    fields: dict[str, Any] = {
+        "answer": task.answer,
+        "uses_probabilities": any(variant.probabilities for variant in variants),
+    }
+    if task.noise == ("order",):
+        fields["list"] = "demonstrations"
+        orders = {tuple(tuple(variant.order) for variant in record.variants) for record in records}
+        if task.demos and len(orders) == 1:
+            fields["orders"] = orders.pop()
+            fields["demonstrations"] = tuple(shown.text for shown in data.demonstration)
+    elif task.noise == ("items",) and not task.positions:
+        fields["list"] = "tools" if task.answer == "tool" else "documents"
+    return fields
+
+
+def _fewest_to_trust(names_positions: bool) -> int:
+    """A model that favours a position is confident of it, so one order says nothing there."""
+    return _CALLS_TO_COMPARE if names_positions else 1
 
 
 def _support(ballot: Ballot, answer: str, ballots: int) -> float:

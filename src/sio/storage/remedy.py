@@ -7,6 +7,8 @@ from pydantic import BaseModel
 from sio.storage import StoredFile
 
 RemedyName = Literal["check", "vote"]
+"""The remedies that start from the order given, so that an audit's records are enough to replay them."""
+LiveRemedyName = Literal["canonical", RemedyName]
 
 
 class Calibration(BaseModel, allow_inf_nan=False):
@@ -29,3 +31,15 @@ class SavedRemedy(StoredFile):
     labels: tuple[str, ...] | None = None
     prompt: str
     """A digest of the labels and of the wording that was audited."""
+
+    # The rest tell `sio serve` and `sio.wrap`, which see only requests, what the audit knew from its task.
+    list: str | None = None
+    """The list that was reordered: its name, or a regular expression for one item."""
+    answer: str | None = None
+    """The kind of answer."""
+    uses_probabilities: bool = False
+    """Whether the audit had the labels' probabilities, so that its vote was by their mean."""
+    orders: tuple[tuple[int, ...], ...] | None = None
+    """Each variant's order, if all rows shared it. That variant's label bias is then this order's alone."""
+    demonstrations: tuple[str, ...] | None = None
+    """The inputs of the demonstrations that all rows shared, in the order given."""
