@@ -208,9 +208,10 @@ class LiveRequest:
 
     async def _call(self, request: httpx2.Request) -> _CallResult:
         response = await self._send(request)
-        match parse_body(response.content) if response.is_success else None:
-            case {"choices": [{"message": dict()}]} as completion:
-                return _CallResult(response, dict(completion))
+        completion = parse_body(response.content) if response.is_success else None
+        match completion:
+            case {"choices": [{"message": dict()}]}:
+                return _CallResult(response, completion)
         return _CallResult(response, None)
 
     def _completions(self) -> list[JsonObject]:

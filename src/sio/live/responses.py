@@ -56,11 +56,12 @@ def _chunks(completion: JsonObject, include_usage: bool) -> Iterator[JsonObject]
     if delta.get("tool_calls"):
         delta["tool_calls"] = [call | {"index": index} for index, call in enumerate(delta["tool_calls"])]
 
-    for fields in (
+    steps: tuple[JsonObject, ...] = (
         {"delta": {"role": "assistant"}},
         {"delta": delta, "logprobs": choice.get("logprobs")},
         {"delta": {}, "finish_reason": choice.get("finish_reason") or "stop"},
-    ):
+    )
+    for fields in steps:
         yield shared | {"choices": [{"index": 0, "finish_reason": None} | fields]}
     if include_usage:
         yield shared | {"choices": [], "usage": completion.get("usage")}
