@@ -40,6 +40,8 @@ class GenerationRequest(NamedTuple):
     prompt: Prompt
     temperature: float
     seed: int
+    is_repeat: bool = False
+    """Whether the same prompt is asked for again, to see whether the reply changes."""
 
 
 class ScoringRequest(NamedTuple):

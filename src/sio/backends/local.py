@@ -171,7 +171,7 @@ class LocalBackend(ScoringBackend):
 
     def generate(self, requests: Sequence[GenerationRequest], max_new_tokens: int, on_reply: OnReply) -> None:
         sampler = self.model.sampler
-        rows = [SamplingRequest(prompt.ids, [temperature], [seed]) for prompt, temperature, seed in requests]
+        rows = [SamplingRequest(each.prompt.ids, [each.temperature], [each.seed]) for each in requests]
         if isinstance(sampler, LocalSampler):
             prefix_cache = self._shared_prefixes([request.prompt for request in requests])
             sampled = sampler.sample(rows, self.prompt_encoder, max_new_tokens, prefix_cache=prefix_cache)

@@ -27,7 +27,7 @@ from sio.support.functions import was_passed
 
 Flags = dict[str, Any]
 
-_FILE_FIELDS = ("data", "test_data", "demos")
+_FILE_FIELDS = ("data", "test_data", "demos", "requests")
 _MODEL_FLAGS = {"revision", "base", "checkpoint", "dtype", "trust_remote_code"}
 
 
@@ -50,7 +50,7 @@ def with_advice(evaluation: Evaluation, backend: Backend, call: AuditCall) -> Ev
         evaluation.records,
         evaluation.metrics,
         evaluation.controls,
-        order_may_inform(data.task),
+        order_may_inform(data.task) and not data.task.reorders_logged_demonstrations,
         has_weights=call.model.base_url is None,
     )
     evaluation = replace(evaluation, remedies=remedies, advice=advice)
@@ -60,6 +60,8 @@ def with_advice(evaluation: Evaluation, backend: Backend, call: AuditCall) -> Ev
     steps: dict[str, Flags | None] = {}
     if remedy:
         url = backend.endpoint.url(to_store=False) if isinstance(backend, ServerBackend) else None
+        if url and data.log and evaluation.folder is not None:
+            steps["serve"] = {"base_url": url, "remedy": _relative(evaluation.folder / REMEDY)}
         steps["predict"] = _predict_flags(evaluation, call, advice.remedy, remedy, url)
         if steps["predict"] is None:
             advice.reason += _python_advice(evaluation, data, advice.remedy, remedy)
@@ -156,7 +158,7 @@ def _predict_flags(
         flags["remedy"] = _relative(evaluation.folder / REMEDY)
     else:
         flags |= {"remedy": _remedy_name(name, remedy), "variants": remedy.passes}
-    flags["redraw"] = not task.demos and (task.shots > 0 or remedy.passes > 1)
+    flags["redraw"] = not (task.demos or task.requests) and (task.shots > 0 or remedy.passes > 1)
     flags["class_mix"] = None  # the saved bias needs none, and the new rows may be mixed otherwise
     flags["out"] = _relative((evaluation.folder or Path()) / "answers.csv")
     return _model_flags(evaluation, call) | {"base_url": url} | call.predict_flags | flags
@@ -172,7 +174,7 @@ def _python_advice(evaluation: Evaluation, data: TaskData, name: str, remedy: Re
         return " To save the bias for sio.predict, give this audit a folder with `out`."
     else:
         how = f"remedy={_remedy_name(name, remedy)!r}, variants={remedy.passes}"
-    if not data.task.demos and (data.task.shots or remedy.passes > 1):
+    if not (data.task.demos or data.log) and (data.task.shots or remedy.passes > 1):
         how += ", redraw=True"
     return f" Call sio.predict with this audit's model and task, with {how}."
 
@@ -213,11 +215,7 @@ def _task_flags(call: AuditCall) -> Flags | None:
     """Returns the flags that give the audit's task, or None if only Python can describe it."""
     is_object = isinstance(call.task, Task)
     task = build_task(call.task, call.task_flags) if is_object else call.task_flags
-    if (
-        call.model.name is None
-        or any(map(was_passed, task.functions))
-        or any(map(is_in_memory, task.sources))
-    ):
+    if call.model.is_loaded or any(map(was_passed, task.functions)) or any(map(is_in_memory, task.sources)):
         return None
 
     flags: Flags = {"task": None if is_object else call.task}

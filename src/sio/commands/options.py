@@ -3,12 +3,14 @@
 from collections.abc import Mapping
 from typing import Any
 
-from sio.data.task import Task
+from sio.data.task import Task, build_task
+from sio.evaluation.task import TaskChoice
 from sio.inference.models import ModelConfig
 
 TASK_FLAGS = (
     *("data", "test_data", "demos", "prompt", "input", "target", "labels", "class_mix", "choices", "reorder"),
     *("positions", "right_item", "cluster", "encoding", "sheet", "kind", "answer", "shots", "noise"),
+    *("requests", "list"),
 )
 """The fields of `Task` that the command line takes. The rest go in a task file."""
 
@@ -18,3 +20,14 @@ def split_options(model: Any, options: Mapping[str, Any]) -> tuple[ModelConfig, 
     model_options = {name: value for name, value in options.items() if name in ModelConfig.model_fields}
     task_options = {name: value for name, value in options.items() if name not in model_options}
     return ModelConfig.of(model=model, **model_options), Task.of(**task_options)
+
+
+def log_task(choice: TaskChoice) -> Task | None:
+    """Returns the chosen task if its questions come from a log, and otherwise None."""
+    if choice.origin is None or not choice.candidates:
+        task = build_task(choice.requested, choice.flags)
+        return task if task.requests else None
+    task = build_task(choice.candidates[0], choice.flags)
+    if not task.requests:
+        return None
+    return choice.origin.check(build_task(choice.stored_task(), choice.flags), choice.flags)

@@ -3,33 +3,37 @@
 All rows are read before a weight is loaded or a request is sent.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any, cast, get_args
+from typing import Any, NamedTuple, cast, get_args
 
 from pydantic import Field
 
 from sio.answers.kinds import make_answer_kind
 from sio.backends import Backend
-from sio.commands.options import split_options
-from sio.data.dataset import TaskData, read_options_for
+from sio.commands.options import log_task, split_options
+from sio.data.dataset import TaskData, load_log, read_options_for
 from sio.data.invalid_rows import first_few
 from sio.data.streaming import RowStream
 from sio.data.task import Task
 from sio.data.writers import check_suffix, write_rows
 from sio.evaluation.provenance import UNKNOWN_ROWS, TrainingProvenance
 from sio.evaluation.results import Plan
-from sio.evaluation.task import choose_task
+from sio.evaluation.task import TaskChoice, choose_task
+from sio.inference.budget import announce_usage
 from sio.inference.first_replies import adjustment_for, check_readable
 from sio.inference.judging import open_comparer
 from sio.inference.models import open_backend
 from sio.inference.remedies import Remedy, default_remedy_name, wording_digest
-from sio.inference.runner import Runner, default_config
+from sio.inference.runner import Runner, config_for_log, default_config
 from sio.model.settings import DEFAULT_ENCODER
 from sio.prediction.answering import answer_rows
 from sio.prediction.job import PredictionJob
+from sio.prediction.logged_rows import LoggedRows
 from sio.prediction.results import Prediction
-from sio.prediction.rows import InputRows
+from sio.prediction.rows import InputRows, Rows
 from sio.prediction.task import complete_from_rows, for_prediction, trained_keys, with_one_draw
 from sio.storage.evaluation import RunnerConfig
 from sio.storage.prediction import open_output
@@ -41,6 +45,7 @@ from sio.support.settings import Settings, given
 
 _LABELS_SHOWN = 20
 _DEMONSTRATIONS_SHOWN = 3
+_REQUESTS_TO_INFER_FROM = 2000
 
 
 class _Bounds(Settings):
@@ -48,8 +53,17 @@ class _Bounds(Settings):
     limit: int | None = Field(None, ge=1)
 
 
+class _Input(NamedTuple):
+    rows: Rows
+    data: TaskData
+    trained_on: set[str] | None
+    """The keys of the rows whose targets the model was trained on, or None if those are not known."""
+    announce: Callable[[TaskData], list[str]]
+    """Says how the rows are put to the model, given the task as the model has it. Returns the warnings."""
+
+
 def predict(
-    model: Any,
+    model: Any = None,
     *,
     out: str | Path | None = None,
     task: str | Path | Task | None = None,
@@ -73,13 +87,14 @@ def predict(
     An unfinished prediction resumes when the same call is made again.
 
     Args:
-        model: A hub id, a model folder, a run, an export, or the name of a served model.
+        model: A hub id, a model folder, a run, an export, or the name of a served model. With --requests
+            and --base-url, the default is the one that each request names.
         out: The file to write: .csv, .tsv, .jsonl, .parquet or .xlsx.
         task: A built-in task, a task file, or a run or an export that brings its prompt.
         remedy: `check` keeps the given order's answer, `vote` combines the orders, and an audit's remedy.json
             does what that audit chose. The default is `check` for passages and tools, and otherwise `vote`.
         variants: How many orders each row is asked in. The default is 4, or one for each item up to 12, or 1
-            with a run or an export.
+            with a run or an export. For a log it is 3.
         redraw: Draw the demonstrations and orders anew for each row, as an audit without --demos does.
         calibrate: Measure the model's label or position bias on these rows, and take it out.
         encoder: The sentence encoder that estimates the class proportions for --calibrate, or `none`.
@@ -111,21 +126,33 @@ def predict(
     saved = _saved_remedy(remedy, variants, calibrate)
 
     choice = choose_task(model_config, task, task_flags)
-    if saved and saved.calibration and not (choice.origin or task or task_flags.labels):
-        task_flags = task_flags.replace(labels=saved.labels)  # a few rows may not show them all
-    stated = for_prediction(choice._replace(flags=task_flags))
-    rows = _read_rows(stated.task, task_flags, path, limit, seed)
-    data = complete_from_rows(stated, rows.sample)
+    served = model_config.base_url is not None
+    if task_of_log := log_task(choice):
+        rows, data, trained_on, announce = _read_log(
+            task_of_log, choice.provenance, served, path, limit, seed
+        )
+    else:
+        rows, data, trained_on, announce = _read_data(choice, saved, path, limit, seed)
     variants = variants or (saved and saved.variants) or (1 if choice.provenance else None)
-    config = _runner_config(data.task, model_config.base_url is not None, variants, max_new_tokens)
+    config = _runner_config(data, served, variants, max_new_tokens)
 
     with open_output(None if dry_run else path) as output:
         resumed = output.identity() if reuse or not overwrite else None
-        backend = open_backend(model_config, data, resumed=resumed, cache_prefixes=not redraw)
+        backend = open_backend(
+            model_config,
+            data,
+            resumed=resumed,
+            cache_prefixes=not (redraw or data.log),
+            replaced=given(max_new_tokens=max_new_tokens),
+        )
         if saved:
             _check_measured_on(saved, backend, seed)
-        job = _job(backend, config, seed, redraw, rows, choice.provenance)
-        job.warnings.extend(_announce(job.runner.data, rows, stated.task, task_flags, calibrate))
+        job = _job(backend, config, seed, redraw, rows, trained_on)
+        job.warnings.extend(announce(job.runner.data))
+        if data.task.shares and not calibrate:
+            job.warnings.append("--class-mix changes no answer without --calibrate.")
+        for warning in job.warnings:
+            log.warning(warning)
         if calibrate:
             job.check_calibratable()
         if dry_run:
@@ -139,6 +166,7 @@ def predict(
             job = _adjusted_to_first_replies(job, limit_was_given=max_new_tokens is not None)
             chosen = _remedy(remedy, saved, job, (encoder or DEFAULT_ENCODER) if calibrate else None)
             prediction = answer_rows(rows, job.ask(), job.runner.data, chosen, review, path)
+        announce_usage(backend)
 
         warnings = [*job.warnings, *prediction.warnings, *job.runner.backend.warnings()]
         if prediction.accuracy and job.trained_on is None:
@@ -175,7 +203,9 @@ def _remedy(
     if saved:
         return Remedy(saved.name, saved.calibration)
     calibration = job.measure_calibration(encoder) if encoder else None
-    return Remedy(cast(RemedyName, name or default_remedy_name(job.runner.data.task)), calibration)
+    task = job.runner.data.task
+    default = "vote" if task.reorders_logged_demonstrations else default_remedy_name(task)
+    return Remedy(cast(RemedyName, name or default), calibration)
 
 
 def _check_measured_on(saved: SavedRemedy, backend: Backend, seed: int) -> None:
@@ -192,10 +222,41 @@ def _check_measured_on(saved: SavedRemedy, backend: Backend, seed: int) -> None:
         )
 
 
+def _read_log(
+    task: Task,
+    provenance: TrainingProvenance | None,
+    served: bool,
+    out: Path | None,
+    limit: int | None,
+    seed: int,
+) -> _Input:
+    if out is not None:
+        _check_out(out, task, task)
+    data = load_log(task, _REQUESTS_TO_INFER_FROM, seed, keeps_media=served)
+    rows = LoggedRows(data, served, out, limit, seed)
+    trained_on = rows.trained_keys(data, provenance) if provenance else set()
+    return _Input(rows, data, trained_on, rows.announce)
+
+
+def _read_data(
+    choice: TaskChoice, saved: SavedRemedy | None, out: Path | None, limit: int | None, seed: int
+) -> _Input:
+    if any(stored.requests for stored in choice.candidates):  # a run on a log has no prompt for rows
+        choice = choice._replace(origin=None, candidates=())
+    flags = choice.flags
+    if saved and saved.calibration and not (choice.origin or choice.requested or flags.labels):
+        flags = flags.replace(labels=saved.labels)  # a few rows may not show them all
+    stated = for_prediction(choice._replace(flags=flags))
+    rows = _read_rows(stated.task, flags, out, limit, seed)
+    data = complete_from_rows(stated, rows.sample)
+    trained_on = trained_keys(choice.provenance, rows, data)
+    return _Input(rows, data, trained_on, partial(_announce, rows=rows, stated=stated.task, task_flags=flags))
+
+
 def _read_rows(task: Task, task_flags: Task, out: Path | None, limit: int | None, seed: int) -> InputRows:
     source = task.data or task.test_data
     if source is None:
-        raise UserError("Say which rows to answer: --data FILE.")
+        raise UserError("Say which rows to answer: --data FILE, or --requests LOG.")
     if out is not None:
         _check_out(out, task, task_flags)
     rows = InputRows(RowStream(source, read_options_for(task)), out, limit, seed)
@@ -218,12 +279,15 @@ def _check_out(out: Path, task: Task, task_flags: Task) -> None:
 
 
 def _runner_config(
-    task: Task, served: bool, variants: int | None, max_new_tokens: int | None
+    data: TaskData, served: bool, variants: int | None, max_new_tokens: int | None
 ) -> RunnerConfig:
-    """Returns an audit's defaults for the task, but with one greedy response to each variant."""
-    config = default_config(task, served).replace(
-        samples=1, temperature=0.0, **given(max_new_tokens=max_new_tokens)
-    )
+    """Returns an audit's defaults for the task, but with one greedy response to each variant.
+
+    A server is still sent a logged request's own temperature.
+    """
+    task = data.task
+    config = config_for_log(data.log, served) if data.log else default_config(task, served)
+    config = config.replace(samples=1, temperature=0.0, **given(max_new_tokens=max_new_tokens))
     if variants:
         return config.replace(variants=variants, balanced=False)
     has_one_order = task.shots < 2 and set(task.noise) == {"order"}
@@ -235,13 +299,13 @@ def _job(
     config: RunnerConfig,
     seed: int,
     redraw: bool,
-    rows: InputRows,
-    provenance: TrainingProvenance | None,
+    rows: Rows,
+    trained_on: set[str] | None,
 ) -> PredictionJob:
     if not redraw:
         backend = backend.for_task(with_one_draw(backend.data, seed))
     runner = Runner(backend, backend.data, config, seed, purpose="prediction")
-    return PredictionJob(runner, rows, redraw, trained_keys(provenance, rows, backend.data))
+    return PredictionJob(runner, rows, redraw, trained_on)
 
 
 def _adjusted_to_first_replies(job: PredictionJob, limit_was_given: bool) -> PredictionJob:
@@ -262,7 +326,7 @@ def _adjusted_to_first_replies(job: PredictionJob, limit_was_given: bool) -> Pre
     return job
 
 
-def _announce(data: TaskData, rows: InputRows, stated: Task, task_flags: Task, calibrate: bool) -> list[str]:
+def _announce(data: TaskData, rows: InputRows, stated: Task, task_flags: Task) -> list[str]:
     """Says how the rows were read, so that a misreading is seen before any time is spent.
 
     Returns the warnings.
@@ -284,8 +348,4 @@ def _announce(data: TaskData, rows: InputRows, stated: Task, task_flags: Task, c
     warnings = list(dict.fromkeys([*rows.stream.notes, *data.warnings]))
     if task_flags.test_data and task.data:
         warnings.append("The rows of --data are answered, and --test-data is not used.")
-    if task.shares and not calibrate:
-        warnings.append("--class-mix changes no answer without --calibrate.")
-    for warning in warnings:
-        log.warning(warning)
     return warnings

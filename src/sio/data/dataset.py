@@ -23,6 +23,9 @@ from sio.data.questions.inference import infer
 from sio.data.questions.reading import QuestionReader
 from sio.data.questions.target_column import target_cells
 from sio.data.questions.templates import names_in
+from sio.data.requests.describing import describe_log
+from sio.data.requests.questions import check_suits_a_log, infer_for_log, read_questions, target_warnings
+from sio.data.requests.sampling import LogSample, sample_log
 from sio.data.sources import DataSource, read_demonstrations, read_source
 from sio.data.tables import Table
 from sio.data.task import IN_PROMPT, MAX_SHOTS, Task
@@ -57,6 +60,8 @@ class TaskData:
     """How the files were read: their rows, and whatever was not used."""
     answer_was_inferred: bool = False
     """Whether `task.answer` was inferred. It is False if the user, a task file or a stored run stated it."""
+    log: LogSample | None = None
+    """The requests that the questions were made from, if they are from a log."""
 
     @cached_property
     def strata(self) -> list[list[Question]]:
@@ -102,10 +107,11 @@ class TaskData:
         lines = [self._summary(), *self.notes]
         if self.task.prompt:
             lines += self.task.prompt.notes
-        lines.append(
-            f"Splits: {len(self.demonstration)} demonstration, {len(self.train)} train, "
-            f"{len(self.validation)} validation, {len(self.test)} test"
-        )
+        if self.train or not self.log:
+            lines.append(
+                f"Splits: {len(self.demonstration)} demonstration, {len(self.train)} train, "
+                f"{len(self.validation)} validation, {len(self.test)} test"
+            )
         log.info("\n".join(lines))
         for warning in self.warnings:
             log.warning(warning)
@@ -114,6 +120,9 @@ class TaskData:
         task = self.task
         counts = Counter(q.target for q in (*self.demonstration, *self.train, *self.validation, *self.test))
         labels = [f"{label} ({counts[label]})" for label in task.labels or ()]
+        if self.log:
+            targets = counts.total() - counts[None]
+            return f"{task.name}: a log; answers read as {task.answer}; requests with a target: {targets:,}"
         facts = {
             "input": "from the template" if task.template is not None else ", ".join(task.input or ()),
             "prompt from": task.prompt and task.prompt.name,
@@ -137,10 +146,17 @@ def load_task(task: Task, rows: Sequence[Table] | None = None) -> TaskData:
 
     `rows`, if given, take the place of the task's data.
     """
+    if task.requests:
+        return _split(load_log(task))
+    if task.list:
+        raise UserError("--list is for a log, with --requests. Name a file's list with --reorder COLUMN.")
     if task.data is None and task.test_data is None:
-        raise UserError("Say what to run on: --data FILE, or --task NAME.")
+        raise UserError("Say what to run on: --data FILE, --requests LOG, or --task NAME.")
     if task.data is None and task.demos is None and task.shots:
-        raise UserError("Say where the demonstrations come from: --data FILE or --demos FILE. Or --shots 0.")
+        raise UserError(
+            "Say where the demonstrations come from: --data FILE or --demos FILE. Or --shots 0. If the file "
+            "holds whole requests, as a Batch file or a log does, give it as --requests."
+        )
     source = _read_data(task) if rows is None else DataSource(rows)
     demo_tables = _read_demo_tables(task)
     stated = task
@@ -179,6 +195,42 @@ def load_task(task: Task, rows: Sequence[Table] | None = None) -> TaskData:
         notes=_notes(tables, unused_files, reader),
         answer_was_inferred=stated.answer is None,
     )
+
+
+def load_log(task: Task, size: int | None = None, seed: int = 0, keeps_media: bool = False) -> TaskData:
+    """Loads a log's requests, or a seeded random sample of `size` of them, all as test questions."""
+    check_suits_a_log(task)
+    return _from_sample(task, sample_log(task, size, seed, keeps_media))
+
+
+def reloaded(data: TaskData, task: Task) -> TaskData:
+    """Loads the same questions under another kind of answer. A log is not read again."""
+    return load_task(task) if data.log is None else _from_sample(task, data.log)
+
+
+def _from_sample(stated: Task, sample: LogSample) -> TaskData:
+    task = infer_for_log(stated, sample)
+    questions, target_errors = read_questions(task, sample, sample.requests)
+    return TaskData(
+        task.replace(name=task.name or _default_name(task.requests or "")),
+        make_answer_kind(task.answer or "text", task.labels or ()),
+        demonstration=[],
+        train=[],
+        validation=[],
+        test=questions,
+        warnings=[*sample.left_out, *target_warnings(target_errors)],
+        notes=describe_log(sample),
+        answer_was_inferred=stated.answer is None,
+        log=sample,
+    )
+
+
+def _split(data: TaskData) -> TaskData:
+    """Splits a log's questions for training. A request brings its own demonstrations, so none is kept."""
+    splits: dict[str, list[Question]] = {"train": [], "validation": [], "test": []}
+    for question in data.test:
+        splits.get(split_of(question), splits["train"]).append(question)
+    return replace(data, train=splits["train"], validation=splits["validation"], test=splits["test"])
 
 
 def load_prompt(task: Task, rows: Sequence[Table]) -> TaskData:
@@ -382,5 +434,7 @@ def _unshown_text_warnings(stated: Task, reader: QuestionReader, table: Table) -
 def _fingerprint_fields(question: Question) -> tuple[str, ...]:
     """Stored runs hold a digest of these, so they cannot change. A plain question has only the first two."""
     fields = (question.text, question.solution or "")
+    if question.request:
+        return (*fields, digest(question.request.body))
     extras = (question.tools, question.system, question.history, question.accepted, question.right_item)
     return (*fields, repr(extras)) if question.items or any(extras) else fields

@@ -3,11 +3,12 @@
 It comes from flags, from keywords in Python, or from a TOML file, and `build_task` lays one over another.
 """
 
+import builtins
 import io
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal, Self, TypedDict
+from typing import Any, Literal, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
@@ -27,6 +28,8 @@ IN_PROMPT = "<prompt>"
 
 _BUILT_IN_TASKS = Path(__file__).parent / "builtin"
 _SOURCE_FIELDS = ("data", "test_data", "demos")
+_ROW_FIELDS = (*_SOURCE_FIELDS, "input", "template", "prompt")
+"""A task that has any of these is one for rows, and says nothing of how a log is read."""
 _NOISE_NAMES = tuple(name for kind in KINDS for name in kind.names)
 _NUMBERED_LABEL = re.compile(r"(?P<number>-?\d{1,9}) ?= ?(?P<label>.+)")
 _ZERO_SHOT_INSTRUCTIONS = {"json": "Answer with JSON.", "text": "Give only the answer."}
@@ -61,6 +64,11 @@ class Task(Settings):
     """Show the demonstrations in this file with every question. The file's order is the first variant."""
     prompt: PromptFile | None = None
     """Use your own prompt: a JSON file with a messages array or a request body. It is the first variant."""
+    requests: str | None = Field(None, exclude_if=lambda log: log is None)
+    """Read a log of chat requests in place of rows. Each is sent as logged, and with its list reordered."""
+    list: str | None = Field(None, min_length=1, exclude_if=lambda name: name is None)
+    """Reorder this list in the logged requests: documents, tools, responses, options, demonstrations, or a
+    regular expression for one item. The default is the commonest."""
     encoding: str | None = None
     """Read text files in this encoding. The default is UTF-8."""
     sheet: str | None = None
@@ -115,7 +123,7 @@ class Task(Settings):
         """
         values = vars(self)
         defaults: dict[str, Any] = {}
-        if self.reorder:
+        if self.reorder or self.requests:
             defaults = {"shots": 0, "noise": ("items",)}
         if self.prompt:
             request = self.prompt.request
@@ -155,7 +163,7 @@ class Task(Settings):
         return f"Use the numbered items. {instruction}"
 
     @property
-    def shares(self) -> list[float] | None:
+    def shares(self) -> builtins.list[float] | None:
         """The class proportions of `class_mix`, in the order of the labels."""
         if self.class_mix is None:
             return None
@@ -180,18 +188,22 @@ class Task(Settings):
         return self.prompt.request.sampling if self.prompt else {}
 
     @property
-    def columns(self) -> list[str]:
+    def reorders_logged_demonstrations(self) -> bool:
+        return self.requests is not None and self.reorder == ("demonstrations",)
+
+    @property
+    def columns(self) -> builtins.list[str]:
         """The columns that the task names, apart from those in its template."""
         shown = (*(self.input or ()), *(self.choices or ()), *(self.reorder or ()))
         return [*shown, *filter(None, (self.target, self.right_item, self.cluster))]
 
     @property
-    def sources(self) -> list[str]:
+    def sources(self) -> builtins.list[str]:
         """The files, folders and hub ids that the task reads."""
-        return list(filter(None, (self.data, self.test_data, self.demos)))
+        return list(filter(None, (self.data, self.test_data, self.demos, self.requests)))
 
     @property
-    def functions(self) -> list[str]:
+    def functions(self) -> builtins.list[str]:
         """The user's functions that the task calls, each as `file.py:function`."""
         return [name for name in (self.answer or "", *self.noise) if is_function(name)]
 
@@ -268,6 +280,13 @@ class Task(Settings):
         except (OSError, RuntimeError) as error:
             raise ValueError(f"cannot open it: {getattr(error, 'strerror', error)}") from None
 
+    @field_validator("requests", mode="before")
+    @classmethod
+    def _locate_log(cls, value: Any) -> Any:
+        if not isinstance(value, str | Path | None):
+            raise ValueError("give the path of a log file")
+        return cls._locate_source(value)
+
     @field_validator("prompt", mode="before")
     @classmethod
     def _read_prompt(cls, value: Any) -> PromptFile | None:
@@ -299,46 +318,6 @@ class Task(Settings):
         return name
 
 
-_Names = str | Sequence[str] | None
-_Rows = str | Path | Iterable[Any] | None
-
-
-class TaskKeywords(TypedDict, total=False):
-    """A task's fields, as `evaluate` and `train` take them. None leaves a field as it is.
-
-    In place of a file, `data`, `test_data` and `demos` take the rows themselves: a list of dicts, a pandas
-    DataFrame or a `datasets.Dataset`. `prompt` takes the JSON itself.
-    """
-
-    name: str | None
-    data: _Rows
-    test_data: _Rows
-    demos: _Rows
-    prompt: str | Path | Sequence[Mapping[str, Any]] | Mapping[str, Any] | PromptFile | None
-    encoding: str | None
-    sheet: str | None
-    input: _Names
-    template: str | None
-    choices: _Names
-    reorder: _Names
-    positions: _Names
-    right_item: str | None
-    cluster: str | None
-    target: str | None
-    labels: _Names
-    class_mix: str | Mapping[str, float] | None
-    kind: str | None
-    answer: str | Callable[[str], str | None] | None
-    system: str | None
-    instruction: str | None
-    layout: str | None
-    chat: bool | None
-    raw: bool | None
-    thinking: bool | None
-    shots: int | None
-    noise: str | Callable[..., str] | Sequence[str | Callable[..., str]] | None
-
-
 def _name_or_function(value: object, names: tuple[str, ...]) -> str:
     if value in names:
         return str(value)
@@ -359,7 +338,7 @@ def anchored(fields: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     for key in ("answer", "noise"):
         if key in fields:
             resolved[key] = beside(fields[key], folder)
-    for key in (*_SOURCE_FIELDS, "prompt"):
+    for key in (*_SOURCE_FIELDS, "prompt", "requests"):
         if isinstance(fields.get(key), str) and (folder / fields[key]).exists():
             resolved[key] = folder / fields[key]
     return resolved
@@ -383,7 +362,19 @@ def build_task(task: str | Path | Task | None, flags: Task) -> Task:
 def _superseded_fields(fields: Mapping[str, Any], flags: Task) -> list[str]:
     """Names the fields of a task that no longer apply once these flags are given."""
     given = flags.model_fields_set
+    from_rows_to_log = flags.requests and any(map(fields.get, _ROW_FIELDS))
+    from_log_to_rows = (flags.data or flags.test_data) and fields.get("requests")
+    if from_rows_to_log or from_log_to_rows:
+        return [name for name in fields if name != "thinking"]
     superseded = []
+    if "requests" in given and fields.get("requests") not in (None, flags.requests):
+        superseded.append("name")
+    if (
+        "list" in given
+        and fields.get("reorder") not in (None, (flags.list,))
+        and fields.get("list") != flags.list
+    ):
+        superseded += ["reorder", "positions", "labels", "label_numbers", "answer", "kind"]
     if "data" in given:
         superseded.append("test_data")
     if "prompt" in given:  # a prompt file words the whole prompt

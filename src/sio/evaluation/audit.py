@@ -1,16 +1,24 @@
 """An audit: the test questions of a task, put to a model under their variants."""
 
+import math
+from collections.abc import Sequence
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 from sio.backends import Backend, ScoringBackend
-from sio.data.dataset import load_task
+from sio.backends.server import CallLimitReached, ServerBackend
+from sio.data.dataset import reloaded
 from sio.data.invalid_rows import leave_out
+from sio.evaluation.gates import Requirement
+from sio.evaluation.intervals import TAIL
 from sio.evaluation.results import Evaluation, Plan
 from sio.evaluation.selection import Selection, TrainingProvenance, choose_questions
-from sio.inference.first_replies import adjustment_for, check_readable
+from sio.evaluation.stopping import should_stop, tail_after_stopping
+from sio.inference.budget import affordable, describe_cost
+from sio.inference.first_replies import FIRST_QUESTIONS, adjustment_for, check_readable
 from sio.inference.judging import describe_comparer
 from sio.inference.meanings import compares_meanings
 from sio.inference.recording import Case
@@ -18,13 +26,46 @@ from sio.inference.runner import Runner
 from sio.meaning import Comparer
 from sio.model.packed.prefix_tree import TokenIds
 from sio.storage.cache import ResponseCache
-from sio.storage.evaluation import EvalConfig, EvaluationFolder, EvaluationIdentity
+from sio.storage.evaluation import ComparerInfo, EvalConfig, EvaluationFolder, EvaluationIdentity
 from sio.storage.records import Record
 from sio.support import processes
 from sio.support.errors import UserError
 from sio.support.files import user_path
 from sio.support.progress import log
 from sio.support.seeds import digest
+
+_QUESTIONS_BETWEEN_LOOKS = 25
+"""It divides the counts at which gates are looked at. Being fixed, it makes a stop reproducible."""
+_QUESTIONS_PER_CAPPED_BATCH = 5
+"""A judge's calls cannot be foreseen, and a batch that runs out of calls is left for the next command."""
+_CONTROLLED_GREEDY_REQUESTS = 100
+_WORST_CASE_SPREAD = 1.2
+"""No disagreement needs more questions than this over the square of the margin."""
+
+
+class StoppingRule(NamedTuple):
+    """When an audit may stop before its last question. By default it does not."""
+
+    margin: float | None = None
+    gates: Sequence[Requirement] = ()
+
+    @property
+    def may_stop(self) -> bool:
+        return self.margin is not None or bool(self.gates)
+
+    @property
+    def questions_for_margin(self) -> int | None:
+        """How many questions reach the margin at worst, if all of them have answers to compare."""
+        return None if self.margin is None else math.ceil(_WORST_CASE_SPREAD / self.margin**2)
+
+
+class AuditOutcome(NamedTuple):
+    identity: EvaluationIdentity
+    records: list[Record]
+    tail: float
+    """The chance that the truth lies beyond either end of an interval."""
+    was_capped: bool
+    """Whether the cap on calls ended the audit."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +79,9 @@ class Audit:
     controls: bool
     judge: str | None
     responses_from: str | Path | None
+    stopping: StoppingRule
+    max_questions: int | None
+    """The most questions of the selection to prepare. A log may have far more than any margin needs."""
 
     def __post_init__(self) -> None:
         if self.responses_from is not None and not isinstance(self.backend, ScoringBackend):
@@ -54,7 +98,7 @@ class Audit:
     def warnings(self) -> list[str]:
         """What the user should know about the data, and about the questions that were left out."""
         errors = list(self._cases_and_errors[1].values())
-        invalid_rows = leave_out(errors, len(self.selection.questions))
+        invalid_rows = leave_out(errors, len(errors) + len(self.cases))
         return [*self.backend.data.warnings, *self.selection.warnings, *invalid_rows]
 
     @cached_property
@@ -67,6 +111,7 @@ class Audit:
             limit=self.limit,
             seed=self.seed,
             controls=self.controls,
+            margin=self.stopping.margin,
             judge=self.judge,
             data_fingerprint=data.fingerprint(),
             responses_from=self.responses_from and str(user_path(self.responses_from).resolve()),
@@ -78,35 +123,103 @@ class Audit:
         runner = self.runner()
         return Plan.of([runner.workload(case) for case in self.cases], self.identity)
 
+    def announce_cost(self, cache: ResponseCache | None) -> None:
+        """Says what a server will be asked for, before it is."""
+        if not isinstance(self.backend, ServerBackend):
+            return
+        runner = self.runner(cache)
+        cases = affordable(runner, self.cases)
+        sentences = [f"At most {len(cases):,} questions: {describe_cost(runner, cases)}, retries aside."]
+        enough = self.stopping.questions_for_margin
+        if enough is not None and enough < len(cases):
+            cost = describe_cost(runner, cases[:enough])
+            sentences.append(f"The margin of {self.stopping.margin:g} should be reached within {cost}.")
+        elif self.stopping.may_stop:
+            sentences.append("The audit stops sooner if it can.")
+        if self.judge:
+            sentences.append("The judge's calls come on top.")
+        log.info("%s", " ".join(sentences))
+
     def adjusted_to_first_replies(self, cache: ResponseCache, limit_was_given: bool) -> Self:
         """Returns the audit with the answer kind that the model's first replies show."""
-        adjustment = adjustment_for(self.runner(cache), self.cases, limit_was_given)
+        first_count = len(affordable(self.runner(cache), self.cases[:FIRST_QUESTIONS]))
+        if not first_count:
+            cost = describe_cost(self.runner(cache), self.cases[:1])
+            raise UserError(f"--max-calls does not cover even one question, which takes {cost}.")
+        adjustment = adjustment_for(self.runner(cache), self.cases[:first_count], limit_was_given)
         audit = self
         if adjustment is not None:
-            data = load_task(self.backend.data.task.replace(**adjustment.task_fields))
+            data = reloaded(self.backend.data, self.backend.data.task.replace(**adjustment.task_fields))
             audit = replace(
                 self,
                 backend=self.backend.for_task(data),
                 config=self.config.replace(max_new_tokens=adjustment.max_new_tokens),
                 selection=choose_questions(data, self.provenance, self.limit, self.seed),
             )
-        check_readable(audit.runner(cache), audit.cases, len(audit.cases))
+        check_readable(audit.runner(cache), audit.cases[:first_count], len(audit.cases))
         return audit
 
-    def run(
-        self, cache: ResponseCache, comparer: Comparer, folder: EvaluationFolder | None
-    ) -> tuple[EvaluationIdentity, list[Record]]:
-        """Returns a record of each question. Those that the folder lacks are stored there as they come."""
+    def run(self, cache: ResponseCache, comparer: Comparer, folder: EvaluationFolder | None) -> AuditOutcome:
+        """Asks the questions in their random order, until the stopping rule or a cap on calls ends that.
+
+        The records that the folder lacks are stored there as they come.
+        """
         identity = self.identity
         if compares_meanings(self.backend.data):
             identity = identity.model_copy(update={"comparer": describe_comparer(comparer)})
         records = self._resumed_records(identity, cache, folder) if folder else {}
         runner = replace(self.runner(cache), comparer=comparer)
-        for batch in runner.measure(self.cases, "Measuring", self._reference_responses, done=set(records)):
-            records.update({record.key: record for record in batch})
-            if folder is not None:
-                processes.on_main(partial(folder.append, batch))
-        return identity, [records[case.question.key] for case in self.cases]
+        measure = partial(self._measure, runner, records, identity.comparer, folder)
+        try:
+            measure()
+        except CallLimitReached:
+            # Retries took calls that the last batch needed. The cache still has some of its questions whole.
+            with suppress(CallLimitReached):
+                measure()
+            if not records:
+                raise
+
+        asked = self._in_order(records)
+        reason = self._reason_to_stop(asked, identity.comparer)
+        if reason:
+            log.info("%s", reason)
+        tail = TAIL
+        if self.stopping.may_stop:
+            tail = tail_after_stopping(asked, *self.stopping, len(self.cases), identity.comparer)
+        return AuditOutcome(identity, asked, tail, was_capped=not reason and len(asked) < len(self.cases))
+
+    def _measure(
+        self,
+        runner: Runner,
+        records: dict[str, Record],
+        comparer: ComparerInfo | None,
+        folder: EvaluationFolder | None,
+    ) -> None:
+        """Adds to `records`, so that those of the batches before an error are kept."""
+        if self._reason_to_stop(self._in_order(records), comparer):
+            return
+        cases = affordable(runner, self.cases)
+        pause_every = _QUESTIONS_BETWEEN_LOOKS if self.stopping.may_stop else None
+        if self.judge and isinstance(self.backend, ServerBackend) and self.backend.endpoint.meter.max_calls:
+            pause_every = _QUESTIONS_PER_CAPPED_BATCH
+        batches = runner.measure(cases, "Measuring", self._reference_responses, set(records), pause_every)
+        with closing(batches):
+            for batch in batches:
+                records.update({record.key: record for record in batch})
+                if folder is not None:
+                    processes.on_main(partial(folder.append, batch))
+                if self.stopping.may_stop and self._reason_to_stop(self._in_order(records), comparer):
+                    return
+        if not records:
+            raise CallLimitReached("--max-calls was reached before any question was answered. Raise it.")
+
+    def _in_order(self, records: dict[str, Record]) -> list[Record]:
+        return [records[case.question.key] for case in self.cases if case.question.key in records]
+
+    def _reason_to_stop(self, records: Sequence[Record], comparer: ComparerInfo | None) -> str | None:
+        if not (self.stopping.may_stop and records) or len(records) % _QUESTIONS_BETWEEN_LOOKS:
+            return None
+        return should_stop(records, *self.stopping, len(self.cases), comparer)
 
     def _resumed_records(
         self, identity: EvaluationIdentity, cache: ResponseCache, folder: EvaluationFolder
@@ -114,7 +227,7 @@ class Audit:
         stored: list[Record] = []
         processes.on_main(lambda: stored.extend(folder.start(identity, cache)))
         # A record of other prompts, or graded against another target, must not be mixed in.
-        asked = {q.key: (q.target, [prompt.text for prompt in prompts]) for q, prompts, _ in self.cases}
+        asked = {q.key: (q.target, [prompt.text for prompt in prompts]) for q, prompts, *_ in self.cases}
         records = {
             record.key: record
             for record in processes.gather(stored)
@@ -126,7 +239,12 @@ class Audit:
 
     @cached_property
     def _cases_and_errors(self) -> tuple[list[Case], dict[str, str]]:
-        return self.runner().cases(self.selection.questions)
+        cases, errors = self.runner().cases(self.selection.questions[: self.max_questions])
+        if self.backend.data.log and not self.config.temperature:
+            # A greedy server's noise is small, so a control that costs several calls is taken on a sample.
+            for index in range(_CONTROLLED_GREEDY_REQUESTS, len(cases)):
+                cases[index] = cases[index]._replace(controlled=len(cases[index].prompts) <= 2)
+        return cases, errors
 
     @cached_property
     def _reference_responses(self) -> dict[str, list[TokenIds]] | None:
@@ -148,7 +266,7 @@ class Audit:
         records = {record.key: record for record in other.records}
 
         responses = {}
-        for question, prompts, _ in self.cases:
+        for question, prompts, *_ in self.cases:
             record = records.get(question.key)
             if record is None:
                 raise UserError(

@@ -47,13 +47,17 @@ class Controls:
             original = case.prompts[0]
             if record.key in self.rounding_keys and isinstance(backend, ScoringBackend):
                 record.numeric_floor = self._rounding_noise(record, original)
-            variant = original.variant.mislabelled() if record.key in self.reliance_keys else None
-            wrong = variant and backend.prompt(variant, max(self.runner.workload(case)[1]))
+            wrong = self.mislabelled_prompt(case)
             if wrong:
                 mislabelled.append(_Mislabelled(record, original, wrong))
         if mislabelled:
             for pair, reliance in zip(mislabelled, self._reliance(mislabelled), strict=True):
                 pair.record.demonstration_reliance = reliance
+
+    def mislabelled_prompt(self, case: Case) -> Prompt | None:
+        """Returns the case's first prompt with wrong demonstrations, if that is to be asked."""
+        variant = case.prompts[0].variant.mislabelled() if case.question.key in self.reliance_keys else None
+        return variant and self.runner.backend.prompt(variant, max(self.runner.workload(case)[1]))
 
     def _rounding_noise(self, record: Record, prompt: Prompt) -> float:
         model = self.runner.model

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from sio.answers.inference import infer_from_replies
 from sio.backends import Reply, ScoringBackend
-from sio.inference.recording import Case, grade, shown_items
+from sio.data.questions.replies import changed_fields, kind_from_replies
+from sio.inference.recording import Case, grade
 from sio.inference.runner import Runner
 from sio.prompts.variant import Prompt
 from sio.storage.evaluation import RunnerConfig
@@ -40,31 +40,25 @@ def adjustment_for(runner: Runner, cases: Sequence[Case], limit_was_given: bool)
 
     # The default limit is short for a label or a span, and the model may turn out to reason first.
     limit = runner.config.max_new_tokens
-    long_limit = limit if limit_was_given else max(limit, RunnerConfig().max_new_tokens)
+    is_fixed = limit_was_given or runner.data.log is not None
+    long_limit = limit if is_fixed else max(limit, RunnerConfig().max_new_tokens)
     replies = _first_replies(runner, cases)
     if long_limit > limit and any(not reply.finished for _, reply in replies):
         limit = long_limit
         replies = _first_replies(replace(runner, config=runner.config.replace(max_new_tokens=limit)), cases)
 
-    first = cases[0].prompts[0].variant
-    inferred = infer_from_replies(
-        prompt=first.text(),
-        replies=[(reply.text, shown_items(p.variant.question)) for p, reply in replies if reply.finished],
-        targets=[case.question.solution for case in cases[:FIRST_QUESTIONS] if case.question.solution],
-        current=task.answer or "text",
-        labels=task.labels or (),
-        has_tools=bool(first.tools()),
+    inferred = kind_from_replies(
+        task,
+        cases[0].prompts[0].variant,
+        [(reply.text, prompt.variant.question) for prompt, reply in replies if reply.finished],
+        [case.question for case in cases[:FIRST_QUESTIONS]],
     )
-    if inferred.name == task.answer and tuple(inferred.labels) == (task.labels or ()):
+    task_fields = changed_fields(task, inferred)
+    if not task_fields:
         return None if limit == runner.config.max_new_tokens else Adjustment({}, limit)
     log.info(
         "Answers are read as %s: %s. --answer overrides this.", inferred.name, inferred.reason.rstrip(".")
     )
-    task_fields: dict[str, Any] = {"answer": inferred.name, "kind": "generation"}
-    if tuple(inferred.labels) != (task.labels or ()):
-        task_fields |= {"labels": inferred.labels or None, "label_numbers": None}
-    if inferred.positions:
-        task_fields["positions"] = inferred.positions
     return Adjustment(task_fields, long_limit)
 
 

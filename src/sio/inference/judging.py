@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from functools import partial
 
 from sio.answers.kinds import AnswerKind
-from sio.backends import GenerationRequest
+from sio.backends import Backend, GenerationRequest
+from sio.backends.server import ServerBackend
 from sio.data.dataset import TaskData
 from sio.data.task import Task
 from sio.inference.calls import CachedModel
@@ -15,7 +16,7 @@ from sio.storage.cache import ResponseCache
 from sio.storage.evaluation import ComparerInfo
 
 _MAX_NEW_TOKENS = 256
-_SHARED_SETTINGS = {"base_url", "concurrency", "timeout", "device", "batch_tokens"}
+_SHARED_SETTINGS = {"device", "batch_tokens"}
 
 
 def open_comparer(judge: str | None, config: ModelConfig, cache: ResponseCache) -> Comparer:
@@ -25,9 +26,15 @@ def open_comparer(judge: str | None, config: ModelConfig, cache: ResponseCache) 
     """
     if judge is None:
         return LocalComparer()
-    judge_config = ModelConfig.of(model=judge, **config.model_dump(include=_SHARED_SETTINGS))
     task = Task(kind="generation", answer="text", instruction="", shots=0)
-    backend = open_backend(judge_config, TaskData(task, AnswerKind(), [], [], [], [], []))
+    data = TaskData(task, AnswerKind(), [], [], [], [], [])
+    backend: Backend
+    if config.base_url is None:
+        backend = open_backend(
+            ModelConfig.of(model=judge, **config.model_dump(include=_SHARED_SETTINGS)), data
+        )
+    else:
+        backend = ServerBackend(data, config.endpoint, judge)
     return JudgeComparer(judge, partial(_ask, CachedModel(backend, cache, namespace=f"judge {judge}")))
 
 

@@ -3,6 +3,7 @@
 Nothing here imports torch unless the model is local.
 """
 
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -17,6 +18,7 @@ from sio.data.dataset import TaskData
 from sio.data.invalid_rows import are_few, first_few
 from sio.model.settings import Dtype, Engine, MemoryConfig, SamplerConfig
 from sio.storage.run import Run
+from sio.support.errors import UserError
 from sio.support.files import user_path
 from sio.support.settings import Settings
 
@@ -44,8 +46,8 @@ class MachineConfig(Settings):
 class ModelConfig(MachineConfig):
     """Says which model answers, and where it is."""
 
-    model: Any = Field(exclude=True)
-    """A name or a folder, or a model that the caller has loaded."""
+    model: Any = Field(None, exclude=True)
+    """A name or a folder, or a model that the caller has loaded. A logged request may name its own."""
     tokenizer: Any = Field(None, exclude=True)
     """A loaded model's tokenizer."""
     base: str | Path | None = None
@@ -60,6 +62,8 @@ class ModelConfig(MachineConfig):
     """How many requests go to the server at once."""
     timeout: float = Field(120, allow_inf_nan=True)
     """How many seconds to wait for each of the server's replies."""
+    max_calls: int | None = Field(None, ge=1)
+    """Send the server at most this many requests, retries included. The same command then resumes."""
 
     @property
     def name(self) -> str | None:
@@ -77,12 +81,26 @@ class ModelConfig(MachineConfig):
         is_run = self.folder and self.base_url is None and Run(self.folder).exists()
         return Run(self.folder) if self.folder and is_run else None
 
+    @property
+    def is_loaded(self) -> bool:
+        return self.model is not None and self.name is None
+
+    @cached_property
+    def endpoint(self) -> Endpoint:
+        """The server. The model and any judge share it, and so share the cap on calls."""
+        assert self.base_url is not None
+        return Endpoint(self.base_url, self.concurrency, self.timeout, self.max_calls)
+
     @model_validator(mode="after")
     def _check_combination(self) -> Self:
+        if self.model is None and self.base_url is None:
+            raise ValueError("Say which model to ask, with --model. For a log, --base-url alone is enough")
+        if self.max_calls is not None and self.base_url is None:
+            raise ValueError("--max-calls caps the calls to a server, so it goes with --base-url")
         if self.name is not None and self.tokenizer is not None:
             raise ValueError("`tokenizer` goes with a loaded model. A named one brings its own")
         for keyword in ("revision", "base_url"):
-            if self.name is None and getattr(self, keyword) is not None:
+            if self.is_loaded and getattr(self, keyword) is not None:
                 raise ValueError(f"`{keyword}` goes with a model's name, and not with a loaded model")
         for keyword in ("base", "checkpoint"):
             if self.run is None and getattr(self, keyword) is not None:
@@ -99,6 +117,7 @@ def open_backend(
     resumed: ModelIdentity | None = None,
     distributed: bool = False,
     cache_prefixes: bool = False,
+    replaced: Mapping[str, Any] | None = None,
 ) -> Backend:
     """Opens a model for a task, without loading its weights or sending a request.
 
@@ -108,14 +127,16 @@ def open_backend(
         resumed: The model of the job being resumed. Its hub commit is kept, as the branch may have moved.
         distributed: Whether to join the processes that torchrun started.
         cache_prefixes: Whether all questions share their demonstrations, which are then run only once.
+        replaced: The `temperature` and `max_new_tokens` that replace those of logged requests, if any do.
     """
     memory = MemoryConfig.of(batch_tokens=config.batch_tokens)
     sampling = SamplerConfig.of(engine=config.sampler, vllm=config.vllm or None)
     if config.base_url is not None:
-        endpoint = Endpoint(config.base_url, config.concurrency, config.timeout)
+        if config.model is None and data.log is None:
+            raise UserError("Say which of the server's models to ask, with --model.")
         # A server cannot score labels, so it writes them.
         served = replace(data, task=data.task.replace(kind="generation"))
-        return ServerBackend(served, endpoint, str(config.model))
+        return ServerBackend(served, config.endpoint, config.name, replaced)
 
     from sio.backends.local import LocalBackend, LocalModel
     from sio.model.loaded import source_of

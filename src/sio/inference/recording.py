@@ -26,12 +26,16 @@ class Case(NamedTuple):
     question: Question
     prompts: list[Prompt]
     cluster: str | None = None
+    controlled: bool = True
+    """Whether an audit with controls asks its first variant again, to see what sampling alone changes."""
 
 
 def shown_items(shown: ShownQuestion) -> ShownItems:
-    """Returns what an answer kind needs to map a reply's references back to their items."""
+    """Returns what is needed to renumber a free text's citations. Those of ids need no renumbering."""
     question = shown.source
-    return ShownItems(shown.item_order, question.items, question.positions) if question.items else NO_ITEMS
+    return (
+        NO_ITEMS if question.request and question.request.ids else question.as_shown(shown.item_order, "text")
+    )
 
 
 def grade(data: TaskData, shown: ShownQuestion, text: str, finished: bool) -> Grade:
@@ -40,7 +44,8 @@ def grade(data: TaskData, shown: ShownQuestion, text: str, finished: bool) -> Gr
         return Grade(None, False, False)
     question = shown.source
     kind = data.answer_kind_for(question)
-    return kind.grade(text, question.target, data.task.thinking, question.accepted, shown_items(shown))
+    items = question.as_shown(shown.item_order, data.task.answer)
+    return kind.grade(text, question.target, data.task.thinking, question.accepted, items)
 
 
 def record_replies(data: TaskData, case: Case, replies_by_prompt: Sequence[Sequence[Reply]]) -> Record:
@@ -200,7 +205,9 @@ def _best_top_items(data: TaskData, question: Question) -> list[str]:
         return []
     shown = ShownQuestion.of(question)
     thought_end = "</think>" if data.task.thinking else ""
-    grades = [grade(data, shown, f"{thought_end}[{item + 1}]", True) for item in range(len(question.items))]
+    given = question.as_shown(shown.item_order, "ranking")
+    names = given.positions or range(1, len(question.items) + 1)
+    grades = [grade(data, shown, f"{thought_end}[{name}]", True) for name in names]
     return [data.answer_kind.outcome(graded.answer) for graded in grades if graded.correct and graded.answer]
 
 
@@ -221,7 +228,7 @@ def _in_given_order(shown: ShownQuestion, probabilities: Mapping[str, float]) ->
 def _picked_position(variant: Variant, recorded: VariantRecord) -> int | None:
     """Returns the position of the one item that the top answer chose or was taken from, if there is one."""
     question = variant.question.source
-    if recorded.top_answer is None:
+    if recorded.top_answer is None or (question.request and question.request.is_demonstrations):
         return None
     if recorded.raw_answers is not None:
         label = recorded.top_raw_answer

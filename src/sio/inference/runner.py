@@ -3,7 +3,8 @@
 Audits, predictions and a run's validation all go through it.
 """
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+import math
+from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -11,6 +12,7 @@ from typing import Literal
 
 from sio.backends import Backend, GenerationRequest, Reply, ScoringBackend, ScoringRequest
 from sio.data.dataset import TaskData
+from sio.data.requests.sampling import LogSample
 from sio.data.task import Task
 from sio.inference.calls import CachedModel
 from sio.inference.controls import Controls
@@ -28,9 +30,12 @@ from sio.support import processes
 from sio.support.errors import InvalidRow
 from sio.support.progress import bar
 from sio.support.seeds import seed_of
+from sio.support.spools import batches
 
 MAX_BALANCED_VARIANTS = 12
 _SHORT_REPLY_TOKENS = 64
+_VARIANTS_OF_A_LOGGED_REQUEST = 3
+_MAX_LOGGED_TOKENS = 2**20
 
 # How many questions of a choice task are scored together. Fixed demonstrations are run once for each batch,
 # so their batches are large.
@@ -52,6 +57,23 @@ def default_config(task: Task, served: bool, most_items: int = MAX_BALANCED_VARI
     if task.noise == ("items",):
         config = config.replace(variants=min(max(2, most_items), MAX_BALANCED_VARIANTS), balanced=True)
     return config.replace(**task.sampling)
+
+
+def config_for_log(sample: LogSample, served: bool) -> RunnerConfig:
+    """Returns the settings that suit a log.
+
+    A server is sent each request's own temperature and limit, which these only sum up. A local model uses
+    them, and its limit is at most the usual one, so that prompts still fit its context.
+    """
+    usual_limit = RunnerConfig().max_new_tokens
+    limit = min(sample.max_new_tokens or usual_limit, _MAX_LOGGED_TOKENS if served else usual_limit)
+    return RunnerConfig(
+        variants=_VARIANTS_OF_A_LOGGED_REQUEST,
+        balanced=True,
+        samples=1,
+        temperature=sample.temperature,
+        max_new_tokens=limit,
+    )
 
 
 @dataclass(frozen=True)
@@ -78,7 +100,7 @@ class Runner:
 
     def variant_count(self, question: Question) -> int:
         if self.config.balanced:
-            return min(self.config.variants, len(question.items))
+            return min(self.config.variants, len(question.items) or 1)
         return self.config.variants
 
     def case(self, question: Question, *draw: object, cluster: str | None = None, count: int = 0) -> Case:
@@ -115,7 +137,7 @@ class Runner:
         """Returns the prompts that a case takes, and the most tokens of each response to one of them."""
         if self.scores_labels:
             return case.prompts, [len(label) for label in self.model.scorer.labels(case.question)]
-        return self._prompts_with_repeats(case), [self.config.max_new_tokens] * self.config.samples
+        return self.prompts_with_repeats(case), [self.config.max_new_tokens] * self.config.samples
 
     def measure(
         self,
@@ -123,10 +145,12 @@ class Runner:
         title: str,
         reference_responses: ReferenceResponses | None = None,
         done: Collection[str] = (),
-    ) -> Iterator[list[Record]]:
+        pause_every: int | None = None,
+    ) -> Generator[list[Record], None, None]:
         """Runs the cases whose keys are not `done`, with a progress bar, and yields their records in batches.
 
-        Several processes share the work, and each gets all the records.
+        Several processes share the work, and each gets all the records. With `pause_every`, a batch ends at
+        each multiple of that many cases, so that the caller may stop there.
         """
         remaining = [case for case in cases if case.question.key not in done]
         if not remaining:
@@ -134,8 +158,8 @@ class Runner:
         controls = Controls(self, cases) if self.controls else None
         batch_size = self._questions_per_batch(remaining[0]) * processes.count()
         with bar(title, len(cases), len(cases) - len(remaining)) as advance:
-            for start in range(0, len(remaining), batch_size):
-                shard = processes.shard(remaining[start : start + batch_size])
+            for batch in _batches(cases, done, batch_size, pause_every):
+                shard = processes.shard(batch)
                 records = self.run(shard, reference_responses)
                 if controls:
                     controls.add_to(records, shard)
@@ -153,7 +177,7 @@ class Runner:
             scores = self.model.label_log_probs([case.prompts for case in cases])
             return [record_label_scores(self.data, *pair) for pair in zip(cases, scores, strict=True)]
 
-        prompts_by_case = [self._prompts_with_repeats(case) for case in cases]
+        prompts_by_case = [self.prompts_with_repeats(case) for case in cases]
         takes_self_inconsistency = isinstance(self.backend, ScoringBackend) and self.purpose == "evaluation"
         # Sampling and scoring then share one run of the prompts.
         prefills = takes_self_inconsistency and not self._is_cached(cases[-1])
@@ -173,15 +197,19 @@ class Runner:
     ) -> list[list[list[Reply]]]:
         """Returns the replies by case, then by prompt, then by sample."""
         sample_indices = range(samples or self.config.samples)
-        requests = [
-            self.request(prompt, index, sample)
-            for prompts in prompts_by_case
-            for index, prompt in enumerate(prompts)
-            for sample in sample_indices
-        ]
+        requests = [request for prompts in prompts_by_case for request in self.requests(prompts, samples)]
         with_confidence = self.purpose == "prediction"
         replies = iter(self.model.generate(requests, self.config.max_new_tokens, with_confidence))
         return [[[next(replies) for _ in sample_indices] for _ in prompts] for prompts in prompts_by_case]
+
+    def requests(self, prompts: Sequence[Prompt], samples: int | None = None) -> list[GenerationRequest]:
+        """Returns the requests for each sample of each of a case's prompts."""
+        requests = []
+        for index, prompt in enumerate(prompts):
+            for sample in range(samples or self.config.samples):
+                is_repeat = sample > 0 or (index > 0 and prompt is prompts[0])
+                requests.append(self.request(prompt, index, sample)._replace(is_repeat=is_repeat))
+        return requests
 
     def request(self, prompt: Prompt, index: int = 0, sample: int = 0) -> GenerationRequest:
         """Returns the request for one sample of a case's prompt number `index`."""
@@ -208,13 +236,13 @@ class Runner:
                 if self.data.task.demos
                 else _QUESTIONS_PER_BATCH
             )
-        requests = len(self._prompts_with_repeats(case)) * self.config.samples
+        requests = len(self.prompts_with_repeats(case)) * self.config.samples
         return max(1, self.backend.batch_size() // requests)
 
-    def _prompts_with_repeats(self, case: Case) -> list[Prompt]:
+    def prompts_with_repeats(self, case: Case) -> list[Prompt]:
         """Returns the variants, and then for the control the first again in place of each of the others."""
         is_random = self.config.temperature > 0 or not self.backend.deterministic
-        repeats = len(case.prompts) - 1 if self.controls and is_random else 0
+        repeats = len(case.prompts) - 1 if self.controls and case.controlled and is_random else 0
         return [*case.prompts, *[case.prompts[0]] * repeats]
 
     def _add_self_inconsistency(
@@ -235,3 +263,14 @@ class Runner:
         for (_, record), value in zip(pairs, self.model.self_inconsistency(requests), strict=True):
             record.own_self_inconsistency = record.self_inconsistency
             record.self_inconsistency = value
+
+
+def _batches(
+    cases: Sequence[Case], done: Collection[str], size: int, pause_every: int | None
+) -> Iterator[list[Case]]:
+    for stretch in batches(cases, pause_every or len(cases)):
+        remaining = [case for case in stretch if case.question.key not in done]
+        if remaining and pause_every:  # equal batches, since a short last one would leave the model idle
+            yield from batches(remaining, math.ceil(len(remaining) / math.ceil(len(remaining) / size)))
+        else:
+            yield from batches(remaining, size)

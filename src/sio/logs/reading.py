@@ -15,6 +15,7 @@ from sio.support.files import user_path
 _REQUEST_KEYS = ("request", "body", "params", "request_body", "kwargs")
 _TARGET_KEYS = ["target", "expected", "expected_output", "expectedOutput", "ideal", "ground_truth"]
 _TARGET_KEYS += ["reference", "gold", "label", "answer"]
+_ID_KEYS = ("custom_id", "request_id", "id", "spanId")
 _RESPONSE_KEYS = ("response", "reply", "response_body", "output", "completion")
 # A logger writes these beside the fields of a request, and a server would refuse them.
 _LOG_FIELDS = {"id", "custom_id", "request_id", "trace_id", "session_id", "timestamp", "time", "created"}
@@ -49,6 +50,8 @@ class LoggedRequest(NamedTuple):
     """The right answer as the log has it, or None."""
     reply: JsonObject | None = None
     """The assistant's message that was logged, in the chat form, or None."""
+    id: str | None = None
+    """What the log calls it, such as a Batch file's `custom_id`."""
 
 
 class SkippedRequest(NamedTuple):
@@ -137,7 +140,10 @@ def _logged_request(place: str, record: Any) -> LoggedRequest | None:
     body = to_chat_body(request)
     if record.get("truncated") is True or _is_truncated(body):
         raise UnusableRequest(TRUNCATED)
-    return LoggedRequest(place, body, target, to_reply(response))
+    request_id = _first(record, _ID_KEYS)
+    return LoggedRequest(
+        place, body, target, to_reply(response), None if request_id is None else str(request_id)
+    )
 
 
 def _first(record: JsonObject, keys: Sequence[str]) -> Any:

@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache, cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from sio.answers.calls import NO_TOOL, canonical_calls, canonical_json
 from sio.data.dataset import TaskData
@@ -12,9 +12,10 @@ from sio.model.chat_template import ChatTemplate
 from sio.model.packed.prefix_tree import TokenIds, shared_length
 from sio.model.source import ModelSource
 from sio.model.special_tokens import EscapedText, SpecialTokenEscaper
+from sio.prompts.logged import without_tool_turns
 from sio.prompts.question import Question
 from sio.prompts.variant import INPUT_CUE, SEPARATOR, Prompt, Variant
-from sio.support.errors import InvalidRow
+from sio.support.errors import InvalidRow, UserError
 from sio.support.progress import log
 from sio.support.seeds import digest
 
@@ -197,11 +198,21 @@ class PromptEncoder:
 
         if not self.chat:
             return escape(variant.text(), response=False)
-        messages = [
-            message | {"content": escape(message["content"], response=message["role"] == "assistant")}
-            for message in variant.messages()
-        ]
-        return self.template.apply(messages, self._escaper.escape(tools)) + self.template.prompt_lead
+        question = variant.question.source
+        turns: Sequence[Any] = variant.messages()
+        if question.request and not self.template.takes_tools:
+            turns = without_tool_turns(turns)
+        messages = []
+        for turn in turns:
+            other_fields = self._escaper.escape({name: turn[name] for name in turn if name != "content"})
+            messages.append(other_fields | {"content": escape(turn["content"], turn["role"] == "assistant")})
+        try:
+            return self.template.apply(messages, self._escaper.escape(tools)) + self.template.prompt_lead
+        except UserError as error:
+            if question.request is None:
+                raise
+            # One logged conversation may have turns that the template refuses, where the others do not.
+            raise InvalidRow(f"{question.place}: {str(error).removesuffix(' Try --raw.')}") from None
 
     def _tagged_responses(self, variant: Variant) -> list[tuple[str, str]]:
         """Finds the demonstrated responses that hold thought or tool tags.

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from sio.answers.references import ShownItems
 from sio.answers.thoughts import after_thought
 from sio.data.dataset import TaskData
 from sio.data.tables import fold
@@ -14,7 +15,7 @@ from sio.inference.voting import Ballot
 from sio.prediction.job import AskedRow
 from sio.prediction.results import Prediction
 from sio.prediction.review import ReviewQueue
-from sio.prediction.rows import ADDED_COLUMNS, InputRows
+from sio.prediction.rows import ADDED_COLUMNS, Rows
 from sio.support.spools import Spool
 
 PROBLEM = "problem"
@@ -35,7 +36,7 @@ _ROWS_TO_SHOW_COLLAPSE = 20
 
 
 def answer_rows(
-    rows: InputRows,
+    rows: Rows,
     asked: Iterable[AskedRow],
     data: TaskData,
     remedy: Remedy,
@@ -55,7 +56,7 @@ def answer_rows(
         problem = _problem(row) if answer is None else None
         tally.add(row, outcome, problem)
         return {
-            "answer": _written_answer(data, outcome.ballot),
+            "answer": _written_answer(data, outcome.ballot, row.given),
             "confidence": confidence,
             "agreement": round(outcome.agreement, _DIGITS),
             PROBLEM: problem,
@@ -76,7 +77,7 @@ def answer_rows(
     renamed = [f"{old} as {new}" for old, new in output_names.items() if str(old) != new]
     if renamed:
         warnings.append(f"Columns whose names were taken are written under others: {', '.join(renamed)}.")
-    types = {output_names[name]: column_type for name, column_type in rows.stream.types.items()}
+    types = {output_names[name]: column_type for name, column_type in rows.types.items()}
     return Prediction(
         out=out,
         size=len(rows),
@@ -156,10 +157,12 @@ def _problem(row: AskedRow) -> str | None:
     return f"{row.place}: {cause}."
 
 
-def _written_answer(data: TaskData, ballot: Ballot) -> str | None:
+def _written_answer(data: TaskData, ballot: Ballot, given: ShownItems) -> str | None:
     """Returns the answer for the row as given. Free text keeps the model's own spelling."""
     if ballot.answer is not None and ballot.response and data.task.answer in ("text", "span", "meaning"):
         return after_thought(ballot.response)
+    if ballot.full_answer and data.task.answer == "ranking" and given.positions:
+        return data.answer_kind.write(ballot.full_answer, given)
     return ballot.full_answer or ballot.answer
 
 

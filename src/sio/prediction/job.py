@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from sio.answers.references import NO_ITEMS, ShownItems
 from sio.data.class_proportions import describe_proportions
 from sio.evaluation.results import Plan
 from sio.inference.calibration import (
@@ -23,7 +24,7 @@ from sio.inference.meanings import accept_equivalent_answers
 from sio.inference.pseudo_labels import Embeddings, estimated_proportions, pseudo_label
 from sio.inference.recording import Case, add_target
 from sio.inference.runner import MAX_BALANCED_VARIANTS, Runner
-from sio.prediction.rows import InputRows
+from sio.prediction.rows import Rows
 from sio.prompts.question import Question
 from sio.storage import migrations
 from sio.storage.prediction import PredictionIdentity
@@ -47,6 +48,7 @@ _NOT_WORDING = {
     "data",
     "test_data",
     "demos",
+    "requests",
     "prompt",
     "target",
     "right_item",
@@ -63,6 +65,8 @@ class AskedRow(NamedTuple):
     place: str = ""
     tie_breaker: int = 0
     """A random number that repeated rows share."""
+    given: ShownItems = NO_ITEMS
+    """A logged request's list, which may not be numbered from 1."""
 
 
 class _PreparedRow(NamedTuple):
@@ -74,7 +78,7 @@ class _PreparedRow(NamedTuple):
 @dataclass(frozen=True)
 class PredictionJob:
     runner: Runner
-    rows: InputRows
+    rows: Rows
     redraw: bool
     """Whether each row draws its own demonstrations and orders."""
     trained_on: Collection[str] | None
@@ -87,7 +91,7 @@ class PredictionJob:
         demonstrations = [(_prompt_key(shown), shown.solution) for shown in self.runner.data.demonstration]
         return PredictionIdentity(
             **dict(self.runner.backend.identity()),
-            data=self.rows.stream.name,
+            data=self.rows.name,
             task=task.model_dump(mode="json", exclude=_NOT_WORDING),
             prompt=digest(
                 demonstrations, task.prompt and task.prompt.content, *functions.fingerprint(task.functions)
@@ -128,7 +132,7 @@ class PredictionJob:
                 records = iter(self._records(valid, seen))
                 for row in batch:
                     if isinstance(row, _PreparedRow):
-                        yield AskedRow(next(records), None, row.question.place, seed_of(row.question.text))
+                        yield self._asked_row(row.question, next(records))
                     else:
                         yield AskedRow(None, str(row))
                 advance(len(batch))
@@ -171,6 +175,14 @@ class PredictionJob:
             "If you know better, give --class-mix."
         )
         return measure_label_bias(records, dict(zip(labels, proportions, strict=True)))
+
+    def _asked_row(self, question: Question, record: Record) -> AskedRow:
+        asked = AskedRow(record, None, question.place, seed_of(question.text))
+        if question.request is None:
+            return asked
+        return asked._replace(
+            given=question.as_shown(range(len(question.items)), self.runner.data.task.answer)
+        )
 
     def _sample_records(self, size: int) -> list[Record]:
         questions = (q for q in self.rows.questions(self.runner.data, []) if isinstance(q, Question))

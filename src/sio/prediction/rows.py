@@ -1,9 +1,11 @@
 """The rows to answer, which are kept on disk, and the question that each of them asks."""
 
+from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from sio.data.dataset import TaskData
 from sio.data.questions.reading import QuestionReader
@@ -20,35 +22,21 @@ ADDED_COLUMNS = ("answer", "confidence", "agreement", "review")
 
 _SAMPLE_ROWS = 2000
 _SAMPLE_ROWS_PER_VALUE = 25
-_BLOCK_ROWS = 1000
-_CONTEXT_ROWS = 100
-_MAX_TARGET_ERRORS = 3
+BLOCK_ROWS = 1000
+CONTEXT_ROWS = 100
+MAX_TARGET_ERRORS = 3
 
 
-class InputRows:
+class Rows(ABC):
     """Reads all the rows at once, so that a fault in the last is found before any is paid for."""
 
-    def __init__(self, stream: RowStream, out: Path | None, limit: int | None, seed: int) -> None:
-        self.stream = stream
+    def __init__(self, name: str, out: Path | None) -> None:
+        self.name = name
         self.columns: dict[str, None] = {}
+        self.types: dict[str, Any] = {}
+        """The Arrow type of each column that has one."""
         # Rows wait beside the output, since the folder for temporary files may be in memory.
         self.spool_folder = next((parent for parent in out.parents if parent.is_dir()), None) if out else None
-        self._sample_rows: list[StreamedRow] = []
-        self._value_counts: dict[str, Counter[int]] = defaultdict(Counter)
-
-        self._rows = Spool(self._read(), self.spool_folder)
-        if not self._sample_rows:
-            raise UserError(next((str(row.record) for row in self), f"{stream.name} has no rows."))
-        if limit is not None and limit < len(self):
-            kept = set(rng_of("rows", seed).sample(range(len(self)), limit))
-            self._rows = Spool(
-                (row for index, row in enumerate(self._rows) if index in kept), self.spool_folder
-            )
-        if out is not None:
-            for number, row in enumerate(self, 1):
-                check_fits(out, number, row.cells, f"{stream.name}, {row.where}")
-        self.sample = self._table(self._sample_rows)
-        """Enough rows to infer a task from: the first, and any with a value that is rare so far."""
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -56,14 +44,46 @@ class InputRows:
     def __iter__(self) -> Iterator[StreamedRow]:
         return iter(self._rows)
 
+    @abstractmethod
     def questions(self, data: TaskData, target_errors: list[str]) -> Iterator[Question | UserError]:
         """Yields each row's question, or why it has none.
 
         The first unreadable targets go in `target_errors`.
         """
+
+    def _keep(self, rows: Iterable[StreamedRow], limit: int | None, seed: int) -> None:
+        """Writes the rows to disk, or a seeded random sample of `limit` of them."""
+        self._rows = Spool(rows, self.spool_folder)
+        if limit is not None and limit < len(self):
+            kept = set(rng_of("rows", seed).sample(range(len(self)), limit))
+            self._rows = Spool(
+                (row for index, row in enumerate(self._rows) if index in kept), self.spool_folder
+            )
+
+
+class InputRows(Rows):
+    """The rows of a data source."""
+
+    def __init__(self, stream: RowStream, out: Path | None, limit: int | None, seed: int) -> None:
+        super().__init__(stream.name, out)
+        self.stream = stream
+        self._sample_rows: list[StreamedRow] = []
+        self._value_counts: dict[str, Counter[int]] = defaultdict(Counter)
+
+        self._keep(self._read(), limit, seed)
+        self.types = stream.types
+        if not self._sample_rows:
+            raise UserError(next((str(row.record) for row in self), f"{stream.name} has no rows."))
+        if out is not None:
+            for number, row in enumerate(self, 1):
+                check_fits(out, number, row.cells, f"{stream.name}, {row.where}")
+        self.sample = self._table(self._sample_rows)
+        """Enough rows to infer a task from: the first, and any with a value that is rare so far."""
+
+    def questions(self, data: TaskData, target_errors: list[str]) -> Iterator[Question | UserError]:
         reader = QuestionReader(data.task, data.answer_kind, [self.sample])
         columns = reader.columns(self.sample)
-        for block in batches(self, _BLOCK_ROWS):
+        for block in batches(self, BLOCK_ROWS):
             rows_with_targets = self._with_targets(block, reader)
             for streamed in block:
                 if isinstance(streamed.record, InvalidRow):
@@ -78,7 +98,7 @@ class InputRows:
                 try:
                     question = reader.gold.answered(question, *target)
                 except UserError as error:
-                    if len(target_errors) < _MAX_TARGET_ERRORS:
+                    if len(target_errors) < MAX_TARGET_ERRORS:
                         target_errors.append(str(error))
                 # These notes are for an audit's warnings, and here they would grow with the file.
                 reader.gold.unreadable.clear()
@@ -90,7 +110,7 @@ class InputRows:
     ) -> Iterator[tuple[Row, tuple[str, str | None]]]:
         valid = [row for row in block if not isinstance(row.record, InvalidRow)]
         # How targets name options is told from their whole column, and a last block may be short.
-        table = self._table([*valid, *self._sample_rows[:_CONTEXT_ROWS]])
+        table = self._table([*valid, *self._sample_rows[:CONTEXT_ROWS]])
         try:
             targets = reader.gold.targets(table)
         except UserError:

@@ -12,7 +12,7 @@ MESSAGE_BREAK = "\n\N{INVISIBLE SEPARATOR}\n"
 So a list in a system message is reordered, keyed and trained on like any other. No model sees the break.
 """
 
-_PART_SEPARATOR = "\n"  # as vLLM and llama.cpp join a message's text parts
+PART_SEPARATOR = "\n"  # as vLLM and llama.cpp join a message's text parts
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,7 +72,7 @@ class MessageTemplate:
 def text_of(message: Json) -> str:
     """Returns a message's content as one text, even if it comes in parts."""
     content = message["content"]
-    return content if isinstance(content, str) else _PART_SEPARATOR.join(part["text"] for part in content)
+    return content if isinstance(content, str) else PART_SEPARATOR.join(part["text"] for part in content)
 
 
 def with_text(message: Json, text: str) -> Json:
@@ -81,11 +81,11 @@ def with_text(message: Json, text: str) -> Json:
         return {**message, "content": text}
     parts = list(message["content"])
     leading: list[Json] = []
-    while len(parts) > 1 and text.startswith(parts[0]["text"] + _PART_SEPARATOR):
-        text = text.removeprefix(parts[0]["text"] + _PART_SEPARATOR)
+    while len(parts) > 1 and text.startswith(parts[0]["text"] + PART_SEPARATOR):
+        text = text.removeprefix(parts[0]["text"] + PART_SEPARATOR)
         leading.append(parts.pop(0))
     trailing: list[Json] = []
-    while len(parts) > 1 and text.endswith(_PART_SEPARATOR + parts[-1]["text"]):
-        text = text.removesuffix(_PART_SEPARATOR + parts[-1]["text"])
+    while len(parts) > 1 and text.endswith(PART_SEPARATOR + parts[-1]["text"]):
+        text = text.removesuffix(PART_SEPARATOR + parts[-1]["text"])
         trailing.insert(0, parts.pop())
     return {**message, "content": [*leading, {**parts[0], "text": text}, *trailing]}

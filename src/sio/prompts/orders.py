@@ -7,6 +7,7 @@ from dataclasses import replace
 from itertools import islice
 from typing import TypeVar
 
+from sio.answers.citations import cite_as_shown
 from sio.logs.lists.references import movable_options
 from sio.prompts.question import Question
 from sio.prompts.variant import RandomStreams, ShownQuestion, Variant, VariantKind
@@ -92,18 +93,22 @@ def shuffled(question: Question, rng: random.Random) -> Question:
     order = _random_order(question, rng)
     shown = ShownQuestion.of(question).arranged(order)
     target = question.target and shown.to_shown(question.target)
+    accepted = question.accepted
     if question.arrange_gold:
         target, _ = question.arrange_gold(order)
+        accepted = tuple(cite_as_shown(answer, question.as_shown(order, "text")) for answer in accepted)
     return replace(
         question,
         text=shown.text,
         target=target,
+        accepted=accepted,
         solution=question.solution and shown.response,
         items=tuple(question.items[index] for index in order),
         values=question.values and tuple(question.values[index] for index in order),
         arrange=question.arrange and _after(order, question.arrange),
         arrange_gold=question.arrange_gold and _after(order, question.arrange_gold),
         tools=question.tools and tuple(question.tools[index] for index in order),
+        request=question.request and question.request.shuffled(order),
         right_item=None if question.right_item is None else order.index(question.right_item),
     )
 
@@ -138,6 +143,8 @@ def _latin_squares(question: Question, rng: random.Random) -> Iterator[list[int]
 
 def _movable_groups(question: Question) -> list[list[int]]:
     """Returns the groups of positions within which items may trade places."""
+    if question.request and question.request.request_list:
+        return question.request.request_list.movable_groups
     if question.items and not question.positions:
         return [list(range(len(question.items)))]
     return movable_options(question.items or question.options, question.positions)

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, TypedDict
 
+from sio.answers.references import NO_ITEMS, ShownItems
+from sio.prompts.logged import LoggedPrompt
 from sio.support.seeds import digest, seed_of
 
 # Changing these, or their order, would move stored runs' test questions into training.
@@ -66,12 +68,16 @@ class Question:
     """The cells that reach the prompt. They identify the row under another wording."""
     written: tuple[Mapping[str, Any], ...] = field(default=(), compare=False, repr=False)
     """Its user and assistant messages, if it is a demonstration in a prompt file."""
+    request: LoggedPrompt | None = field(default=None, compare=False, repr=False)
+    """The whole prompt, if it comes from a log. `text` is then only what it asks, for people to read."""
 
     @cached_property
     def key(self) -> str:
         """A digest that identifies the question, whatever order its items come in."""
         if self.origin is not None:
             return self.origin
+        if self.request is not None:
+            return self.request.key
         text = self.text
         if self.items and self.arrange:
             sorted_order = sorted(range(len(self.items)), key=lambda index: key_of(self.items[index]))
@@ -81,6 +87,13 @@ class Question:
             context.append(self.system)
         context += [turn["content"] for turn in self.history]
         return digest(key_of(text), *map(key_of, context)) if context else key_of(text)
+
+    def as_shown(self, order: Sequence[int], answer: str | None = None) -> ShownItems:
+        """Returns what the answer kind `answer` needs to map a reply's references back to their items."""
+        if not self.items:
+            return NO_ITEMS
+        shown = ShownItems(order, self.items, self.positions)
+        return shown if self.request is None else self.request.name_positions(shown, answer)
 
 
 def listing(options: Sequence[str]) -> str:
@@ -105,4 +118,9 @@ def split_of(question: Question) -> str:
 
 def sample(questions: Iterable[Question], limit: int | None, *seed: object) -> list[Question]:
     """Draws a seeded sample that ignores row order. A larger limit keeps a smaller one's questions."""
-    return sorted(questions, key=lambda question: seed_of("sample", seed, question.key))[:limit]
+    return sorted(questions, key=lambda question: sample_rank(question.key, *seed))[:limit]
+
+
+def sample_rank(key: str, *seed: object) -> int:
+    """Returns the random number by which `sample` sorts the question with this key."""
+    return seed_of("sample", seed, key)

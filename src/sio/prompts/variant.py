@@ -4,8 +4,9 @@ import random
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Literal, NamedTuple, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Self, cast
 
+from sio.prompts.logged import plain_messages, transcript
 from sio.prompts.message_template import MESSAGE_BREAK, Json, MessageTemplate, text_of, with_text
 from sio.prompts.question import Message, Question, listing
 
@@ -136,14 +137,23 @@ class Variant:
             return None
         return replace(self, demonstrations=tuple(wrong))
 
+    def logged_body(self) -> Json | None:
+        """Returns the request with its list in this variant's order, if the question is from a log."""
+        request = self.question.source.request
+        return request and request.arranged(self.question.item_order)
+
     def tools(self) -> list[Mapping[str, Any]]:
         """Returns the question's tools in this variant's order, or else those of the prompt file."""
+        if body := self.logged_body():
+            return body["tools"] if isinstance(body.get("tools"), list) else []
         if tools := self.question.source.tools:
             return [tools[index] for index in self.question.item_order]
         return list(self.frame.script.tools) if self.frame.script else []
 
     def text(self) -> str:
         """Renders the prompt as plain text, for a model without a chat template."""
+        if self.question.source.request:
+            return f"{transcript(self.messages())}{SEPARATOR}assistant:"
         variant = self._with_messages_filled()
         script = variant.frame.script
         fixed_texts = map(text_of, script.fixed) if script else ()
@@ -151,6 +161,8 @@ class Variant:
 
     def messages(self) -> list[Message]:
         """Renders the prompt as chat messages whose content is plain text."""
+        if body := self.logged_body():
+            return cast(list[Message], self._with_system_text(plain_messages(body)))
         if self.frame.script:
             return [Message(role=message["role"], content=text_of(message)) for message in self.as_written()]
         if self.frame.layout == "block":
@@ -168,6 +180,9 @@ class Variant:
         question = with_text(script.messages[script.question], variant.question.text)
         demonstrations = [shown.turns() for shown in variant.demonstrations]
         messages = script.assemble(demonstrations, [*self.question.source.history, question])
+        return self._with_system_text(messages)
+
+    def _with_system_text(self, messages: Sequence[Json]) -> Sequence[Json]:
         if not self._system:
             return messages
         first, *rest = messages

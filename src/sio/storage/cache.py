@@ -81,9 +81,17 @@ class ResponseCache:
     def mark_finished(self) -> None:
         self.metadata.update({"finished": True})
 
+    @property
+    def was_capped(self) -> bool:
+        """Whether a cap on calls has cut the job short. Its figures were written, but it may go on."""
+        return bool(self.metadata.get("capped"))
+
+    def mark_capped(self) -> None:
+        self.metadata.update({"capped": True})
+
     def clear(self) -> None:
         self.responses.clear()
-        self.metadata.update({"finished": False, "token_limits": []})
+        self.metadata.update({"finished": False, "capped": False, "token_limits": []})
 
     def lower_token_limits(self, limit: int) -> list[int]:
         """Notes that replies are being asked for under `limit`, and returns the lower limits used before."""

@@ -66,6 +66,7 @@ class EvaluationIdentity(StoredFile, JobIdentity):
     limit: int | None
     seed: int
     controls: bool = False
+    margin: float | None = Field(None, exclude_if=lambda margin: margin is None)
     judge: str | None = None
     data_fingerprint: str
     responses_from: str | None = None
@@ -151,7 +152,7 @@ class EvaluationFolder:
         stored = self.identity() if fields is None else EvaluationIdentity.model_validate(fields)
         if stored is None or (cache.responses.is_empty() and not self.records()):
             return
-        if (self.path / METRICS).exists():
+        if (self.path / METRICS).exists() and not cache.was_capped:
             cache.mark_finished()
         # A higher token limit only finishes the replies that were cut off.
         limit = max(stored.protocol.max_new_tokens, asked.protocol.max_new_tokens)

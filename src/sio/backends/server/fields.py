@@ -15,7 +15,7 @@ _NO_PENALTY = {"repetition_penalty": 1.0, "repeat_penalty": 1.0}
 _WHOLE_DISTRIBUTION = {"top_p": 1.0, "top_k": -1, "min_p": 0.0}
 
 _TOP_LOGPROBS_TO_TRY = (20, 5)
-_SEED_RANGE = 2**31
+SEED_RANGE = 2**31
 _NAMES_IN_ERRORS = {"logprobs": "top_logprobs", "chat_template_kwargs": "enable_thinking"}
 
 AddedFields = Mapping[str, list[dict[str, Any]]]
@@ -39,7 +39,7 @@ def added_fields(
     """
     frame = request.prompt.variant.frame
     # The seed also keeps a caching gateway from answering a repeated prompt with its first reply.
-    values: dict[str, Any] = {"temperature": request.temperature, "seed": request.seed % _SEED_RANGE}
+    values: dict[str, Any] = {"temperature": request.temperature, "seed": request.seed % SEED_RANGE}
     if request.temperature > 0:
         values |= _WHOLE_DISTRIBUTION
     values |= _NO_PENALTY

@@ -95,6 +95,8 @@ def _highest_counts(groups: Sequence[str], counts: Sequence[int]) -> Counter[str
 def _visible_text(variant: Variant) -> str:
     """Returns the text that any chat template shows to the model."""
     texts = [turn["content"] for turn in variant.messages()] if variant.frame.chat else [variant.text()]
+    if variant.question.source.request:  # its `tool_choice` may keep the tools from the model
+        return "\n".join(texts)
     for tool in variant.tools():
         function = tool["function"]
         texts.append(f"{function['name']} {function.get('description') or ''}")

@@ -56,11 +56,17 @@ class UsageMeter:
         self.total = ServerUsage()
         self._lock = Lock()
 
+    @property
+    def calls_left(self) -> int | None:
+        return None if self.max_calls is None else self.max_calls - self.total.calls
+
     def count_call(self) -> None:
         """Counts a call that is about to be sent, or raises `CallLimitReached` if it may not be."""
         with self._lock:
             if self.max_calls is not None and self.total.calls >= self.max_calls:
-                raise CallLimitReached(f"The limit of {self.max_calls} calls to the server was reached.")
+                raise CallLimitReached(
+                    f"The limit of {self.max_calls} calls (--max-calls) was reached. Run it again to go on."
+                )
             self.total = self.total._replace(calls=self.total.calls + 1)
 
     def count_tokens(self, tokens: TokenUsage) -> None:

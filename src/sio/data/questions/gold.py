@@ -11,7 +11,6 @@ from sio.answers.calls import called_tools
 from sio.answers.citations import cite_as_shown, read_citations
 from sio.answers.kinds import AnswerKind, RankingKind
 from sio.answers.labels import as_integer, label_key, loose_key, name_values
-from sio.answers.references import ShownItems
 from sio.data.invalid_rows import first_few, leave_out
 from sio.data.questions.column_names import alias_columns, counterpart
 from sio.data.questions.items import lists_in
@@ -116,11 +115,11 @@ class GoldReader:
             right_item = self._only_item_with_answer(question.items, answers)
         target, solution = golds[0]
         if question.items and isinstance(self.answer_kind, RankingKind):
-            arrange_gold = partial(_arrange_ranking, self.answer_kind, target, _as_given(question))
+            arrange_gold = partial(_arrange_ranking, self.answer_kind, target, question)
             _, solution = arrange_gold(range(len(question.items)))
             question = replace(question, arrange_gold=arrange_gold)
-        elif self.task.answer in _FREE_TEXT_KINDS and read_citations(solution, _as_given(question)).items:
-            arrange_gold = partial(_arrange_citations, self.answer_kind, solution, _as_given(question))
+        elif self.task.answer in _FREE_TEXT_KINDS and _cites_positions(question, solution):
+            arrange_gold = partial(_arrange_citations, self.answer_kind, solution, question)
             question = replace(question, arrange_gold=arrange_gold)
         return replace(
             question, target=target, solution=solution, accepted=answers[1:], right_item=right_item
@@ -186,7 +185,8 @@ class GoldReader:
 
     def _accepted_texts(self, question: Question, target_cell: str) -> list[str]:
         if question.positions and self.task.answer == "ranking" and not target_cell.startswith("{"):
-            by_number = self.answer_kind.grade(target_cell, None, shown=_as_given(question)).answer
+            given = question.as_shown(range(len(question.items)))
+            by_number = self.answer_kind.grade(target_cell, None, shown=given).answer
             return [by_number or target_cell]  # it may rank the positions' labels, as in `B > A`
         if self.task.answer not in _FREE_TEXT_KINDS:
             return [target_cell]
@@ -227,13 +227,16 @@ class GoldReader:
         return holders[0] if len(holders) == 1 else None
 
 
-def _as_given(question: Question) -> ShownItems:
-    return ShownItems(range(len(question.items)), question.items, question.positions)
+def _cites_positions(question: Question, response: str) -> bool:
+    """An id moves with its item, so a citation of one is right in every order."""
+    if question.request and question.request.ids:
+        return False
+    return bool(read_citations(response, question.as_shown(range(len(question.items)))).items)
 
 
-def _arrange_ranking(kind: RankingKind, target: str, given: ShownItems, order: Sequence[int]) -> Gold:
+def _arrange_ranking(kind: RankingKind, target: str, question: Question, order: Sequence[int]) -> Gold:
     """Returns a ranking's target and gold response as they would be if the row had its items in `order`."""
-    shown = replace(given, order=order)
+    shown = question.as_shown(order, "ranking")
     response = kind.write(target, shown)
     if not target.startswith("{"):
         return Gold(kind.write(target, replace(shown, positions=())), response)
@@ -241,9 +244,9 @@ def _arrange_ranking(kind: RankingKind, target: str, given: ShownItems, order: S
     return Gold(json.dumps({"relevance": [grades.get(item, 0) for item in order]}), response)
 
 
-def _arrange_citations(kind: AnswerKind, solution: str, given: ShownItems, order: Sequence[int]) -> Gold:
+def _arrange_citations(kind: AnswerKind, solution: str, question: Question, order: Sequence[int]) -> Gold:
     """Returns a free text's target and gold response, citing the same items once they are in `order`."""
-    response = cite_as_shown(solution, replace(given, order=order))
+    response = cite_as_shown(solution, question.as_shown(order, "text"))
     return Gold(kind.extract(response) or "", response)
 
 

@@ -38,7 +38,7 @@ from sio.support.errors import UserError
 
 _ACCEPTED_ANSWER_COLUMNS = {"answer", "answers", "target", "targets", "aliases", "ideal"}
 _ACCEPTED_ANSWER_COLUMNS |= {"reference", "references"}
-_KINDS_WITHOUT_POSITIONS = ("text", "span", "json", "math", "tool")
+KINDS_WITHOUT_POSITIONS = ("text", "span", "json", "math", "tool")
 _MAX_SPAN_WORDS = 10
 
 
@@ -50,6 +50,11 @@ def infer(task: Task, tables: Sequence[Table]) -> Task:
         for table in tables:
             _check_placeholders(task, task.prompt, table)
     task = _infer_system_text(task.replace(**infer_columns(task, tables)), tables)
+    return infer_answers(task, tables)
+
+
+def infer_answers(task: Task, tables: Sequence[Table]) -> Task:
+    """Fills in the kind of task, the kind of answer and the labels, once the columns are known."""
     if task.choices:
         task = _infer_for_choices(task)
     elif task.positions:
@@ -98,7 +103,7 @@ def _infer_for_choices(task: Task) -> Task:
 def _infer_for_positions(task: Task, tables: Sequence[Table]) -> Task:
     positions = task.positions or ()
     answer = task.answer or ("verdict" if task.kind == "generation" else "label")
-    if answer in _KINDS_WITHOUT_POSITIONS:
+    if answer in KINDS_WITHOUT_POSITIONS:
         raise UserError(
             "With --positions, --answer is label, verdict, ranking, score, meaning or your own function, "
             f"not {answer}."

@@ -15,7 +15,9 @@ LIST_NAMES = ("responses", "options", "documents", "tools", "demonstrations")
 KeyPath = tuple[str | int, ...]
 Span = tuple[int, int]
 
-_QUESTION_LABEL = re.compile(r"^[ \t#*]{0,12}(?:(?:user |search )?(?:question|query)|q)\**:\**", re.I | re.M)
+_QUESTION_LABEL = re.compile(
+    r"^[ \t#*]{0,12}(?:(?:user |search )?(?:question|query)|q)\**:\**|^\[(?:user )?question\]", re.I | re.M
+)
 _AFTER_QUESTION = re.compile(
     r"\n(?:\r?\n|[ \t]{0,12}(?:(?:\w{1,12} )?Answer|A|Context|Options):|Rank the|[-=]{3})"
 )

@@ -1,0 +1,1 @@
+"""Reads a log of requests as the questions of a task."""
