@@ -78,7 +78,12 @@ def test_the_control_is_fresh_samples_of_the_first_prompt(base, sums, monkeypatc
     evaluation = sio.evaluate(base, **options)
     assert [request.prompt == asked[0].prompt for request in asked[::3]] == [True, False, False, True, True]
     assert len({seed for request in asked for seed in request.seeds}) == 15
-    assert set(evaluation.controls) == {"flip_rate", "accuracy_difference", "jaccard_distance"}
+    assert set(evaluation.controls) == {
+        "disagreement",
+        "flip_rate",
+        "accuracy_difference",
+        "jaccard_distance",
+    }
     without = sio.evaluate(base, **options, controls=False)
     assert not without.controls and without.records[0].variants == evaluation.records[0].variants
 

@@ -53,26 +53,30 @@ def rag_log(count, **fields):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "record", "script", "kind", "truth", "remedy"),
+    ("name", "record", "script", "kind", "truth", "list_name"),
     [
-        ("rag", rag_request, rag_model(0.2), "text", 0.2, "check"),
-        ("agent", agent_request, agent_model, "tool", 0.25, "check"),
-        ("judge", judge_record, judge_model, "verdict", 0.2, "check"),
+        ("rag", rag_request, rag_model(0.2), "text", 0.2, "documents"),
+        ("agent", agent_request, agent_model, "tool", 0.25, "tools"),
+        ("judge", judge_record, judge_model, "verdict", 0.2, "responses"),
     ],
 )
-def test_the_commands_of_the_page(cli, name, record, script, kind, truth, remedy):
+def test_the_commands_of_the_page(cli, name, record, script, kind, truth, list_name):
     page = (ROOT / "docs" / "logs.md").read_text()
     [command] = re.findall(rf"^sio (eval --requests \S*{name}.jsonl .*)", page, re.MULTILINE)
     Path("examples/logs").mkdir(parents=True)
     write_log(f"examples/logs/{name}.jsonl", map(record, range(100)))
     with serving(script) as url:
         code, output = cli(*command.replace("$URL", url).split())
+        [predict] = re.findall(r"sio (predict .*)", output)
+        predicted, _ = cli(*predict.split(), "--limit=10")
+    saved = {"name": "check", "list": list_name, "answer": kind}
     folder = command.split()[-1]
     evaluation = Evaluation.load(folder)
     assert (code, evaluation.verdict.finding, evaluation.identity.task.answer) == (0, "sensitive", kind)
     assert evaluation.metrics["disagreement"].value == pytest.approx(truth)
     assert f"sio serve --base-url {url} --remedy {folder}/remedy.json" in output
-    assert json.loads(Path(folder, "remedy.json").read_text())["name"] == remedy
+    assert json.loads(Path(folder, "remedy.json").read_text()).items() >= saved.items()
+    assert predicted == 0 and Path(folder, "answers.csv").read_text().count("\n") == 11
 
 
 def test_a_request_is_sent_as_logged_and_without_its_key():

@@ -94,7 +94,7 @@ def test_one_sentence_that_cites_one_document_under_its_changing_number_never_fl
 
 def test_a_cited_span_is_right_and_steady():
     def script(body):
-        colour = re.search(r"Note: .*: (\w+)", asked(body))[1]
+        colour = re.search(r"Note: .*: (.*)\.", asked(body))[1]
         return f"{colour} [{note_number(body)}]"
 
     _, values = figures(script, CASES / "cited.jsonl", answer="span")

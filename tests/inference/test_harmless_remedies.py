@@ -67,9 +67,9 @@ def test_a_vote_over_passages_is_advised_only_where_labels_show_a_gain():
             return sio.evaluate("m", base_url=url, test_data=write_rows(Path("rows.jsonl"), rows), **options)
 
     rows = retrieved(60)
-    assert "predict" not in audit(rows).advice.commands
+    assert "--remedy check" in audit(rows).advice.commands["predict"]
     unlabelled = [{"question": row["question"], "passages": row["passages"]} for row in rows]
-    assert "predict" not in audit(unlabelled).advice.commands
+    assert "--remedy check" in audit(unlabelled).advice.commands["predict"]
     assert "--remedy vote" in audit([row | {"answer": "wrong"} for row in rows]).advice.commands["predict"]
 
 

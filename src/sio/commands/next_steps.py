@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from sio.answers.kinds import ANSWER_KINDS
 from sio.backends import Backend
 from sio.backends.server import ServerBackend
 from sio.commands.options import TASK_FLAGS
@@ -15,7 +16,7 @@ from sio.data.in_memory import is_in_memory
 from sio.data.prompt.writing import write_prompt
 from sio.data.task import Task, build_task
 from sio.evaluation.advice import CHECK, TRAINING, advise, leaves_flips
-from sio.evaluation.remedies import AS_IS, BEST_ORDER, measure_calibration, study_remedies
+from sio.evaluation.remedies import AS_IS, BEST_ORDER, measure_calibration, mostly_scored, study_remedies
 from sio.evaluation.results import Evaluation
 from sio.inference.calibration import assumed_proportions
 from sio.inference.models import ModelConfig
@@ -101,10 +102,25 @@ def write_advised_files(evaluation: Evaluation, data: TaskData) -> None:
         model=evaluation.identity.model,
         labels=data.task.labels,
         prompt=wording_digest(data, evaluation.identity.seed),
+        list=_list_name(data.task),
+        answer=data.task.answer if data.task.answer in ANSWER_KINDS else None,
+        uses_probabilities=mostly_scored(evaluation.records),
     )
+    if data.task.demos and data.task.noise == ("order",):
+        remedy.demonstrations = tuple(shown.text for shown in data.demonstration)
+        remedy.orders = tuple(tuple(variant.order) for variant in evaluation.records[0].variants)
     if figures.calibrated:
         remedy.calibration = measure_calibration(evaluation.records, data.task, assumed_proportions(data))
     remedy.write(evaluation.folder / REMEDY)
+
+
+def _list_name(task: Task) -> str | None:
+    """Returns what `--list` calls the list that was reordered, where the task tells that."""
+    if task.requests and task.reorder:
+        return task.list or task.reorder[0]
+    if task.noise == ("order",):
+        return "demonstrations"
+    return "tools" if task.noise == ("items",) and task.answer == "tool" else None
 
 
 def _advised_figures(evaluation: Evaluation) -> RemedyFigures | None:

@@ -28,6 +28,7 @@ from sio.inference.judging import open_comparer
 from sio.inference.models import open_backend
 from sio.inference.remedies import Remedy, default_remedy_name, wording_digest
 from sio.inference.runner import Runner, config_for_log, default_config
+from sio.logs import LIST_NAMES
 from sio.model.settings import DEFAULT_ENCODER
 from sio.prediction.answering import answer_rows
 from sio.prediction.job import PredictionJob
@@ -128,6 +129,7 @@ def predict(
     choice = choose_task(model_config, task, task_flags)
     served = model_config.base_url is not None
     if task_of_log := log_task(choice):
+        task_of_log = _as_audited(task_of_log, saved)
         rows, data, trained_on, announce = _read_log(
             task_of_log, choice.provenance, served, path, limit, seed
         )
@@ -220,6 +222,17 @@ def _check_measured_on(saved: SavedRemedy, backend: Backend, seed: int) -> None:
             "The remedy holds the bias under another prompt, other labels or another --seed. "
             "Give the flags that the audit had, or audit this prompt."
         )
+
+
+def _as_audited(task: Task, saved: SavedRemedy | None) -> Task:
+    """An audit's remedy is for its list and its kind of answer, which a few requests may not show."""
+    if saved is None or saved.list is None or task.reorder or task.list not in (None, saved.list):
+        return task
+    # Named as `reorder`, a kind of list does not take in the doubtful ones.
+    task = task.replace(reorder=saved.list) if saved.list in LIST_NAMES else task.replace(list=saved.list)
+    if task.answer or task.labels or saved.answer in ("label", "verdict"):  # those need their positions too
+        return task
+    return task.replace(answer=saved.answer)
 
 
 def _read_log(

@@ -78,7 +78,7 @@ def study_remedies(
 
     # Two voters can only tie, unless they have probabilities or a tie is itself an answer.
     two_suffice = (
-        _mostly_scored(records) or records[0].names_positions or records[0].form in ("ranking", "score")
+        mostly_scored(records) or records[0].names_positions or records[0].form in ("ranking", "score")
     )
     fewest = 2 if two_suffice else 3
     size = count // 2 if count // 2 >= fewest else count
@@ -97,7 +97,7 @@ def measure_calibration(
     """Measures the model's bias on an audit's records, if they allow it. No target is read."""
     records = _without_refusals(records)
     enough = len(records) >= MIN_ROWS_PER_LABEL * len(task.labels or ())
-    if not (can_calibrate(task) and enough and _mostly_scored(records)):
+    if not (can_calibrate(task) and enough and mostly_scored(records)):
         return None
     if task.positions:
         return measure_position_bias(records, task.positions)
@@ -195,7 +195,7 @@ def _best_orders(records: Sequence[Record]) -> tuple[list[int], int] | None:
     return [best_elsewhere[fold] for fold in folds], int(correct.sum(0).argmax())
 
 
-def _mostly_scored(records: Sequence[Record]) -> bool:
+def mostly_scored(records: Sequence[Record]) -> bool:
     return fmean(bool(variant.probabilities) for record in records for variant in record.variants) > 0.5
 
 
