@@ -111,7 +111,10 @@ class SIOTrainer(GRPOTrainer):
         if not (si or di):
             return
         if self.is_fsdp_enabled or self.is_deepspeed_enabled:
-            raise UserError("SIOTrainer reads the model's head directly, so it cannot be sharded. Use DDP.")
+            raise UserError(
+                "SIOTrainer reads the model's head directly, so it cannot be sharded. Use DDP, or for a "
+                "model that is too large for that, `sio train --shard`."
+            )
         disable_dropout_in_model(self.model)  # or a prompt would disagree with itself
         self._decoder = decoder_of(self.model)
         self._head = Head(self.model)

@@ -72,7 +72,7 @@ def test_rewards_are_called_as_trl_calls_them(base, sums, tmp_path):
     rewards = [spy, think_format_reward, get_soft_overlong_punishment(1000, 10)]
     overrides = {"rollout.rewards": rewards, "rollout.accuracy_reward": 0, "rollout.format_reward": 0}
     sio.train(base, data=sums, shots=2, settings=QUICK_GENERATION | overrides, out=tmp_path)
-    assert calls == [0] * 4 + [1] * 4
+    assert calls == [0] * 3 + [0] * 4 + [1] * 4 + [2] * 3  # a validation, two rollouts and a validation
     assert all(step["reward"] == pytest.approx(5) for step in log(tmp_path, "step"))
 
 

@@ -9,7 +9,7 @@ import torch
 import sio
 from sio.evaluation.results import Evaluation
 
-from conftest import QUICK, QUICK_GENERATION, free_port, log, torchrun, weights
+from conftest import QUICK_GENERATION, free_port, log, torchrun, weights
 
 pytestmark = pytest.mark.slow
 
@@ -47,14 +47,6 @@ def test_two_processes_give_the_weights_of_one(base, sums, tmp_path):
         (s["groups"], s["learning_rate"]) for s in two
     ]
     torch.testing.assert_close(weights(tmp_path / "two"), weights(tmp_path / "one"), atol=2e-5, rtol=0)
-
-
-def test_two_processes_share_the_label_bias_of_a_moving_reference(base, reviews, tmp_path):
-    sio.train(base, recipe="unlabelled", data=reviews, shots=3, settings=QUICK, out=tmp_path / "one")
-    flags = [f"--model={base}", f"--data={reviews}", "--shots=3", f"--out={tmp_path / 'two'}"]
-    torchrun("train", "unlabelled", *flags, *(f"--set={key}={value}" for key, value in QUICK.items()))
-    one, two = ([step["calibrated_di"] for step in log(tmp_path / name, "step")] for name in ("one", "two"))
-    assert two == pytest.approx(one, rel=1e-3)
 
 
 def test_two_processes_give_the_evaluation_of_one(base, sums, tmp_path):

@@ -143,3 +143,14 @@ def test_a_run_that_ruins_an_accurate_model_hands_back_that_model(
     assert sio.evaluate(run.folder, variants=2, controls=False).metrics["accuracy"].value > 0.95
     assert "--checkpoint 12" in caplog.text
     assert Run(run.folder).source(checkpoint=12).checkpoint.file.name == "000012.safetensors"
+
+
+def test_a_users_reward_chooses_the_checkpoint_and_rules_out_one_that_earns_less():
+    def rewarded(iteration, reward, inconsistency):
+        return result(iteration, None, inconsistency, reward=reward, reward_error=0.1)
+
+    base = rewarded(0, 1, 0.05)
+    assert summary(base, rewarded(1, 3, 0.2), rewarded(2, 2, 0.001)).best == 1
+    assert summary(base, rewarded(1, 3, 0.2), rewarded(2, 2.95, 0.01)).best == 2
+    worse = summary(base, rewarded(1, 0.5, 0.001))
+    assert worse.best == 0 and "reward fell from 1 to 0.5" in worse.warnings[0]

@@ -24,6 +24,8 @@ from sio.training.resolve import requested_settings, resolve, with_servable_head
 from sio.training.resume import resolve_stored
 
 if TYPE_CHECKING:  # these import torch, which `sio train --help` should not wait for
+    import torch
+
     from sio.model.source import ModelSource
     from sio.training.job import TrainingJob
 
@@ -35,7 +37,7 @@ class Training:
     Attributes:
         folder: The run folder, which `evaluate`, `predict` and `export` take as a model.
         best: The iteration whose checkpoint was kept. It is 0, the base model, if training made that worse.
-        before: The validation metrics of the base model.
+        before: The validation metrics of the base model. With reward functions, one is `reward`.
         after: The validation metrics of the checkpoint that was kept.
         warnings: Why the base model was kept, or what training did not mend.
     """
@@ -61,7 +63,7 @@ class Training:
 
     @property
     def _rows(self) -> list[dict[str, Any]]:
-        known = [name for name in METRICS if self.after.get(name) is not None]
+        known = [name for name in ("reward", *METRICS) if self.after.get(name) is not None]
         return [
             {"metric": name, "before": self.before.get(name), "after": self.after[name]} for name in known
         ]
@@ -79,6 +81,7 @@ def train(
     seed: int | None = None,
     settings: Mapping[str, object] | None = None,
     log_with: str | Sequence[str] | None = None,
+    shard: bool = False,
     dry_run: bool = False,
     **options: Any,
 ) -> Training | Plan:
@@ -97,7 +100,8 @@ def train(
         seed: The seed of every random choice.
         settings: Overrides of the recipe, by dotted key, such as `{"optimizer.epochs": 2}`.
         log_with: Also send the log to `tensorboard`, `wandb` or both.
-        dry_run: Check everything and size the job, without loading weights or writing files.
+        shard: Split the base model's layers over the launched processes, for a model too large for one GPU.
+        dry_run: Check everything, and size the job and its memory, without loading weights or writing files.
         **options: The fields of `sio.Task`, such as `data`, `labels` and `shots`; and how the model is run:
             `device`, `dtype`, `sampler`, `vllm`, `revision` and `trust_remote_code`.
 
@@ -125,6 +129,7 @@ def train(
         "seed": seed,
         "dtype": machine_options["dtype"],
         "log_with": log_with,
+        "memory.shard": shard or None,
         "sampler.engine": machine_options["sampler"],
         "sampler.vllm": machine.vllm or None,
     }
@@ -148,11 +153,11 @@ def train(
         requested = requested_settings(recipe, task, task_flags, merge(*map(nested, overrides)))
         resolved = with_servable_head(resolved, source.config.get_text_config().model_type, requested)
 
-    device = processes.join(choose_device("cpu" if dry_run else machine.device))
-    job = TrainingJob(resolved, tasks, source, device)
     if run is None or dry_run:
-        return job.plan()
-    _train_into(run.folder, job)
+        return TrainingJob(resolved, tasks, source, _device_to_plan_for(machine.device)).plan()
+    _train_into(
+        run.folder, TrainingJob(resolved, tasks, source, processes.join(choose_device(machine.device)))
+    )
     summary = Run(run.folder).summary()
     return Training(run.folder, summary.best, summary.before, summary.after, summary.warnings)
 
@@ -170,6 +175,17 @@ def _open_base_model(name: str, machine: MachineConfig) -> "ModelSource":
     if Run(user_path(name)).exists():
         raise UserError(f"{name} is a run folder. To train it further, export it and train the export.")
     return ModelSource(name, machine.trust_remote_code, machine.revision)
+
+
+def _device_to_plan_for(name: str) -> "torch.device":
+    """A job may be planned on a machine that lacks its GPU."""
+    from sio.model.hardware import choose_device
+
+    try:
+        return choose_device(name)
+    except UserError as error:
+        log.warning(f"{error} The plan is for the CPU.")
+        return choose_device("cpu")
 
 
 def _train_into(folder: Path, job: "TrainingJob") -> None:

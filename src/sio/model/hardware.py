@@ -6,10 +6,12 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, get_args
 
+import psutil  # type: ignore[import-untyped]
 import torch
 from transformers import PreTrainedModel
 
 from sio.model.settings import Dtype
+from sio.support import processes
 from sio.support.errors import UserError
 
 
@@ -57,6 +59,13 @@ def free_memory(device: torch.device) -> float:
         return math.inf
     unreserved, _ = torch.cuda.mem_get_info(device)
     return unreserved + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+
+
+def memory_per_process(device: torch.device) -> float:
+    """Returns the bytes that a process can count on. On a CPU, that is its share of the machine's memory."""
+    if device.type == "cpu":
+        return psutil.virtual_memory().total / processes.count_on_this_machine()
+    return free_memory(device)
 
 
 def is_out_of_memory(error: RuntimeError) -> bool:

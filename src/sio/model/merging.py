@@ -90,6 +90,7 @@ def packed_for_decoding(policy: Policy, max_steps: int) -> Iterator[None]:
     """
     is_worthwhile = (
         max_steps > _SHORT_RESPONSE
+        and policy.shards is None
         and torch.float32.itemsize * policy.model.num_parameters() < _MAX_PACKED_BYTES
         and has_onednn(policy.head.unembedding.weight)
     )

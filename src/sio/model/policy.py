@@ -23,6 +23,7 @@ from sio.model.packed.backbone import Backbone
 from sio.model.packed.device_check import check_device
 from sio.model.packed.operators import speed_up_products
 from sio.model.settings import AdapterConfig
+from sio.model.sharding import ShardedLayers
 from sio.support.errors import UserError
 from sio.support.progress import log
 
@@ -47,14 +48,23 @@ class Policy:
         head: Turns hidden states into the prior's or the posterior's logits.
         loras: The LoRA layers, by the name of the module that each adapts.
         offsets: The norms' offsets, by the name of the norm.
+        shards: The model's layers, if they have been split over the processes.
     """
 
-    def __init__(self, model: PreTrainedModel, adapter: AdapterConfig | None = None, seed: int = 0) -> None:
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        adapter: AdapterConfig | None = None,
+        seed: int = 0,
+        shards: ShardedLayers | None = None,
+    ) -> None:
         # The model stays in eval mode. With dropout, a prompt would disagree with itself.
         self.model = model.eval().requires_grad_(False)
         self.device: torch.device = model.device
         speed_up_products(model)
         self.backbone = Backbone(model)
+        self.backbone.can_replay = shards is None
+        self.shards = shards
         self.head = Head(model)
         self._check_logits()
         fuse_norms(norms(model).values())

@@ -36,6 +36,8 @@ class MemoryConfig(Settings):
     """How many tokens' activations are in memory at once."""
     checkpointing: bool = False
     """Whether to recompute each layer's activations in the backward pass, instead of keeping them."""
+    shard: bool = False
+    """Whether to split the frozen layers over the processes, in training. They are then recomputed too."""
     reference_gb: float = Field(4.0, ge=0)
     """The room for the reference's hidden states between epochs. What does not fit is recomputed."""
     sampling_rows: int = Field(64, ge=1)

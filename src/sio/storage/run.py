@@ -90,6 +90,8 @@ def describe(result: ValidationResult) -> str:
         return "unknown" if value is None else format(value, spec)
 
     figures = [f"accuracy {show(result['accuracy'], '.3f')}"]
+    if "reward" in result:
+        figures.append(f"reward {result['reward']:.3g}")
     if "teacher_agreement" in result:
         figures.append(f"agreement with the pseudo-labels {result['teacher_agreement']:.3f}")
     figures.append(f"flip rate {show(result['flip_rate'], '.3f')}")

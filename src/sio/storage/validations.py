@@ -30,6 +30,9 @@ class ValidationResult(TypedDict):
     accuracy: float | None
     accuracy_error: NotRequired[float]
     """The standard error of the accuracy. Questions that share their demonstrations count as one cluster."""
+    reward: NotRequired[float]
+    """The mean of the reward that training uses, in a run with reward functions of the user's."""
+    reward_error: NotRequired[float]
     teacher_agreement: NotRequired[float]
     """The share of answers that match the pseudo-labels, where a choice task has those."""
     labelled: NotRequired[int]
@@ -83,8 +86,13 @@ def _find_harm(base: Metrics, trained: Metrics, standard_errors: int) -> str | N
 
     if trained["collapsed"] and not base["collapsed"]:
         return f"it collapsed, and gives one answer to {trained['top_answer_share']:.0%} of the prompts"
+    reward_margin = standard_errors * math.hypot(base.get("reward_error", 0), trained.get("reward_error", 0))
+    if difference("reward") < -reward_margin:
+        return f"its reward fell from {base['reward']:.3g} to {trained['reward']:.3g}"
     if difference("accuracy") and abs(difference("accuracy")) > standard_errors * accuracy_margin(base):
         return f"its accuracy fell {change('accuracy')}" if difference("accuracy") < 0 else None
+    if difference("reward") > reward_margin:
+        return None
     if abs(difference("teacher_agreement")) > margin("teacher_agreement"):
         fell = difference("teacher_agreement") < 0
         return f"its agreement with the pseudo-labels fell {change('teacher_agreement')}" if fell else None
@@ -94,7 +102,13 @@ def _find_harm(base: Metrics, trained: Metrics, standard_errors: int) -> str | N
         return None
     if difference("flip_rate") > margin("flip_rate"):
         return f"its flip rate rose {change('flip_rate')}"
-    gained = difference("accuracy") > 0 or difference("teacher_agreement") > 0 or difference("flip_rate") < 0
+    gains = (
+        difference("accuracy"),
+        difference("reward"),
+        difference("teacher_agreement"),
+        -difference("flip_rate"),
+    )
+    gained = max(gains) > 0
     before, after = base["self_inconsistency"], trained["self_inconsistency"]
     if not gained and before and after and after > _MAX_INCONSISTENCY_GROWTH * before:
         return f"it gained nothing, and its Self-Inconsistency rose from {before:.3g} to {after:.3g}"

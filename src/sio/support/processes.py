@@ -6,7 +6,8 @@ Every function also works in a single process, so callers need no special case f
 import atexit
 import os
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
 from itertools import chain
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -22,12 +23,24 @@ T = TypeVar("T")
 _COLLECTIVE_TIMEOUT = timedelta(hours=6)
 
 
+_while_waiting: list[Callable[[], None]] = []
+
+
+def launched_count() -> int:
+    """Returns how many processes the launcher started, whether or not this one has joined them."""
+    return int(os.environ.get("WORLD_SIZE", "1"))
+
+
+def count_on_this_machine() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+
+
 def join(device: "torch.device") -> "torch.device":
     """Joins the launcher's process group, if there is one, and returns this process's device."""
     import torch
     import torch.distributed as dist
 
-    if int(os.environ.get("WORLD_SIZE", "1")) == 1:
+    if launched_count() == 1:
         return device
     if device.type == "cuda":
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
@@ -67,6 +80,26 @@ def is_main() -> bool:
     return _rank() == 0
 
 
+def cpu_group() -> Any:
+    """Returns a new group of all the processes, for tensors on the CPU."""
+    return _distributed().new_group(backend="gloo", timeout=_COLLECTIVE_TIMEOUT)
+
+
+@contextmanager
+def while_waiting(serve_others: Callable[[], None]) -> Iterator[None]:
+    """Inside the block, a process calls this before it waits for the others, who may need it to go on."""
+    _while_waiting.append(serve_others)
+    try:
+        yield
+    finally:
+        _while_waiting.remove(serve_others)
+
+
+def _serve_others() -> None:
+    for serve_others in _while_waiting:
+        serve_others()
+
+
 def shard(items: Sequence[T]) -> Sequence[T]:
     """Returns this process's contiguous slice of the items. `gather` puts the slices back in order."""
     if count() == 1:
@@ -80,6 +113,7 @@ def gather(items: Iterable[T]) -> list[T]:
     """Returns the items of all processes, in the order of their ranks, to every process."""
     if count() == 1:
         return list(items)
+    _serve_others()
     items_by_rank: list[list[T]] = [[] for _ in range(count())]
     _distributed().all_gather_object(items_by_rank, list(items))
     return list(chain.from_iterable(items_by_rank))
@@ -112,6 +146,7 @@ def sum_gradients(parameters: Sequence["torch.Tensor"]) -> None:
         torch.zeros_like(parameter) if parameter.grad is None else parameter.grad for parameter in parameters
     ]
     if count() > 1:
+        _serve_others()
         flat = torch.cat([grad.flatten() for grad in grads])
         _distributed().all_reduce(flat)
         grads = list(flat.split([parameter.numel() for parameter in parameters]))

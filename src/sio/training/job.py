@@ -1,6 +1,7 @@
 """A training job checks all that it can without the weights, and then runs the teacher and the loop."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from importlib.metadata import version
 
 import torch
@@ -18,6 +19,8 @@ from sio.model.hardware import choose_dtype, memory_advice
 from sio.model.policy import Policy
 from sio.model.prompt_encoder import PromptEncoder, TokenizedQuestion
 from sio.model.sentence_encoder import embed
+from sio.model.settings import SamplerConfig
+from sio.model.sharding import ShardedLayers
 from sio.model.source import ModelSource
 from sio.storage.run import Manifest, TrainerState
 from sio.support import functions, processes
@@ -26,6 +29,7 @@ from sio.support.progress import log
 from sio.support.version import VERSION
 from sio.training.checkpoints import RunWriter
 from sio.training.loop import Trainer
+from sio.training.memory import MemoryEstimate
 from sio.training.pseudo_labelling import pool_of
 from sio.training.recipe import Recipe
 from sio.training.schedule import Schedule
@@ -51,12 +55,15 @@ class TrainingJob:
         prompt_encoders = [PromptEncoder(source, data) for data in self.tasks]
         self.schedule = Schedule(self.recipe, prompt_encoders)
         self.validator = Validator(self.recipe, self.model, prompt_encoders)
+        self._longest_prompt = 0
+        self._longest_response = 0
         self.trained_keys = self._check_questions()
         self.function_digests = functions.fingerprint(self.recipe.functions)
 
     def plan(self) -> Plan:
         """The size of the job, for a dry run."""
         work = [(tokenized.prompts, self._response_lengths(tokenized)) for tokenized in self._questions()]
+        self._memory_estimate().announce()
         return Plan.of(work, self.recipe)
 
     def manifest(self) -> Manifest:
@@ -89,20 +96,45 @@ class TrainingJob:
 
     def run(self, writer: RunWriter, manifest: Manifest) -> TrainerState:
         """Trains to the end. The caller holds the folder's lock, and has checked that it is this run's."""
+        self._check_processes()
+        self._memory_estimate().check()
         halved = self.model.memory.batch_tokens // 2
-        with memory_advice(f"--set memory.batch_tokens={halved} --set memory.checkpointing=true"):
+        with (
+            memory_advice(f"--set memory.batch_tokens={halved} --set memory.checkpointing=true"),
+            ExitStack() as stack,
+        ):
             self.validator.leave_out_rows(writer.rows_no_longer_in(manifest))
             policy = self.model.policy
+            if policy.shards is not None:
+                stack.enter_context(processes.while_waiting(policy.shards.serve_others))
             dtype = str(self.model.dtype).removeprefix("torch.")
             log.info("Training %s on %s in %s.", self.source.base, policy.device, dtype)
             processes.on_main(lambda: self._begin(writer, manifest, policy))
             schedule = self._teach(writer) if self.recipe.needs_teacher else self.schedule
             sources = [name for task in self.recipe.tasks for name in task.sources]
-            processes.on_main(lambda: keep_in(writer.folder, sources, used_columns(self.recipe.tasks)))
+            # A reward function is given every column.
+            columns = None if self.recipe.rollout.rewards else used_columns(self.recipe.tasks)
+            processes.on_main(lambda: keep_in(writer.folder, sources, columns))
             with tracking(self.recipe.log_with if processes.is_main() else (), writer.folder) as track:
                 trainer = Trainer(self.model, schedule, self.validator, writer, track)
                 trainer.run()
         return trainer.state
+
+    def _check_processes(self) -> None:
+        count = processes.count()
+        if self.recipe.memory.shard and count == 1:
+            raise UserError(
+                "--shard needs several processes: torchrun --nproc-per-node N -m sio train --shard."
+            )
+        busy = max(map(len, self.schedule.batches(0)))
+        if busy < count:
+            log.warning(
+                f"A step has {busy} questions, so {count - busy} of the {count} processes have none. A new "
+                f"run uses them all if optimizer.groups and rollout.questions are {count} or more."
+            )
+
+    def _memory_estimate(self) -> MemoryEstimate:
+        return MemoryEstimate(self.recipe, self.model, self._longest_prompt, self._longest_response)
 
     def _questions(self) -> Iterator[TokenizedQuestion]:
         for iteration in range(self.recipe.rollout.iterations):
@@ -111,7 +143,11 @@ class TrainingJob:
 
     def _check_questions(self) -> set[str]:
         """Refuses data with many unusable rows, and returns the keys of the questions to be trained on."""
-        keys = {tokenized.question.key for tokenized in self._questions()}
+        keys = set()
+        for tokenized in self._questions():
+            keys.add(tokenized.question.key)
+            self._longest_prompt = max(self._longest_prompt, *map(len, tokenized.ids))
+            self._longest_response = max(self._longest_response, *self._response_lengths(tokenized))
         invalid = self.schedule.invalid
         warnings = list(leave_out(list(invalid.values()), len(keys | invalid.keys())))
         for data in self.tasks:
@@ -159,13 +195,27 @@ class TrainingJob:
 
 
 def _trainable_model(recipe: Recipe, source: ModelSource, device: torch.device) -> LocalModel:
+    if recipe.memory.shard:
+        _check_can_shard(recipe, source)
     dtype = choose_dtype(recipe.dtype, device)
     memory = fit_batch_sizes(recipe.memory, source, device, dtype, training=True)
 
     def load() -> Policy:
+        if memory.shard:
+            model = source.base_model(torch.device("cpu"), dtype)  # no one device need have room for it
+            return Policy(model, recipe.adapter, recipe.seed, ShardedLayers(model, device))
         policy = Policy(source.base_model(device, dtype), recipe.adapter, recipe.seed)
         if recipe.memory.checkpointing:
             policy.backbone.checkpoint_layers()
         return policy
 
-    return LocalModel(source, device, dtype, load, memory, recipe.sampler)
+    return LocalModel(
+        source, device, dtype, load, memory, SamplerConfig() if memory.shard else recipe.sampler
+    )
+
+
+def _check_can_shard(recipe: Recipe, source: ModelSource) -> None:
+    if recipe.sampler.engine == "vllm":
+        raise UserError("vLLM needs the whole model on each GPU, so --shard needs --sampler local.")
+    if source.quantised:
+        raise UserError("--shard cannot split a quantised model. Use the model's unquantised weights.")

@@ -122,6 +122,11 @@ class RecipeFields(Settings):
         return self.parse(merge(self.as_layer(), changes))
 
     @property
+    def rewards_only(self) -> bool:
+        """Whether the user's reward functions take the place of labels."""
+        return bool(self.rollout.rewards) and not self.use_labels
+
+    @property
     def functions(self) -> list[str]:
         """The names of the user's rewards and loss. Each task lists its own functions."""
         token_loss = self.objective[CustomLoss].token_loss

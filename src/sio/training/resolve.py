@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,6 +13,7 @@ from sio.prompts.drawing import default_variant_count
 from sio.prompts.lists import accepts_any_list
 from sio.prompts.question import Question
 from sio.storage.run import StoredRecipe
+from sio.support import processes
 from sio.support.errors import UserError
 from sio.support.files import user_path
 from sio.support.progress import log
@@ -48,13 +50,18 @@ def resolve(
     loaded = load_tasks(checked.tasks)
     tasks = [data.task for data in loaded]
 
-    layers = default_layers(tasks, checked.use_labels)
+    if checked.rollout.rewards and not any(map(_has_targets, loaded)):
+        log.info("No row has a target, so the reward is that of rollout.rewards alone.")
+        requested["use_labels"] = False
+        checked = checked.replace(use_labels=False)
+
+    layers = default_layers(tasks, checked.use_labels, checked.rewards_only)
     if name is None:
-        default = default_recipe(loaded, checked.use_labels)
+        default = "sio" if checked.rewards_only else default_recipe(loaded, checked.use_labels)
         log.info("Recipe: %s.", default)
         layers.append(read_recipe(shipped(default)))
     merged = Recipe.parse(merge(*layers, requested, {"tasks": tasks}))
-    recipe = without_unusable_parts(merged)
+    recipe = _for_all_processes(without_unusable_parts(merged), requested)
     _refuse_unused_options(checked.objective, recipe)
     _refuse_unsuitable_tasks(recipe, loaded)
 
@@ -94,11 +101,12 @@ def requested_settings(
     return requested | {"tasks": [build_task(base, task_flags) for base in bases]}
 
 
-def default_layers(tasks: Sequence[Task], use_labels: bool) -> list[dict[str, Any]]:
+def default_layers(tasks: Sequence[Task], use_labels: bool, rewards_only: bool) -> list[dict[str, Any]]:
     """The defaults for these kinds of task, where they differ from those in `Recipe`."""
     kinds = {task.kind for task in tasks}
     applies = {
-        "choice-no-labels": "choice" in kinds and not use_labels,
+        "choice-no-labels": "choice" in kinds and not use_labels and not rewards_only,
+        "rewards-only": rewards_only,
         "generation": "generation" in kinds,
         "items": all(task.reorder and task.kind == "generation" for task in tasks),
         "span": all(task.answer == "span" and not task.thinking for task in tasks),
@@ -125,8 +133,8 @@ def default_recipe(loaded: Sequence[TaskData], use_labels: bool) -> str:
 
 
 def without_unusable_parts(recipe: R) -> R:
-    """Turns off the reward where there are no labels, and the value head where nothing anchors it."""
-    if not recipe.use_labels:
+    """Turns off GSPO where there is no reward, and the value head where nothing anchors it."""
+    if not (recipe.use_labels or recipe.rewards_only):
         recipe = recipe.replace(objective={"gspo": 0.0})
     if not (recipe.objective[Gspo].on or recipe.objective.needs("gold")):
         # The value head would bring Self-Inconsistency to zero by always giving one answer.
@@ -146,13 +154,40 @@ def with_servable_head(recipe: Recipe, model_type: str, requested: Mapping[str, 
 def select_questions(recipe: Recipe, loaded: Sequence[TaskData]) -> list[TaskData]:
     """Cuts each task down to the questions that the recipe trains and validates on."""
     stored = StoredRecipe.model_validate(recipe.model_dump())
-    return [for_training(data, stored) for data in loaded]
+    selected = [for_training(data, stored) for data in loaded]
+    return list(map(_with_cells, selected, loaded)) if recipe.rewards_only else selected
+
+
+def _with_cells(selected: TaskData, loaded: TaskData) -> TaskData:
+    """Gives questions without labels their rows back, since the reward function may read any column."""
+    rows = {question.key: question.row for question in (*loaded.train, *loaded.validation)}
+    return replace(
+        selected,
+        train=[replace(question, row=rows[question.key]) for question in selected.train],
+        validation=[replace(question, row=rows[question.key]) for question in selected.validation],
+    )
+
+
+def _for_all_processes(recipe: Recipe, requested: Mapping[str, Any]) -> Recipe:
+    """Gives each launched process a question in every step, unless the user has set the batch size.
+
+    An iteration grows with its steps, so that the run has as many of them as on one process.
+    """
+    count = processes.launched_count()
+    groups = recipe.optimizer.groups
+    if count <= groups or "groups" in requested.get("optimizer", {}):
+        return recipe
+    questions = recipe.rollout.questions
+    if "questions" not in requested.get("rollout", {}):
+        questions = math.ceil(questions * count / groups)
+    log.info("For %d processes: optimizer.groups=%d and rollout.questions=%d.", count, count, questions)
+    return recipe.replace(optimizer={"groups": count}, rollout={"questions": questions})
 
 
 def _refuse_unused_options(requested: Objective, recipe: Recipe) -> None:
     if recipe.rollout.rewards and not recipe.objective[Gspo].on:
         raise UserError(
-            "rollout.rewards would have no effect: GSPO is off, under --no-labels or objective.gspo = 0. "
+            "rollout.rewards would have no effect: objective.gspo is 0. "
             "To train on rewards, name a recipe that does: sio train sio."
         )
     for kind in (FineTuning, CalibratedDi):
@@ -168,7 +203,7 @@ def _refuse_unsuitable_tasks(recipe: Recipe, loaded: Sequence[TaskData]) -> None
     if all(term.auxiliary for term in active_terms(recipe)):
         raise UserError(
             "There is nothing to train on. A ranking or a reasoned verdict rightly changes with the order, "
-            "so the consistency losses do not apply. Train with labels, on objective.gspo or objective.sft."
+            "so the consistency losses do not apply. Train with labels, or with rollout.rewards."
         )
     for data in loaded:
         if recipe.self_taught and not (_answers_from_a_list(data) or _rows_share_labels(data)):
@@ -194,6 +229,10 @@ def _warn_of_unused_settings(requested: Mapping[str, Any], recipe: Recipe) -> No
         log.warning("%s has no effect: %s.", key, reason)
     if any(task.shares for task in recipe.tasks) and not recipe.self_taught:
         log.warning("--class-mix has no effect: it is for the recipe sorted, under --no-labels.")
+
+
+def _has_targets(data: TaskData) -> bool:
+    return any(question.target is not None for question in data.train)
 
 
 def _answers_from_a_list(data: TaskData) -> bool:

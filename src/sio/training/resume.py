@@ -76,7 +76,7 @@ def _overlay_tasks(run: Run, requested: Sequence[Task]) -> list[Task]:
 
 def _with_named_terms(recipe: RecipeFields, requested: Mapping[str, Any]) -> RecipeFields:
     """Naming a recipe also asks for the terms that it leaves at their defaults, and for no others."""
-    layers = merge(*default_layers(recipe.tasks, recipe.use_labels), requested)
+    layers = merge(*default_layers(recipe.tasks, recipe.use_labels, recipe.rewards_only), requested)
     named = Objective.parse(layers.get("objective", {}))
     weights = {term.name: term.weight for term in named.terms if term.on != recipe.objective[type(term)].on}
     return recipe.replace(objective=weights)

@@ -36,6 +36,10 @@ def best_checkpoint(validations: Sequence[ValidationResult]) -> ValidationResult
     candidates = [result for result in harmless if not result["collapsed"]] or harmless
     if "teacher_agreement" in base:
         return max(reversed(candidates), key=lambda result: result["teacher_agreement"])
+    if "reward" in base:
+        most_rewarded = max(candidates, key=lambda result: result["reward"])
+        least_reward = most_rewarded["reward"] - most_rewarded["reward_error"]
+        return min((result for result in candidates if result["reward"] >= least_reward), key=_inconsistency)
     if base["accuracy"] is None:
         # With no accuracy to check it against, a lower Self-Inconsistency may only be a stronger label bias.
         return candidates[-1]

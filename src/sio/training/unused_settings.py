@@ -47,6 +47,8 @@ def _reasons(recipe: Recipe) -> dict[str, str]:
 
     if not recipe.objective[Gspo].on:
         unused("rollout", *_REWARDS, because="objective.gspo is 0")
+    if recipe.rewards_only:
+        unused("rollout", "accuracy_reward", "field_reward", because="there are no labels")
     if all(task.answer != "json" for task in recipe.tasks):
         unused("rollout", "field_reward", because="no answer is JSON")
     if recipe.objective.needs("gold") or not recipe.use_labels:

@@ -45,6 +45,10 @@ def decoder_of(model: PreTrainedModel) -> PreTrainedModel:
     return getattr(decoder, "model", decoder) if hasattr(decoder, "lm_head") else decoder
 
 
+def layers_of(decoder: PreTrainedModel) -> list[GradientCheckpointingLayer]:
+    return [module for module in decoder.modules() if isinstance(module, GradientCheckpointingLayer)]
+
+
 def kv_cache_elements(config: PreTrainedConfig) -> int:
     """Returns how many numbers one token's keys and values come to, over all layers."""
     text = config.get_text_config()
@@ -61,7 +65,8 @@ class Backbone:
         short: The length up to which a sequence counts as short. It is infinite except with LongRoPE, where
             one longer sequence changes the rotary frequencies of its whole row. So long and short sequences
             run in separate rows, and only short ones continue from a `PrefixCache`.
-        can_replay: True until a CUDA graph of a decoding step has given a wrong result.
+        can_replay: Whether decoding may use a CUDA graph. It may not with sharded layers, or once a graph
+            has given a wrong result.
     """
 
     def __init__(self, model: PreTrainedModel) -> None:
@@ -72,9 +77,7 @@ class Backbone:
         self.can_replay = True
         self._original_attention = self.decoder.config._attn_implementation
         self._held_cache: PrefixCache | None = None
-        self._layers = [
-            module for module in self.decoder.modules() if isinstance(module, GradientCheckpointingLayer)
-        ]
+        self._layers = layers_of(self.decoder)
 
     def plain(self, tokens: TokenIds) -> Tensor:
         """Returns the hidden states of one sequence, [T, H]. Tree attention must be off."""
@@ -212,7 +215,7 @@ class Backbone:
     def checkpoint_layers(self) -> None:
         """Turns on gradient checkpointing. Transformers' switch would need train mode, and so dropout."""
         for layer in self._layers_without_checkpointing():
-            layer.forward = _CheckpointedForward(layer.forward)
+            layer.forward = CheckpointedForward(layer.forward)
 
     @contextmanager
     def checkpointing(self) -> Iterator[None]:
@@ -226,7 +229,7 @@ class Backbone:
                 layer.forward = forward
 
     def _layers_without_checkpointing(self) -> list[GradientCheckpointingLayer]:
-        return [layer for layer in self._layers if not isinstance(layer.forward, _CheckpointedForward)]
+        return [layer for layer in self._layers if not isinstance(layer.forward, CheckpointedForward)]
 
     def use_own_attention(self) -> None:
         """Turns tree attention off, and gives the model back the attention that it was loaded with."""
@@ -288,7 +291,7 @@ def _longrope_threshold(config: PreTrainedConfig) -> float:
     return threshold
 
 
-class _CheckpointedForward(NamedTuple):
+class CheckpointedForward(NamedTuple):
     forward: Callable[..., Any]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

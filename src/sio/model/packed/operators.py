@@ -53,10 +53,11 @@ def _frozen_forward(linear: nn.Linear, inputs: Tensor) -> Tensor:
 class _FrozenLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, weight: Tensor, bias: Tensor | None, inputs: Tensor) -> Tensor:
-        ctx.weight = weight
+        ctx.save_for_backward(weight)  # asking for it is what gathers a sharded layer again
         # oneDNN returns a view, which autograd would not let callers change in place.
         return onednn_linear(weight, bias, inputs).detach()
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[None, None, Tensor]:
-        return None, None, onednn_linear(ctx.weight.T, None, grad_output)
+        (weight,) = ctx.saved_tensors
+        return None, None, onednn_linear(weight.T, None, grad_output)

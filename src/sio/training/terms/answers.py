@@ -23,7 +23,7 @@ class Gspo(Term):
     clip_high: float = Field(0.2, gt=0)
 
     def unused_because(self, recipe: Recipe) -> str | None:
-        return None if recipe.use_labels else "without labels there is no reward"
+        return None if recipe.use_labels or recipe.rewards_only else "without labels there is no reward"
 
     def on_responses(self, group: TrainingGroup, span: slice, log_probs: Tensor) -> LossDict:
         from sio.losses.gspo import clipped_surrogate
