@@ -83,7 +83,7 @@ def test_rewards_are_called_as_trl_calls_them(base, sums, tmp_path):
         ({"rollout.rewards": f"{EXAMPLE}:absent"}, "defines no function 'absent'"),
         ({"rollout.rewards": "brevity"}, "file.py:function"),
         ({"rollout.rewards": lambda **_: [1]}, "for each completion"),
-        ({"rollout.rewards": lambda **_: [1, float("nan")]}, "not finite"),
+        ({"rollout.rewards": lambda prompts, **_: [float("nan")] * len(prompts)}, "not finite"),
         ({"objective.token_loss": lambda posterior, **_: posterior.sum()}, "one value for each token"),
     ],
 )

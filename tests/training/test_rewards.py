@@ -53,3 +53,11 @@ def test_without_labels_the_reward_alone_teaches_a_choice_task(base, tmp_path):
     settings |= {"rollout.rewards": agrees, "objective.di": 0.01}
     run = sio.train(base, data=data, shots=2, no_labels=True, settings=settings, out=tmp_path / "run")
     assert run.before["reward"] < 2.4 and run.after["reward"] > 2.7 and run.after["accuracy"] is None
+
+
+def test_bare_prompts_need_no_demonstrations_but_something_to_vary(base):
+    rows = [{"prompt": f"Write about the number {n} please"} for n in range(60)]
+    options = {"data": rows, "limit": 4, "dry_run": True, "settings": {"rollout.rewards": lambda **_: []}}
+    assert sio.train(base, noise="case,space", **options).questions == 4
+    with pytest.raises(sio.UserError, match=r"nothing to reorder.*--noise"):
+        sio.train(base, **options)

@@ -56,6 +56,7 @@ def work(folder, launch):
     def watched(batch, scale):
         if launch == "first" and next(steps) == KILLED_AT_STEP:
             os.kill(os.getpid(), signal.SIGKILL)
+        assert batch.policy.backbone.shares_prefixes
         losses = backward(batch, scale)
         trained = set(batch.policy.trainable().values())
         tensors = [weight for weight in batch.policy.model.parameters() if weight not in trained]
@@ -69,6 +70,7 @@ def work(folder, launch):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(ShardedLayers, "_forward", counted)
         patch.setattr(Batch, "backward", watched)
+        patch.setattr("sio.model.policy.TESTED_DEVICES", ())  # as on a GPU, loading takes gradients
         patch.setattr(operators, "_WIDE_VECTORS", True)  # this route keeps its weight for the backward pass
         patch.setattr(operators, "_SMALLEST_WEIGHT", 0)
         sio.train(**jobs.pop("unequal"), out=folder / "unequal", device="cpu", dtype="float32")

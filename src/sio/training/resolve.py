@@ -47,7 +47,7 @@ def resolve(
     if "model" not in requested:
         raise UserError("Say which model to train: --model NAME.")
     checked = RecipeFields.parse(requested)  # this refuses a mistyped key before any data is read
-    loaded = load_tasks(checked.tasks)
+    loaded = _load_for_rewards(checked.tasks) if checked.rollout.rewards else load_tasks(checked.tasks)
     tasks = [data.task for data in loaded]
 
     if checked.rollout.rewards and not any(map(_has_targets, loaded)):
@@ -156,6 +156,23 @@ def select_questions(recipe: Recipe, loaded: Sequence[TaskData]) -> list[TaskDat
     stored = StoredRecipe.model_validate(recipe.model_dump())
     selected = [for_training(data, stored) for data in loaded]
     return list(map(_with_cells, selected, loaded)) if recipe.rewards_only else selected
+
+
+def _load_for_rewards(tasks: Sequence[Task]) -> list[TaskData]:
+    """Rows with no solution cannot be demonstrations, so a task that has only those is asked without any."""
+    try:
+        loaded = load_tasks(tasks)
+    except UserError:
+        loaded = load_tasks([task if task.demos or task.prompt else task.replace(shots=0) for task in tasks])
+        if any(map(_has_targets, loaded)):
+            raise
+    for data in loaded:
+        if data.task.noise == ("order",) and not data.task.shots:
+            raise UserError(
+                f"The prompts of {data.task.name} have nothing to reorder. Name a list in each row with "
+                "--reorder, give demonstrations with --demos FILE, or vary the text with --noise case,space."
+            )
+    return loaded
 
 
 def _with_cells(selected: TaskData, loaded: TaskData) -> TaskData:
