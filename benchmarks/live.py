@@ -67,8 +67,8 @@ def sio_serve(upstream: str, remedy: str) -> Iterator[tuple[subprocess.Popen[str
 
 def measure_latency(requests: int) -> None:
     """The scripted server answers at once, so all the time of the extra calls counts as added."""
-    print("| Remedy | Calls | Direct, median ms | Added, median ms | Added, 95th percentile ms |")
-    print("|---|---|---|---|---|")
+    print("| Remedy | Calls | Direct, median ms | Added, median ms | Added, p95 ms | Proxy CPU, ms |")
+    print("|---|---|---|---|---|---|")
     with scripted_server(find_the_code) as upstream, httpx2.Client(timeout=SOAK_TIMEOUT_SECONDS) as client:
 
         def timed(url: str, number: int) -> tuple[float, JsonObject]:
@@ -82,17 +82,25 @@ def measure_latency(requests: int) -> None:
         for remedy in ("canonical", "check", "vote"):
             direct_times = []
             added_times = []
-            with sio_serve(upstream, remedy) as (_, proxy):
-                for number in range(WARM_UP_REQUESTS + requests):
+            with sio_serve(upstream, remedy) as (process, proxy):
+                for number in range(requests, requests + WARM_UP_REQUESTS):
+                    timed(proxy, number)
+                cpu_seconds_before = _cpu_seconds(process)
+                for number in range(requests):
                     direct, _ = timed(upstream, number)
                     proxied, completion = timed(proxy, number)
                     assert not completion["sio"]["review"]
-                    if number >= WARM_UP_REQUESTS:
-                        direct_times.append(direct)
-                        added_times.append(proxied - direct)
-            figures = [median(direct_times), median(added_times), quantiles(added_times, n=20)[-1]]
+                    direct_times.append(direct)
+                    added_times.append(proxied - direct)
+                cpu_time = 1000 * (_cpu_seconds(process) - cpu_seconds_before) / requests
+            figures = [median(direct_times), median(added_times), quantiles(added_times, n=20)[-1], cpu_time]
             cells = [remedy, str(completion["sio"]["calls"]), *(f"{figure:.1f}" for figure in figures)]
             print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def _cpu_seconds(process: subprocess.Popen[str]) -> float:
+    times = psutil.Process(process.pid).cpu_times()
+    return times.user + times.system
 
 
 class Soak:

@@ -28,7 +28,9 @@ from starlette.responses import Response, StreamingResponse
 
 import sio
 from benchmarks.live_servers import proxy_server
-from sio.inference.remedies import canonical_order, live_fields
+from sio.data.dataset import load_task
+from sio.evaluation.remedies import measure_calibration
+from sio.inference.remedies import Remedy, canonical_order, live_fields
 from sio.live.settings import read_settings
 from sio.meaning import LocalComparer
 from sio.storage.remedy import Calibration, SavedRemedy
@@ -361,6 +363,22 @@ def test_meanings_are_compared_off_the_event_loop(ask, monkeypatch):
     )
 
 
+@pytest.mark.slow
+def test_the_real_comparer_lets_two_wordings_outvote_the_order_given(upstream):
+    wordings = iter(["The warm city is Rome [{}].", "According to [{}], the warm city is clearly Rome."] * 2)
+
+    def script(body):
+        if shown_documents(body) == CITIES:
+            return "The warm city is Oslo [1]."
+        return next(wordings).format(number_of(body, CITIES[1]))
+
+    upstream.script = script
+    with proxy_server(upstream.url, replace(read_settings("vote"), min_wait_seconds=600)) as url:
+        completions = openai.OpenAI(base_url=url, api_key="key").chat.completions
+        reply = completions.create(model="m", messages=documents())
+    assert (text_of(reply), reply.sio["agreement"]) == ("The warm city is Rome [2].", 0.75)
+
+
 def test_a_comparer_that_fails_leaves_the_plain_answer_and_logs_no_text(ask, monkeypatch, caplog):
     def refuse(_, pairs):
         raise sio.UserError(pairs[0].first)
@@ -387,10 +405,6 @@ def test_a_saved_position_bias_is_taken_out_of_one_call(ask, tmp_path):
 
 @pytest.mark.slow
 def test_what_was_audited_is_what_is_deployed(ask, upstream, tmp_path):
-    from sio.data.dataset import load_task
-    from sio.evaluation.remedies import measure_calibration
-    from sio.inference.remedies import Remedy
-
     def script(body):
         """The last demonstration's label counts for more than the evidence does."""
         evidence = float(body["messages"][-1]["content"].split()[-1])

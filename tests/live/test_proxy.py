@@ -3,6 +3,7 @@
 import asyncio
 import http.client
 import json
+import threading
 from urllib.parse import urlsplit
 
 import httpx2
@@ -96,6 +97,25 @@ def test_a_server_that_is_down_is_a_bad_gateway():
         listener.shutdown(2)  # the port stays ours, and refuses connections
         with proxy_server(f"http://{LOOPBACK}:{listener.getsockname()[1]}/v1", read_settings("vote")) as url:
             assert httpx2.post(f"{url}/chat/completions", json={"messages": documents()}).status_code == 502
+
+
+def test_a_caller_who_leaves_costs_no_more_calls(upstream, proxy):
+    call_arrived = threading.Event()
+    call_was_dropped = threading.Event()
+
+    async def script(_):
+        request = upstream.requests[-1]
+        call_arrived.set()
+        await request.receive()  # after the body, the only event is a disconnection
+        call_was_dropped.set()
+        return "Rome"
+
+    upstream.script = script
+    connection = http.client.HTTPConnection(urlsplit(proxy).netloc, timeout=30)
+    connection.request("POST", "/v1/chat/completions", json.dumps({"messages": documents()}))
+    assert call_arrived.wait(30)
+    connection.close()
+    assert call_was_dropped.wait(30)
 
 
 def test_the_log_is_what_an_audit_reads_and_holds_no_key(upstream, tmp_path):
