@@ -265,6 +265,25 @@ def test_the_cap_holds_when_retries_take_calls():
     assert len(bodies) == 30 and len(evaluation.records) == 5
 
 
+def test_a_judges_calls_count_towards_the_cap():
+    def script(body):
+        return "No" if body["model"] == "judge" else f"That door is painted {rag_model(1)(body)}."
+
+    evaluation, bodies = audit(script, rag_log(20), judge="judge", answer="meaning", max_calls=80)
+    assert len(bodies) <= 80 and 0 < len(evaluation.records) < 16
+    assert {body["model"] for body in bodies} == {"my-model", "judge"}
+
+
+def test_an_audit_of_rows_takes_a_cap_too():
+    rows = [{"question": f"Door {n}?", "passages": ["Red.", "Old."], "answer": "red"} for n in range(12)]
+    server = Recorded(lambda body: "red")
+    with serving(server) as url:
+        evaluation = sio.evaluate(
+            "m", base_url=url, test_data=rows, reorder="passages", answer="span", max_calls=20
+        )
+    assert (len(evaluation.records), len(server.bodies)) == (6, 18)
+
+
 @pytest.mark.slow
 def test_a_sample_is_seeded_ignores_the_logs_order_and_takes_flat_memory():
     def sampled(records, seed=0):

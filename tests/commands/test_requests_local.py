@@ -54,6 +54,17 @@ def test_a_shuffled_request_keeps_its_key_and_its_right_answer(tmp_path):
         assert moved.key == question.key and f"Assistant {moved.target}'s Answer]\nIt is" in text
 
 
+def test_a_local_model_scores_lettered_options(base, tmp_path):
+    def record(number):
+        question = f"Is {number} good?\nA. good\nB. bad\nC. None of the above"
+        return {"messages": [{"role": "user", "content": question}], "target": "bad"}
+
+    evaluation = sio.evaluate(base, requests=write_log(tmp_path / "log.jsonl", map(record, range(3))))
+    for result in evaluation.records:
+        assert result.target == "B" and list(result.variants[0].probabilities) == ["A", "B", "C"]
+        assert [variant.item_order for variant in result.variants] == [[0, 1, 2], [1, 0, 2]]
+
+
 @pytest.mark.slow
 def test_a_run_on_a_log_is_audited_on_the_requests_that_it_did_not_see(base, tmp_path):
     requests = [rag_request(number, max_tokens=4) for number in range(40)]

@@ -134,7 +134,7 @@ class Audit:
         if enough is not None and enough < len(cases):
             cost = describe_cost(runner, cases[:enough])
             sentences.append(f"The margin of {self.stopping.margin:g} should be reached within {cost}.")
-        elif self.stopping.may_stop:
+        elif self.stopping.may_stop and len(cases) > _QUESTIONS_BETWEEN_LOOKS:
             sentences.append("The audit stops sooner if it can.")
         if self.judge:
             sentences.append("The judge's calls come on top.")
