@@ -154,8 +154,8 @@ def test_a_row_with_too_few_variants_is_answered_with_those_that_it_has():
 def test_a_run_says_when_its_demonstrations_are_gone_and_an_export_runs_no_code(base, reviews, tmp_path):
     data, settings = write_rows(tmp_path / "rows.jsonl", review_rows(60)), QUICK | {"rollout.iterations": 1}
     run = sio.train(base, data=data, shots=2, settings=settings, out=tmp_path / "run").folder
-    file = sio.export(run, out=tmp_path / "model").folder / "sio.json"
-    assert any("training rows" in own for own in sio.predict(file.parent, data=data, limit=3).warnings)
+    file = sio.export(run, out=tmp_path / "model", include_prompt=True).folder / "sio.json"
+    assert any("shown or trained on" in each for each in sio.predict(file.parent, data=data).warnings)
     data.unlink()
     with pytest.raises(UserError, match=r"demonstrations come from .*rows.jsonl, which is gone"):
         sio.predict(run, data=reviews)

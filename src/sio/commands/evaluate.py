@@ -164,7 +164,8 @@ def evaluate(
                 f"--max-calls ended the audit after {len(records):,} of {len(audit.cases):,} questions. "
                 "The same command goes on from there."
             )
-        evaluation = Evaluation.of(identity, records, warnings, requirements, folder and folder.path, tail)
+        path = folder.path if folder else None
+        evaluation = Evaluation.of(identity, records, warnings, requirements, path, tail)
         call = AuditCall(model_config, task, task_flags, given(max_new_tokens=max_new_tokens, judge=judge))
         evaluation = with_advice(evaluation, audit.backend, call)
         if folder is not None:
