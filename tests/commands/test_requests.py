@@ -267,7 +267,7 @@ def test_the_cap_holds_when_retries_take_calls():
 
 def test_a_judges_calls_count_towards_the_cap():
     def script(body):
-        return "No" if body["model"] == "judge" else f"That door is painted {rag_model(1)(body)}."
+        return "DIFFERENT" if body["model"] == "judge" else f"That door is painted {rag_model(1)(body)}."
 
     evaluation, bodies = audit(script, rag_log(20), judge="judge", answer="meaning", max_calls=80)
     assert len(bodies) <= 80 and 0 < len(evaluation.records) < 16
