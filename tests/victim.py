@@ -8,8 +8,7 @@ import torch
 
 import sio
 from sio.commands import train  # noqa: F401  (loaded once, by the fork server)
-from sio.reports import pages  # noqa: F401
-from sio.training import job, loop  # noqa: F401
+from sio.training import loop
 
 
 def main(options, environment, signal_number, moment):

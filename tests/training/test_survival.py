@@ -28,7 +28,13 @@ pytestmark = pytest.mark.slow
 # Forked from a server that has torch loaded, a process starts in milliseconds.
 FORK = multiprocessing.get_context("forkserver")
 FORK.set_forkserver_preload(
-    ["sio.commands.train", "torch._dynamo", "transformers.models.llama.modeling_llama"]
+    [
+        "sio.commands.train",
+        "sio.training.job",
+        "sio.reports.pages",
+        "torch._dynamo",
+        "transformers.models.llama.modeling_llama",
+    ]
 )
 
 SETTINGS = QUICK_GENERATION | {
