@@ -82,6 +82,7 @@ def test_a_model_that_only_rewords_is_seldom_called_sensitive():
 
 
 @pytest.mark.slow
-def test_a_fact_that_changes_on_a_quarter_of_the_questions_is_found():
-    population = simulated_records(Scenario(2, "pair", rewords_repeats=False), SWAYED_SHARE, count=600)
+@pytest.mark.parametrize("scenario", [Scenario(2, "question", True), Scenario(12, "pair", False)])
+def test_a_fact_that_changes_on_a_quarter_of_the_questions_is_found(scenario):
+    population = simulated_records(scenario, SWAYED_SHARE, count=600)
     assert share_called_sensitive(population, trials=30) >= 0.9

@@ -9,6 +9,10 @@ import pytest
 
 import sio
 from sio import UserError
+from sio.data.dataset import load_task
+from sio.inference.meanings import merge_equivalent_answers
+from sio.meaning import LocalComparer
+from sio.storage.records import Record, VariantRecord
 
 from scripted import CUT_OFF, asked, audit, serving
 
@@ -209,3 +213,19 @@ def test_the_first_replies_are_not_paid_for_twice():
     calls = []
     audit(lambda body: calls.append(body) or blind_ranker(body), test_data=rooms(), reorder="docs")
     assert len(calls) == 12 * 3
+
+
+def test_thousands_of_wordings_are_grouped_without_comparing_every_pair():
+    class ByLastWord(LocalComparer):
+        pairs = 0
+
+        def _compare(self, pairs):
+            self.pairs += len(pairs)
+            return [pair.first.split()[-1] == pair.second.split()[-1] for pair in pairs]
+
+    variants = [VariantRecord(prompt="", answers=[f"wording {n} {COLOURS[n % 2]}"]) for n in range(1000)]
+    record, comparer = Record(question="q", target=None, variants=variants), ByLastWord()
+    data = load_task(sio.Task(test_data=rooms(1), reorder="docs", answer="meaning"))
+    merge_equivalent_answers(data, data.test, [record], comparer)
+    assert [variant.top_answer for variant in variants] == ["wording 0 blue", "wording 1 green"] * 500
+    assert comparer.pairs < 10 * 1000

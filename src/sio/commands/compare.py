@@ -84,7 +84,7 @@ def _shortest_distinct_ending(folder: Path, others: Sequence[Path]) -> str:
     length = 1
     while any(other.parts[-length:] == folder.parts[-length:] for other in others):
         length += 1
-    return str(Path(*folder.parts[-length:]))
+    return str(Path(*folder.parts[1:][-length:]))  # never from the root, since a report may be shared
 
 
 def _save(folder: Path, comparison: Comparison) -> None:

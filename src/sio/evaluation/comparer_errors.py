@@ -51,7 +51,7 @@ def uncontrolled_share(record: Record) -> float:
     """Returns the compared share less the sampling control's, since the control has the same errors."""
     if record.repeats and _has_several_wordings_per_variant(record):
         return compared_share(record) - (pairs_within(_wordings(record)).share or 0.0)
-    return compared_share(record)
+    return compared_share(record) - record.repeats_compared_share
 
 
 def with_uncertain_rate(excess: Estimate, error: ComparerError, tail: float) -> Estimate:

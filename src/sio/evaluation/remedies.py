@@ -200,6 +200,8 @@ def mostly_scored(records: Sequence[Record]) -> bool:
 
 
 def _has_collapsed(answers: Sequence[str | None], records: Sequence[Record]) -> bool:
+    if records[0].form in ("ranking", "score"):  # one item or one score may well suit most questions
+        return False
     ((commonest, count),) = Counter(answers).most_common(1)
     labelled = [record for record in records if record.target is not None]
     expected_share = 0.5

@@ -53,6 +53,8 @@ def disagreement_control(
     sampling = np.array([_sampling_disagreement(record) if was_sampled else 0 for record in records], float)
     unexplained = DISAGREEMENT.values(records) - sampling
     if error is not None and error.allowance:
+        # The error rate is of the comparer's own verdicts, and grouping has since mended some of those.
+        unexplained += [r.regrouped_share if len(r.variants[0].answers) == 1 else 0 for r in records]
         unexplained -= error.false_difference_rate * np.array(list(map(uncontrolled_share, records)))
     if error is not None:
         tail *= 2  # only the lower end is tested, and the comparer's errors leave no power to spare

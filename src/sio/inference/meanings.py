@@ -5,7 +5,7 @@ the first wording of its meaning, so that metrics and votes need only compare te
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import combinations
 
@@ -18,6 +18,10 @@ from sio.storage.records import Record
 
 _ANCHORS = 6
 """Up to so many wordings are all compared with each other. More are compared with the first few alone."""
+
+_MAX_WORDINGS_TO_VOTE = 64
+"""Grouping by a vote of all pairs takes cubic memory, so more wordings just join their first matching anchor.
+"""
 
 Pair = tuple[int, int]
 
@@ -38,14 +42,23 @@ class _Wordings:
         anchors = self.unmatched[:_ANCHORS]
         return [(anchor, other) for anchor in anchors for other in self.unmatched if anchor < other]
 
-    def all_verdicts(self) -> dict[Pair, bool]:
-        """Two wordings that were not compared with each other are the same if they match the same anchor."""
-        anchors: list[set[int]] = [set() for _ in self.texts]
+    def groups(self) -> list[int]:
+        """Returns each wording's group, as the index of its first member."""
+        count = len(self.texts)
+        anchors: list[set[int]] = [set() for _ in range(count)]
         for (anchor, other), same in self.same.items():
             if same:
                 anchors[other].add(anchor)
-        pairs = combinations(range(len(self.texts)), 2)
-        return {(i, j): self.same.get((i, j), bool(anchors[i] & anchors[j])) for i, j in pairs}
+        if count > _MAX_WORDINGS_TO_VOTE:
+            groups = list(range(count))
+            for index in range(count):
+                groups[index] = groups[min(anchors[index], default=index)]
+            return groups
+        # Two wordings that were not compared with each other are the same if they match the same anchor.
+        pairs = combinations(range(count), 2)
+        return group_by_meaning(
+            count, {(i, j): self.same.get((i, j), bool(anchors[i] & anchors[j])) for i, j in pairs}
+        )
 
     def drop_matched(self) -> None:
         anchors, others = self.unmatched[:_ANCHORS], self.unmatched[_ANCHORS:]
@@ -69,8 +82,8 @@ def merge_equivalent_answers(
         _compare_with_anchors(batch, data.answer_kind, comparer)
 
     for wordings, record in zip(batch, records, strict=True):
-        record.compared_share = _compared_share(record, wordings)
-        groups = group_by_meaning(len(wordings.texts), wordings.all_verdicts())
+        groups = wordings.groups()
+        _record_comparisons(record, wordings, groups)
         first = {text: wordings.texts[group] for text, group in zip(wordings.texts, groups, strict=True)}
         for variant in record.variants:
             variant.answers = [answer and first[answer] for answer in variant.answers]
@@ -142,17 +155,40 @@ def _are_same(
     return results
 
 
-def _compared_share(record: Record, wordings: _Wordings) -> float:
-    """Returns the share of the pairs of variants whose top answers only the comparer could tell apart."""
+def _record_comparisons(record: Record, wordings: _Wordings, groups: Sequence[int]) -> None:
+    """Notes what an audit needs in order to allow for the comparer's errors."""
     if not wordings.compared:
-        return 0.0
+        return
+
+    def took_the_comparer(pair: Pair) -> bool:
+        # A pair that was never looked at is decided through an anchor, and so by the comparer too.
+        return pair in wordings.compared or pair not in wordings.same
+
+    def regrouped_share(answers: Sequence[str | None]) -> float:
+        # Only the pairs with a first anchor were sure to be looked at, so they stand for all the rest.
+        looked_at = _mean_over_pairs(answers, wordings, lambda pair: pair[0] < _ANCHORS)
+        if not looked_at:
+            return 0.0
+        agreeing = _mean_over_pairs(
+            answers, wordings, lambda pair: pair[0] < _ANCHORS and wordings.same[pair]
+        )
+        reworded = _mean_over_pairs(answers, wordings, lambda pair: True)
+        grouped = _mean_over_pairs(answers, wordings, lambda pair: groups[pair[0]] == groups[pair[1]])
+        return grouped - reworded * agreeing / looked_at
+
+    varied = [variant.top_answer for variant in record.variants]
+    repeated = [record.variants[0].answers[0], *(samples[0] for samples in record.repeats)]
+    record.compared_share = _mean_over_pairs(varied, wordings, took_the_comparer)
+    record.repeats_compared_share = _mean_over_pairs(repeated, wordings, took_the_comparer)
+    record.regrouped_share = regrouped_share(varied) - regrouped_share(repeated)
+
+
+def _mean_over_pairs(
+    answers: Sequence[str | None], wordings: _Wordings, value: Callable[[Pair], float]
+) -> float:
+    """Returns the mean over the pairs of answers, in which a pair with the same wording counts as zero."""
     index_of = {text: index for index, text in enumerate(wordings.texts)}
-    counts = Counter(index_of[v.top_answer] for v in record.variants if v.top_answer is not None)
+    counts = Counter(index_of[answer] for answer in answers if answer is not None)
     pairs = counts.total() * (counts.total() - 1) / 2
-    # A pair that was never looked at is decided through an anchor, and so by the comparer too.
-    uncertain = sum(
-        counts[i] * counts[j]
-        for i, j in combinations(sorted(counts), 2)
-        if (i, j) in wordings.compared or (i, j) not in wordings.same
-    )
-    return uncertain / pairs if pairs else 0.0
+    total = sum(counts[i] * counts[j] * value((i, j)) for i, j in combinations(sorted(counts), 2))
+    return total / pairs if pairs else 0.0

@@ -195,7 +195,7 @@ def _generated_variant(
             answer and kind.grade(reply.text, None, data.task.thinking).answer
             for reply, answer in zip(replies, variant.answers, strict=True)
         ]
-    variant.picked = _picked_position(prompt.variant, variant)
+    variant.picked = _picked_position(prompt.variant, variant, is_score=data.task.answer == "score")
     return variant
 
 
@@ -225,7 +225,7 @@ def _in_given_order(shown: ShownQuestion, probabilities: Mapping[str, float]) ->
     return given
 
 
-def _picked_position(variant: Variant, recorded: VariantRecord) -> int | None:
+def _picked_position(variant: Variant, recorded: VariantRecord, is_score: bool = False) -> int | None:
     """Returns the position of the one item that the top answer chose or was taken from, if there is one."""
     question = variant.question.source
     if recorded.top_answer is None or (question.request and question.request.is_demonstrations):
@@ -233,11 +233,11 @@ def _picked_position(variant: Variant, recorded: VariantRecord) -> int | None:
     if recorded.raw_answers is not None:
         label = recorded.top_raw_answer
         return question.positions.index(label) if label in question.positions else None
-    items = _source_items(variant, recorded)
+    items = _source_items(variant, recorded, is_score)
     return variant.question.item_order.index(items[0]) if len(items) == 1 else None
 
 
-def _source_items(variant: Variant, recorded: VariantRecord) -> Sequence[int]:
+def _source_items(variant: Variant, recorded: VariantRecord, is_score: bool) -> Sequence[int]:
     """Returns the items, or options, that the top answer may have come from."""
     question = variant.question.source
     answer = recorded.top_answer or ""
@@ -246,7 +246,7 @@ def _source_items(variant: Variant, recorded: VariantRecord) -> Sequence[int]:
     if question.tools or not question.items:
         name = (called_tool(answer) or answer) if question.tools else answer
         return [index for index, item in enumerate(question.items or question.options) if item == name]
-    if variant.frame.labels or question.options:  # a label is no quotation
+    if variant.frame.labels or question.options or is_score:  # a label or a score is no quotation
         return []
     if answer == question.target and question.right_item is not None:
         return [question.right_item]

@@ -118,6 +118,10 @@ class Record(BaseModel):
     """The answers to the first variant, asked again in place of each of the others."""
     compared_share: float = 0.0
     """The share of the pairs of variants that only a comparer of meanings, which can err, could decide."""
+    repeats_compared_share: float = 0.0
+    """The same among the first variant and its repeats."""
+    regrouped_share: float = 0.0
+    """What grouping took off the share of pairs that the comparer called different, net of the repeats."""
 
     # These two are measured on the first few questions only.
     numeric_floor: float | None = None
