@@ -1,7 +1,7 @@
 """This module finds the header of a grid of cells, as in a CSV file or a worksheet, and names the cells.
 
 People put titles and remarks above a header, paste files together, or leave the header out. None of that may
-cost a row.
+cause a row of data to be dropped.
 """
 
 import re
@@ -40,7 +40,7 @@ class GridLine(NamedTuple):
 class Header:
     file_name: str
     unit: str
-    """What the file's lines are called in a message: "line" or "row"."""
+    """What the file's lines are called in a message: "line" in a text file, and "row" in a worksheet."""
     names: list[str]
     """The name of each column up to the last one that has a name. Those in between may be empty."""
     first_data_line: int
@@ -53,9 +53,12 @@ class Header:
                 yield self._row(line)
 
     def all_rows(self, lines: Iterable[GridLine]) -> Iterator[StreamedRow]:
-        """Also yields empty rows and doubtful ones, so that an output lines up with its input."""
+        """Also yields empty rows and those that may be only markup, so that an output lines up with its
+        input.
+        """
         # With one column, a CSV writer spells an empty row as "", so it is meant even at the end.
-        keeps_trailing_rows = self.unit == "line" and len(self.names) == 1
+        is_text_file = self.unit == "line"
+        keeps_trailing_rows = is_text_file and len(self.names) == 1
         empty_rows: list[StreamedRow] = []
         for line in lines:
             if self._is_surely_layout(line):
@@ -72,6 +75,7 @@ class Header:
             return True
         if len(self.names) > 1 and self._repeats(line):
             return True
+        # Markdown's rule comes straight after the header, and a code fence is a single cell.
         may_be_markup = line.number == self.first_data_line or len(line.texts) == 1
         return may_be_markup and bool("".join(line.texts).strip()) and not has_content(line.texts)
 
@@ -81,10 +85,12 @@ class Header:
         return texts == self.names and _width(line.texts) <= len(self.names)
 
     def _row(self, line: GridLine) -> StreamedRow:
+        """Returns the line's typed cells, to write back, beside its texts, to make a question from."""
         where = f"{self.unit} {line.number}"
         cells = {}
         for index, (name, value) in enumerate(zip_longest(self.names, line.values)):
-            if name is not None or cell_text(value):
+            is_under_header = name is not None
+            if is_under_header or cell_text(value):
                 cells[name or unnamed_column(index)] = value
         if _width(line.texts) <= len(self.names):
             record = {name: text for name, text in zip(self.names, line.texts, strict=False) if name}
@@ -126,7 +132,8 @@ def is_common_name(cell: str) -> bool:
 
 def _header_of(file_name: str, unit: str, sample: Sequence[GridLine], named: Collection[str]) -> Header:
     grid = [list(map(str.strip, line.texts)) for line in sample]
-    expected_names = {fold(column) for column in named if len(column) > 1}  # a letter may well be a target
+    # A cell that holds `A` is no sign of a header, even if a column has that name: it may be an answer.
+    expected_names = {fold(column) for column in named if len(column) > 1}
     index = _header_index(grid, expected_names)
     names = grid[index]
     first_data_line = sample[index].number + 1
@@ -162,6 +169,8 @@ def _header_index(grid: Grid, expected_names: set[str]) -> int:
     if known_names[first]:
         return first
 
+    # No name is familiar. A title is narrower than the table, or holds a date or the like. So the first row
+    # that is neither is the header if it looks like names. If it does not, nothing above it was a title.
     table_width = _commonest_width(grid)
     for index in wide_rows:
         filled = [cell for cell in grid[index] if cell]
@@ -193,7 +202,7 @@ def _resembles_column(cell: str, column: Counter[str]) -> bool | None:
         return None
     if all(map(_NUMBER_OR_DATE.fullmatch, column)):
         return bool(_NUMBER_OR_DATE.fullmatch(cell))
-    if min(column.values()) > 1:  # the column holds labels, and the cell is none of them
+    if min(column.values()) > 1:  # all values repeat, so they are labels, and the cell is none
         return False
     is_mostly_prose = 2 * sum(map(_looks_like_name, column)) < len(column)
     return not _looks_like_name(cell) if is_mostly_prose else None

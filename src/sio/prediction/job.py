@@ -1,4 +1,4 @@
-"""One prediction: each row's question goes through the runner, which returns a record of it."""
+"""A prediction job takes each row's question through the runner, which returns a record of it."""
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -43,7 +43,7 @@ _POSITION_BIAS_ROWS = 200
 _ROWS_BEFORE_GIVING_UP = 32
 """A server that gives no log-probs for so many rows will give none."""
 
-_NOT_WORDING = {
+_LEFT_OUT_OF_IDENTITY = {
     "name",
     "data",
     "test_data",
@@ -55,6 +55,7 @@ _NOT_WORDING = {
     "cluster",
     "class_mix",
 }
+"""These fields of a task name files or do not reach the prompt. What the files hold is digested instead."""
 
 
 class AskedRow(NamedTuple):
@@ -63,8 +64,9 @@ class AskedRow(NamedTuple):
     record: Record | None
     error: str | None = None
     place: str = ""
+    """Where the row is in its file, for messages."""
     tie_breaker: int = 0
-    """A random number that repeated rows share."""
+    """Orders rows of equal confidence for review. It is random, but repeated rows share it."""
     given: ShownItems = NO_ITEMS
     """A logged request's list, which may not be numbered from 1."""
 
@@ -86,13 +88,16 @@ class PredictionJob:
     warnings: list[str] = field(default_factory=list)
 
     def identity(self, variants: int | None) -> PredictionIdentity:
-        """`variants` is their number as the user gave it."""
+        """Returns what decides whether this job may resume another.
+
+        `variants` is None unless it was given.
+        """
         task = self.runner.data.task
         demonstrations = [(_prompt_key(shown), shown.solution) for shown in self.runner.data.demonstration]
         return PredictionIdentity(
             **dict(self.runner.backend.identity()),
             data=self.rows.name,
-            task=task.model_dump(mode="json", exclude=_NOT_WORDING),
+            task=task.model_dump(mode="json", exclude=_LEFT_OUT_OF_IDENTITY),
             prompt=digest(
                 demonstrations, task.prompt and task.prompt.content, *functions.fingerprint(task.functions)
             ),
@@ -148,7 +153,9 @@ class PredictionJob:
     def check_calibratable(self) -> None:
         task = self.runner.data.task
         if not can_calibrate(task):
-            raise UserError("--calibrate needs labels that all rows share, and that the model gives at once.")
+            raise UserError(
+                "--calibrate needs labels that all rows share, and that the model gives without reasoning."
+            )
         if len(self.rows) < MIN_ROWS_PER_LABEL * len(task.labels or ()):
             raise UserError(
                 f"--calibrate measures the bias on the rows, and {len(self.rows)} are too few. An audit's "
@@ -197,7 +204,7 @@ class PredictionJob:
                         "--calibrate needs log-probs that tell the labels apart, and the server gives none."
                     )
                 advance(len(batch))
-        self.runner.backend.forget_observed()
+        self.runner.backend.forget_observed()  # or its warnings would count these replies twice
         return records
 
     def _estimate_proportions(self, records: Sequence[Record], encoder: str) -> list[float]:
@@ -248,6 +255,7 @@ class PredictionJob:
 
     def _prepare(self, question: Question) -> _PreparedRow | InvalidRow:
         blind = replace(question, target=None, solution=None, accepted=(), right_item=None)
+        # All rows share the seed that an audit has for fixed demonstrations. Without one, each gets its own.
         draw = () if self.redraw else ("evaluation", self.runner.seed, None)
         count = self.runner.variant_count(question)
         while True:
@@ -271,4 +279,4 @@ def _without_prompts(record: Record) -> Record:
 def _prompt_key(question: Question) -> str:
     """Unlike `Question.key`, this differs wherever the prompt does. Stored identities hold it."""
     text = repr((question.text, question.items, question.tools, question.system, question.history))
-    return digest(text) + digest(text, "more bits")
+    return digest(text) + digest(text, "more bits")  # two halves make a collision unlikely

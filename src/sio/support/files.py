@@ -1,4 +1,8 @@
-"""This module reads users' text files within limits, and writes ours so that none is left half written."""
+"""This module reads users' text files, and replaces ours atomically. Either fails with a clear message.
+
+A caller that holds a whole file of the user's calls `check_size` first. Appending is not atomic, so the
+readers of appended files skip a torn last line.
+"""
 
 import gc
 import gzip
@@ -20,11 +24,13 @@ MAX_LINE = 64_000_000
 """The most characters in one line of a file that is read line by line."""
 
 _GZIP_BEST_RATIO = 1032
-_GZIP_SIZE_BYTES = 4
+"""DEFLATE compresses no better than this."""
+_GZIP_SIZE_FIELD_BYTES = 4
+"""A gzip file ends with its unpacked size, in a field of this width."""
 
 
 class LineTooLong(UserError):
-    """A line is over `MAX_LINE`. `start` is as much of it as was read."""
+    """A line is over `MAX_LINE`. `start` is its text so far, which shows what format it is in."""
 
     start = ""
 
@@ -87,6 +93,7 @@ def _open_text(path: Path, encoding: str | None) -> Iterator[TextIO]:
 
 
 def _without_byte_order_mark(start: str) -> str:
+    """Drops the mark from a file's first text. UTF-16 raises the error that `_open_text` explains."""
     if "\0" in start[:2]:  # UTF-16 without the mark decodes as UTF-8, with a NUL beside each letter
         raise UnicodeError
     return start.removeprefix("\ufeff")
@@ -100,14 +107,15 @@ def _check_gzip_size(path: Path, size: int, modified: int) -> None:
         return
     with gzip.open(path) as unpacked, path.open("rb") as packed:
         unpacked.peek(1)  # raises if this is no gzip file
-        packed.seek(-_GZIP_SIZE_BYTES, os.SEEK_END)
+        packed.seek(-_GZIP_SIZE_FIELD_BYTES, os.SEEK_END)
         stated_size = int.from_bytes(packed.read(), "little")
-        if MAX_BYTES < stated_size <= largest_possible:
+        if MAX_BYTES < stated_size <= largest_possible:  # a larger one cannot be a size at all
             raise UserError(
                 f"{path} unpacks to over the limit of {MAX_BYTES >> 20} MiB, or its end is missing. "
                 "Use a sample, or copy it again."
             )
-        # The stated size wraps at 4 GiB, and covers only the last part of joined files.
+        # The stated size wraps at 4 GiB, and covers only the last part of joined files. So unpack up to
+        # the limit: `seek` returns how far it got.
         check_unpacked_size(path, unpacked.seek(MAX_BYTES + 1))
 
 

@@ -1,9 +1,13 @@
-"""This module computes the objective (Section 3.4) and its gradient, never holding all the logits at once.
+"""This module computes the objective (Section 3.4 of the paper) and its gradient, a few logits at a time.
 
 1. A pass without gradient gives each response's log-prob, since GSPO's clip needs the whole response.
 2. The terms on responses depend only on those few numbers, and give the gradient of each log-prob.
 3. The head runs again, a chunk of tokens at a time. Those gradients and the token terms go back through it.
 4. The hidden states' gradient goes back through the backbone once, with that of the terms on its activations.
+
+In shapes, N counts variants, T response tokens and H hidden units. A share is the weight that a token or a
+prompt has in the mean over the whole batch. The paper's value head is no critic: it is a low-rank correction
+to the logits, which makes the posterior of the prior.
 """
 
 from collections import Counter
@@ -23,7 +27,11 @@ from sio.training.terms.term import LossDict, TokenInputs, ViewLogits
 
 
 class MicroBatchObjective:
-    """The objective on one micro-batch. A part is the span of one group's responses that the batch holds."""
+    """The objective on one micro-batch.
+
+    A group's responses may be spread over several micro-batches. A part is a group with the span of its
+    responses that this one holds.
+    """
 
     def __init__(
         self, head: Head, groups: Sequence[TrainingGroup], batch: MicroBatch, objective: Objective
@@ -32,15 +40,20 @@ class MicroBatchObjective:
         self.batch = batch
         self.objective = objective
         self.parts = [(groups[index], span) for index, span in batch.parts]
-        self.hidden = batch.hidden.detach()
+        self.hidden = batch.hidden.detach()  # [N, T, H]
         self.ids = flatten(batch.responses, self.hidden.device)
         self.lengths = torch.tensor([len(response) for response in batch.responses])
         self.temperatures = self._per_token([group.temperatures[span] for group, span in self.parts])
+        # A sampled response is scored only under the variant that it was drawn from.
         scored = self._per_token([group.scored[:, span] for group, span in self.parts]).bool()
         self.log_probs = self._response_log_probs(scored, self.temperatures)
 
     def compute_old_log_probs(self) -> None:
-        """Records the present policy in the groups as their old one."""
+        """Records the present policy in the groups as their old one.
+
+        `by_answer` lines up a judge's labels, so that a column means the same item under every variant. The
+        weights of reward-aligned DI come from the old policy too, so they are fixed here.
+        """
         for (group, span), log_probs in zip(self.parts, self.log_probs, strict=True):
             group.old[:, span] = group.by_answer(log_probs)
         if self.objective[DistributionalInconsistency].weights == "reward_aligned":
@@ -58,6 +71,7 @@ class MicroBatchObjective:
         totals, logprob_grads = self._response_losses(scale)
         tokens = self._token_inputs(logprob_grads, scale)
         hidden_grad = torch.empty_like(self.hidden)
+        # A chunk bounds the logits that are held, and a slice of it bounds the losses' own tensors.
         for chunk in self.head.chunks(len(self.ids), len(self.hidden)):
             hidden = self.hidden[:, chunk].contiguous().requires_grad_()
             frozen = None if reference is None else reference[:, chunk].contiguous()
@@ -93,6 +107,7 @@ class MicroBatchObjective:
         for group, span in self.parts:
             share = scale * (group.token_shares() / group.lengths)[span]
             shares.append(share)
+            # Where answers name positions, their tokens ought to differ between variants.
             consistency_shares.append(torch.zeros_like(share) if group.positional else share)
         return TokenInputs(
             ids=self.ids,
@@ -146,6 +161,7 @@ def _backward_through_head(
         losses = _merge(term.on_value_head(activations, value_head.up, tokens) for term in objective.terms)
         objective.total(losses).backward(retain_graph=True)
         totals.update({name: loss.detach() for name, loss in losses.items()})
+    # The reference has hidden states of its own, and like the prior it has no value head.
     reference_logits = None if reference is None else head.prior(reference)
     # Each slice of the logits is overwritten by its gradient, so that no second copy is needed.
     buffers = [logits.detach() for logits in raw_logits]
@@ -167,6 +183,7 @@ def _backward_through_head(
 
 
 def _backward_to_logits(logits: ViewLogits, tokens: TokenInputs, objective: Objective) -> LossDict:
+    """A term either adds its own weighted gradient to `logits`, or returns a loss for autograd to follow."""
     losses = _merge(term.on_tokens(logits, tokens) for term in objective.terms)
     if "posterior" not in logits.gradients:
         logits.add_gradient("posterior", torch.zeros_like(logits.posterior))

@@ -2,6 +2,10 @@
 
 Unlike `BlockedAttention`, it gathers no keys and stores no dense mask. Before the kernel is first used for a
 shape of head, its outputs and gradients are compared with those of `BlockedAttention`.
+
+Queries are [KV heads, query heads per KV head, queries, head size]. Keys and values are stacked as
+[2, KV heads, keys, head size]. There are more keys than queries where a tree continues from a trunk, which is
+an earlier tree whose keys and values are cached.
 """
 
 import random
@@ -27,14 +31,17 @@ MIN_KEYS = 4096
 TILE = 128
 
 _RECOMPILE_LIMIT = 64
-"""A shape of head takes up to 6 graphs. Past its default limit of 8, torch would form every score at once."""
+"""One shape of head is compiled up to 6 times, for other lengths and with and without gradients.
+
+Past its default limit of 8, torch stops compiling and builds the whole matrix of scores, in quadratic memory.
+"""
 _TOLERANCE = 1e-2
 _HALF_PRECISION_TOLERANCE = 0.1
 _PROBE_TILES = (2, 5)
 
 
 class FlexTreeAttention:
-    """Attention under one tree mask, on the device of `like`."""
+    """Attention under one tree mask, on the device of the example tensor `like`."""
 
     def __init__(self, mask: TreeMask, like: Tensor) -> None:
         mask = mask.padded(TILE)
@@ -48,7 +55,7 @@ class FlexTreeAttention:
         )
 
     def __call__(self, queries: Tensor, keys_values: Tensor, params: AttentionParams) -> Tensor:
-        kv_heads, group, tokens, _ = queries.shape
+        kv_heads, heads_per_kv, tokens, _ = queries.shape
         keys, values = _pad_to_tiles(keys_values)
         output = compiled_kernel()(
             _pad_to_tiles(queries).flatten(0, 1)[None].contiguous(),
@@ -59,7 +66,7 @@ class FlexTreeAttention:
             scale=params.scale,
             enable_gqa=True,
         )
-        return output[0].unflatten(0, (kv_heads, group))[:, :, :tokens]
+        return output[0].unflatten(0, (kv_heads, heads_per_kv))[:, :, :tokens]
 
 
 @cache
@@ -70,8 +77,8 @@ def compiled_kernel() -> Callable[..., Tensor]:
 def should_use(queries: Tensor, keys_values: Tensor, params: AttentionParams) -> bool:
     if queries.device.type not in DEVICES or keys_values.shape[2] < MIN_KEYS:
         return False
-    kv_heads, group, _, head_size = queries.shape
-    return passes_check(queries.device, queries.dtype, kv_heads, group, head_size, params)
+    kv_heads, heads_per_kv, _, head_size = queries.shape
+    return passes_check(queries.device, queries.dtype, kv_heads, heads_per_kv, head_size, params)
 
 
 @cache
@@ -79,7 +86,7 @@ def passes_check(
     device: torch.device,
     dtype: torch.dtype,
     kv_heads: int,
-    group: int,
+    heads_per_kv: int,
     head_size: int,
     params: AttentionParams,
 ) -> bool:
@@ -87,9 +94,10 @@ def passes_check(
     log.info("Compiling FlexAttention.")
     errors: list[Tensor] = []
     try:
-        # This may run inside a checkpointed layer, whose count of saved tensors must not change.
+        # The check needs gradients even if the caller is in inference mode. It may also run inside a
+        # checkpointed layer, whose count of saved tensors must not change, so it brings hooks of its own.
         with torch.inference_mode(False), saved_tensors_hooks(Tensor.detach, Tensor.detach):
-            like = torch.empty(kv_heads, group, 0, head_size, device=device, dtype=dtype)
+            like = torch.empty(kv_heads, heads_per_kv, 0, head_size, device=device, dtype=dtype)
             for tiles in _PROBE_TILES:
                 errors += _probe_errors(like, params, tiles)
             error = float(torch.stack(errors).max())
@@ -107,6 +115,7 @@ def passes_check(
 def _probe_tree(tiles: int) -> PrefixTree:
     """Builds a tree and a trunk that are each one token past a whole number of tiles, where kernels err."""
     rng = random.Random(0)
+    # The tree's three branches add up to that too. 63 and 70 put the joins in the middle of a tile.
     lengths = (tiles * TILE + 1, 1, 63, tiles * TILE - 63)
     prompt, first, second, third = (tuple(rng.choices(range(2**30), k=length)) for length in lengths)
     short_prompt = prompt[:70]
@@ -117,16 +126,18 @@ def _probe_tree(tiles: int) -> PrefixTree:
 def _probe_errors(like: Tensor, params: AttentionParams, tiles: int) -> Iterator[Tensor]:
     """Yields the largest relative error over tokens, for each output and gradient on random inputs."""
     mask = TreeMask.of(_probe_tree(tiles), params.window)
-    kv_heads, group, _, head_size = like.shape
+    kv_heads, heads_per_kv, _, head_size = like.shape
     generator = torch.Generator().manual_seed(0)
-    query_shape = (kv_heads, group, len(mask.indices), head_size)
+    query_count = len(mask.indices)
+    key_count = len(mask.ends)
+    query_shape = (kv_heads, heads_per_kv, query_count, head_size)
     queries, grad_output = torch.randn(2, *query_shape, generator=generator).to(like)
-    keys_values = torch.randn(2, kv_heads, len(mask.ends), head_size, generator=generator).to(like)
+    keys_values = torch.randn(2, kv_heads, key_count, head_size, generator=generator).to(like)
 
     def results_by_token(attention: FlexTreeAttention | BlockedAttention) -> list[Tensor]:
         with torch.no_grad():  # this compiles to a different kernel
             results = [attention(queries, keys_values, params)]
-        if not like.is_cpu:
+        if not like.is_cpu:  # tests run the forward kernel on a CPU
             with torch.enable_grad():
                 inputs = [tensor.clone().requires_grad_() for tensor in (queries, keys_values)]
                 output = attention(inputs[0], inputs[1], params)
