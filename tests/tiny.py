@@ -4,6 +4,7 @@ import torch
 import transformers as hf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
+from sio.model.packed.scoring import ScoringGroup, response_log_probs
 from sio.model.policy import Policy
 from sio.model.settings import AdapterConfig
 
@@ -162,3 +163,8 @@ class NoFloat64(torch.Tensor):
         if isinstance(result, cls) and result.dtype == torch.float64:
             raise TypeError("This device has no float64.")
         return result
+
+
+def label_log_probs(policy, prompts, labels, budget):
+    """Each label's log-prob after each prompt, by the packed path."""
+    return response_log_probs(policy, [ScoringGroup(prompts, labels)], budget)[0]

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sio.answers.calls import canonical_json
 from sio.answers.fields import changed_fields, right_fields, share_right
+from sio.answers.json_values import canonical_json
 from sio.answers.kinds import JsonKind
 
 TARGET = canonical_json('{"city": "Rome", "when": {"day": "Friday", "hour": 8}}')

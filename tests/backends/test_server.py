@@ -8,16 +8,16 @@ import threading
 import time
 from collections import Counter
 
-import faulty_server
 import pytest
-from faulty_server import completion, error, last_label, warned
 
 import sio
 from sio import UserError
 from sio.evaluation.results import Evaluation
 from sio.inference.voting import voted_answer
 
+import faulty_server
 from conftest import free_port, write_rows
+from faulty_server import completion, error, last_label, warned
 from scripted import asked
 
 server = faulty_server.server

@@ -4,9 +4,7 @@ import math
 import threading
 import time
 
-import faulty_server
 import pytest
-from faulty_server import completion, error, warned
 
 from sio import UserError
 from sio.backends.server import (
@@ -19,6 +17,8 @@ from sio.backends.server import (
     workers,
 )
 
+import faulty_server
+from faulty_server import completion, error, warned
 from scripted import asked
 
 server = faulty_server.server

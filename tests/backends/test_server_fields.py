@@ -2,12 +2,13 @@
 
 import json
 
-import faulty_server
 import pytest
-from faulty_server import error, warned
 
 import sio
 from sio import UserError
+
+import faulty_server
+from faulty_server import error, warned
 
 server = faulty_server.server
 audit = faulty_server.audit

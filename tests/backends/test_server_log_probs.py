@@ -2,13 +2,14 @@
 
 import math
 
-import faulty_server
 import pytest
-from faulty_server import completion, last_label, warned
 
 from sio.answers.kinds import LabelKind
 from sio.backends.server.completion import GeneratedToken
 from sio.backends.server.label_probabilities import label_probabilities
+
+import faulty_server
+from faulty_server import completion, last_label, warned
 
 server = faulty_server.server
 audit = faulty_server.audit

@@ -10,7 +10,6 @@ import sio
 from sio import UserError
 from sio.backends.local import LocalModel
 from sio.backends.sampling import LocalSampler
-from sio.model.packed.scoring import label_log_probs
 from sio.model.settings import MemoryConfig, SamplerConfig
 from sio.model.source import ModelSource
 from sio.reports.pages import write_evaluation_report
@@ -199,5 +198,5 @@ def test_a_trained_run_is_audited_with_its_adapters_folded_in(run):
     folded = LocalModel.of(source, "cpu", "float32", MemoryConfig(), SamplerConfig()).policy
     assert not any("lora" in name or "parametriz" in name for name, _ in folded.model.named_parameters())
     case = [(5, 6, 7), (5, 8)], [(9, 10), (11,)], 100
-    expected = label_log_probs(source.policy(torch.device("cpu"), torch.float32), *case)
-    torch.testing.assert_close(label_log_probs(folded, *case), expected, atol=1e-4, rtol=0)
+    expected = tiny.label_log_probs(source.policy(torch.device("cpu"), torch.float32), *case)
+    torch.testing.assert_close(tiny.label_log_probs(folded, *case), expected, atol=1e-4, rtol=0)

@@ -8,7 +8,6 @@ from contextlib import suppress
 from typing import Any
 
 from sio.answers.json_values import DECODER, as_list, dump, literal_value, load_value, parse_python
-from sio.answers.json_values import canonical_json as canonical_json
 
 Call = dict[str, Any]
 """A tool's `name`, and its `arguments` as a dict."""

@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 
 from sio.evaluation.remedies import AS_IS, BEST_ORDER
 from sio.evaluation.verdict import NEGLIGIBLE, STEADY_HIGH, blames_comparer, lacks_answers, verdict_on
-from sio.evaluation.verdict import sensitivity as sensitivity
 from sio.storage.figures import Advice, Control, Estimate, Finding, RemedyFigures, Verdict
 from sio.storage.records import Record
 

@@ -14,8 +14,9 @@ from sio.data.dataset import reloaded
 from sio.data.invalid_rows import leave_out
 from sio.evaluation.gates import Requirement
 from sio.evaluation.intervals import TAIL
+from sio.evaluation.provenance import TrainingProvenance
 from sio.evaluation.results import Evaluation, Plan
-from sio.evaluation.selection import Selection, TrainingProvenance, choose_questions
+from sio.evaluation.selection import Selection, choose_questions
 from sio.evaluation.stopping import should_stop, tail_after_stopping
 from sio.inference.budget import affordable, describe_cost
 from sio.inference.first_replies import FIRST_QUESTIONS, adjustment_for, check_readable

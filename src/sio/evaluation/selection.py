@@ -4,11 +4,7 @@ from typing import NamedTuple
 
 from sio.data.dataset import TaskData
 from sio.evaluation.leaks import reordered_demonstrations
-from sio.evaluation.provenance import UNKNOWN_ROWS
-from sio.evaluation.provenance import TrainingProvenance as TrainingProvenance
-from sio.evaluation.training_data import for_training as for_training
-from sio.evaluation.training_data import named_files as named_files
-from sio.inference.models import without_long_demonstrations as without_long_demonstrations
+from sio.evaluation.provenance import UNKNOWN_ROWS, TrainingProvenance
 from sio.prompts.question import Question, sample
 from sio.support.errors import UserError
 

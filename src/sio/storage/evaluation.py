@@ -10,7 +10,6 @@ from pydantic import BaseModel, Field
 from sio.data.task import Task
 from sio.storage import REPORT, StoredFile, claim_folder, locked, migrations
 from sio.storage.cache import ResponseCache, open_cache
-from sio.storage.figures import Estimate as Estimate
 from sio.storage.figures import EvaluationFigures
 from sio.storage.records import Record
 from sio.storage.resuming import JobIdentity, check_resumable

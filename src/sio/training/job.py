@@ -13,7 +13,8 @@ from sio.data.invalid_rows import leave_out
 from sio.data.used_columns import used_columns
 from sio.evaluation.leaks import row_of
 from sio.evaluation.results import Plan
-from sio.evaluation.selection import named_files, without_long_demonstrations
+from sio.evaluation.training_data import named_files
+from sio.inference.models import without_long_demonstrations
 from sio.model.footprint import fit_batch_sizes
 from sio.model.hardware import choose_dtype, memory_advice
 from sio.model.policy import Policy

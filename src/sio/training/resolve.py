@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from sio.data.dataset import TaskData, load_tasks
 from sio.data.task import Task, build_task
-from sio.evaluation.selection import for_training
+from sio.evaluation.training_data import for_training
 from sio.prompts.drawing import default_variant_count
 from sio.prompts.lists import accepts_any_list
 from sio.prompts.question import Question

@@ -15,7 +15,6 @@ from sio.model.packed import flex, kernels
 from sio.model.packed.attention import TreeAttention
 from sio.model.packed.blocks import AttentionParams, attend_block
 from sio.model.packed.prefix_tree import Branch, PrefixTree, packed_size
-from sio.model.packed.scoring import label_log_probs
 from sio.model.packed.tree_mask import TreeMask
 
 import tiny
@@ -174,7 +173,7 @@ def test_flex_attention_scores_as_the_plain_model_does(family, budget, flex_ever
     policy, rng = tiny.policy(family), random.Random(0)
     prefix, before = tiny.ids(rng, 129), len(calls)
     prompts, labels = [prefix + tiny.ids(rng, n) for n in (1, 30, 31)], [tiny.ids(rng, n) for n in (3, 1)]
-    actual = label_log_probs(policy, prompts, labels, budget)
+    actual = tiny.label_log_probs(policy, prompts, labels, budget)
     expected = Oracle(family, policy).label_log_probs(prompts, labels).detach()
     torch.testing.assert_close(actual.double(), expected, atol=2e-4, rtol=0)
     assert len(calls) > before and "instead" not in caplog.text

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from sio.model.packed.scoring import ScoringGroup, label_log_probs, self_inconsistency, teacher_force
+from sio.model.packed.scoring import ScoringGroup, self_inconsistency, teacher_force
 
 import tiny
 from conftest import DEVICES
@@ -80,7 +80,7 @@ def test_labels_are_scored_whole(family):
     expected = Oracle(family, policy).label_log_probs(prompts, labels).detach()
     for budget in (10_000, 30):
         torch.testing.assert_close(
-            label_log_probs(policy, prompts, labels, budget).double(), expected, atol=2e-4, rtol=0
+            tiny.label_log_probs(policy, prompts, labels, budget).double(), expected, atol=2e-4, rtol=0
         )
 
 
@@ -121,7 +121,7 @@ def test_a_longrope_sequence_is_not_moved_by_a_longer_neighbour(budget):
     labels = [tiny.ids(rng, n) for n in (3, 1, 2)]
     for batch_prompts in (prompts, prompts[:1]):
         expected = oracle.label_log_probs(batch_prompts, labels)
-        actual = label_log_probs(policy, batch_prompts, labels, budget)
+        actual = tiny.label_log_probs(policy, batch_prompts, labels, budget)
         torch.testing.assert_close(actual.double(), expected.detach(), atol=2e-4, rtol=0)
         for batch in teacher_force(policy.backbone, [ScoringGroup(batch_prompts, labels)], budget):
             tokens = torch.tensor([token for response in batch.responses for token in response])

@@ -182,13 +182,6 @@ def _run_micro_batch(
     return MicroBatch(parts, responses, hidden, masses, list(zip(layer_states, leading_counts, strict=True)))
 
 
-def label_log_probs(
-    policy: Policy, prompts: Sequence[TokenIds], labels: Sequence[TokenIds], budget: int
-) -> Tensor:
-    """Returns the posterior's log-prob of each whole label after each prompt, [prompts, labels]."""
-    return response_log_probs(policy, [ScoringGroup(prompts, labels)], budget)[0]
-
-
 def response_log_probs(
     policy: Policy, groups: Sequence[ScoringGroup], budget: int, openings: PrefixCache | None = None
 ) -> list[Tensor]:

@@ -72,5 +72,5 @@ class Objective(Settings):
         return table
 
     @classmethod
-    def _keys(cls) -> list[str]:
+    def _dotted_keys(cls) -> list[str]:
         return [key for kind in TERMS for key in kind.recipe_keys()]

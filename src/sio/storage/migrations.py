@@ -1,13 +1,18 @@
-"""Upgrades the files of a format 1 evaluation or prediction."""
+"""Upgrades what an older format stored. No other module knows that there were older formats.
+
+Files are upgraded as they are read and are left alone on disk, so a read-only folder still opens.
+"""
 
 import json
 import sqlite3
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from sio.prompts.question import Question
+from sio.storage.validations import base_model_kept, find_harm
 from sio.support.files import read_text
 from sio.support.seeds import digest
 
@@ -22,6 +27,71 @@ _RENAMED_IN_REPLIES = {
     "thought": "unwanted_thought",
     "size": "prompt_size",
 }
+
+
+def upgrade(fields: Fields, path: Path) -> Fields:
+    """Returns the fields of the JSON file at `path` as the current format has them."""
+    from_format_1 = {
+        "evaluation.json": _upgrade_evaluation_identity,
+        "summary.json": _upgrade_summary,
+        "state.safetensors": _upgrade_trainer_state,
+        "sio.json": _upgrade_manifest,
+    }
+    if fields["format"] == 1 and path.name in from_format_1:
+        return from_format_1[path.name](fields, path)
+    return fields
+
+
+# Runs and exports
+
+
+def _upgrade_summary(summary: Fields, path: Path) -> Fields:
+    """Format 1 could keep a checkpoint that was worse than the base model, unless it had pseudo-labels."""
+    if "teacher_agreement" in summary["before"]:
+        return summary
+    harm = find_harm(summary["before"], summary["after"])
+    if harm is None:
+        return summary
+    return summary | {
+        "best": 0,
+        "after": summary["before"],
+        "warnings": [base_model_kept(harm, summary["best"])],
+    }
+
+
+def _upgrade_trainer_state(state: Fields, path: Path) -> Fields:
+    """The earliest states have no count of steps. Each term's input was a matrix of floats."""
+    state.setdefault("steps", sum(line["event"] == "step" for line in state["log"]))
+    by_process = state["underway"]["groups"] if state.get("underway") else []
+    for group in chain.from_iterable(chain.from_iterable(by_process)):
+        matrices = group.pop("targets", {})
+        if group.get("calibrated_reference"):
+            matrices["calibrated_di"] = group["calibrated_reference"]
+        group["term_inputs"] = {term: _term_input(term, matrix) for term, matrix in matrices.items()}
+    return state
+
+
+def _term_input(term: str, matrix: list[list[float]]) -> Fields:
+    if term == "hidden_si":
+        return {"tokens": matrix[0][0]}
+    if term == "focus":  # a row held each item's start and end in turn, or zeros
+        spans = [list(zip(row[::2], row[1::2], strict=True)) if any(row) else None for row in matrix]
+        return {"by_variant": spans}
+    return {"by_variant": matrix}
+
+
+def _upgrade_manifest(manifest: Fields, path: Path) -> Fields:
+    """Format 1 recorded no training rows. An audit of it always drew demonstrations from the data."""
+    tasks = manifest["tasks"]
+    return manifest | {
+        "salt": "",
+        "trained_on": None,
+        "used_labels": any(task.get("used_labels") for task in tasks),
+        "tasks": [task | {"drawn": True} for task in tasks],
+    }
+
+
+# Evaluations and predictions
 
 
 def _upgrade_evaluation_identity(fields: Fields, path: Path) -> Fields:
@@ -162,7 +232,3 @@ def _has_table(database: sqlite3.Connection, name: str) -> bool:
 
 def _renamed(fields: Fields, new_names: Mapping[str, str]) -> Fields:
     return {new_names.get(name, name): value for name, value in fields.items()}
-
-
-FROM_FORMAT_1: dict[str, Callable[[Fields, Path], Fields]] = {"evaluation.json": _upgrade_evaluation_identity}
-"""Each file's upgrade, by the file's name."""
