@@ -37,7 +37,7 @@ _REPLIES_IN_POPULATION = 7200
 _DATA = SimpleNamespace(task=SimpleNamespace(answer="meaning"), answer_kind=make_answer_kind("meaning"))
 
 
-class Scenario(NamedTuple):
+class ComparerScenario(NamedTuple):
     variants: int
     errors: str
     rewords_repeats: bool
@@ -77,7 +77,7 @@ class SimulatedComparer(Comparer):
         raise NotImplementedError("The simulated questions have no targets.")
 
 
-def simulated_records(scenario: Scenario, swayed_share: float, count: int) -> list[Record]:
+def simulated_records(scenario: ComparerScenario, swayed_share: float, count: int) -> list[Record]:
     """On a swayed question, every other variant gives another fact."""
     records = []
     for number in range(count):
@@ -121,7 +121,7 @@ def report(trials: int, variant_counts: Sequence[int] = (2, 4, 12)) -> None:
     print(f"False differences {FALSE_RATE:.1%} on {MEASURED_PAIRS} pairs, and missed ones {MISSED_RATE:.1%}.")
     print(f"{'Called order-sensitive':56}    blind   swayed")
     for settings in product(variant_counts, ERROR_PATTERNS, (False, True)):
-        scenario = Scenario(*settings)
+        scenario = ComparerScenario(*settings)
         count = _REPLIES_IN_POPULATION // scenario.variants
         blind = simulated_records(scenario, 0, count)
         swayed = simulated_records(scenario, 1, int(SWAYED_SHARE * count))

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, Qwen3Config
 from benchmarks.sizes import BenchmarkSize, random_sequences
 from benchmarks.timing import Contenders, Workload
 from sio.model.head import Head, ValueHead
-from sio.model.packed.operators import speed_up_products
+from sio.model.packed.onednn import speed_up_linear_layers
 from sio.model.packed.scoring import MicroBatch, Part, flatten
 from sio.training.backward import MicroBatchObjective
 from sio.training.groups import SampledGroup
@@ -32,7 +32,7 @@ class ObjectiveInputs:
         with torch.device(size.device):
             config = Qwen3Config(**size.shape | {"num_hidden_layers": 1})
             model = AutoModelForCausalLM.from_config(config, dtype=size.dtype).requires_grad_(False)
-            speed_up_products(model)
+            speed_up_linear_layers(model)
             self.head = Head(model)
             self.value_head = ValueHead(
                 config.hidden_size, config.vocab_size, size.adapter.rank, _VALUE_HEAD_ALPHA

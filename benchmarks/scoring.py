@@ -33,7 +33,7 @@ def with_one_row_per_response(size: BenchmarkSize, policy: Policy | None = None)
     group = _random_group(size)
     (prompt,) = group.prompts
 
-    @policy.backbone.unshared()
+    @policy.backbone.without_tree_attention()
     def run() -> list[float]:
         loss = 0.0
         for start in range(0, size.responses, size.peer_rows):

@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 from transformers.utils.logging import disable_progress_bar
 
 from benchmarks.sizes import BenchmarkSize
-from sio.model.packed.operators import frozen_linear
+from sio.model.packed.onednn import frozen_linear
 from sio.support.heap import keep_freed_memory
 
 _ENOUGH_SECONDS = 30

@@ -12,7 +12,7 @@ import numpy as np
 
 import sio
 from sio.data.dataset import load_task
-from sio.data.task import anchored
+from sio.data.task import resolve_task_paths
 from sio.prompts.lists import holds_answer
 from sio.prompts.question import Question, sample
 from sio.support.files import read_jsonl, write_jsonl
@@ -38,7 +38,7 @@ def make_task(fields: TaskFields, data_dir: Path, derived_dir: Path) -> sio.Task
         if prefix in _DERIVATIONS and not (derived_dir / name).exists():
             rows = [row for _, row in read_jsonl(data_dir / source)]
             write_jsonl(derived_dir / name, _DERIVATIONS[prefix](rows))
-    return sio.Task(**anchored(anchored(fields, derived_dir), data_dir))
+    return sio.Task(**resolve_task_paths(resolve_task_paths(fields, derived_dir), data_dir))
 
 
 def one_step_per_line(rows: Sequence[DataRow]) -> Iterator[DataRow]:

@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 import sio
 from sio.cli import main
 from sio.model import hardware, merging, sentence_encoder
-from sio.model.packed import kernels, operators
+from sio.model.packed import cpu_attention, onednn
 from sio.model.settings import DEFAULT_ENCODER
 from sio.support.progress import log as logger
 from sio.training.batch import Batch
@@ -98,16 +98,16 @@ def tiny_encoder(tmp_path_factory):
 
 
 @pytest.fixture
-def onednn(monkeypatch):
+def with_onednn(monkeypatch):
     """Tiny weights take the route that real ones take on an AMD processor with AVX-512."""
     if not torch.backends.mkldnn.is_available():
         pytest.skip("PyTorch was built without oneDNN")
-    monkeypatch.setattr(operators, "_WIDE_VECTORS", True)
-    monkeypatch.setattr(operators, "_SMALLEST_WEIGHT", 0)
-    monkeypatch.setattr(operators, "_MOST_ROWS", float("inf"))
+    monkeypatch.setattr(onednn, "_HAS_AVX512", True)
+    monkeypatch.setattr(onednn, "_MIN_WEIGHT_ELEMENTS", 0)
+    monkeypatch.setattr(onednn, "_MAX_ROWS", float("inf"))
     monkeypatch.setattr(merging, "_SHORT_RESPONSE", 0)
-    monkeypatch.setattr(kernels, "_has_slow_blas", lambda: True)
-    monkeypatch.setattr(kernels, "_SMALLEST_HEAD", 0)
+    monkeypatch.setattr(cpu_attention, "_has_slow_blas", lambda: True)
+    monkeypatch.setattr(cpu_attention, "_MIN_HEAD_SIZE", 0)
 
 
 @pytest.fixture(scope="session")

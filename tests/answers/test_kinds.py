@@ -14,7 +14,7 @@ from sio.answers.kinds import (
     make_answer_kind,
 )
 from sio.answers.references import ShownItems
-from sio.support.functions import name_of
+from sio.support.functions import function_name
 
 MATH = MathKind()
 
@@ -261,6 +261,6 @@ def test_the_commonest_answer_wins_and_then_the_earliest():
     ],
 )
 def test_a_users_function_may_take_the_order(function):
-    kind = make_answer_kind(name_of(function))
+    kind = make_answer_kind(function_name(function))
     swapped = ShownItems((1, 0), ("yes", "no"), ("A", "B"))
     assert kind.grade("A", kind.gold("B")[0], shown=swapped)[:2] == ("B", True)

@@ -252,7 +252,7 @@ def test_a_checkpoint_is_exported_with_its_figures(private_run, tmp_path):
         assert f"| Self-Inconsistency (nats) | {before:.3g} | {after:.3g} |" in card
         assert ("This is the base model" in card) == (exported.update < 1e-6) == (iteration == 0)
     policy = Run(private_run).source(checkpoint=not_kept).policy(torch.device("cpu"), torch.float32)
-    policy.backbone.use_own_attention()
+    policy.backbone.disable_tree_attention()
     expected = merged_model(policy)
     torch.testing.assert_close(
         logits(AutoModelForCausalLM.from_pretrained(exported.folder)), logits(expected)

@@ -94,9 +94,9 @@ def chat(row):
 )
 def test_only_the_columns_in_use_are_kept_and_give_the_same_questions(reshape, fields, tmp_path):
     data = load_task(Task(data=[reshape(row) | {"ssn": "secret"} for row in ROWS], **fields))
-    in_memory.keep_in(tmp_path, data.task.sources, used_columns([data.task]))
+    in_memory.save_in_run(tmp_path, data.task.sources, used_columns([data.task]))
     forget()
-    in_memory.look_in(tmp_path)
+    in_memory.register_run(tmp_path)
     again = load_task(data.task)
     assert (again.task, again.fingerprint()) == (data.task, data.fingerprint())
     assert not any(b"secret" in gzip.decompress(path.read_bytes()) for path in tmp_path.rglob("*.gz"))
@@ -107,12 +107,12 @@ def test_a_template_that_loops_over_the_row_uses_every_column():
 
 
 def test_two_runs_may_keep_different_columns_of_the_same_rows(tmp_path):
-    name = in_memory.name_of([{"a": 1, "b": 2}])
+    name = in_memory.register_rows([{"a": 1, "b": 2}])
     for column in "ab":
-        in_memory.keep_in(tmp_path / column, [name], [column])
+        in_memory.save_in_run(tmp_path / column, [name], [column])
     forget()
     for column in "aba":
-        in_memory.look_in(tmp_path / column)
+        in_memory.register_run(tmp_path / column)
         assert list(in_memory.read_in_memory(name)["train"].rows[0]) == [column]
 
 
@@ -132,7 +132,7 @@ def test_a_run_keeps_its_rows(base, tmp_path, interrupt):
     expected = sio.evaluate(base, data=job["data"], demos=job["demos"], dry_run=True)
 
     tasks = Run(run).recipe.tasks
-    in_memory.keep_in(run, tasks[0].sources, used_columns(tasks))
+    in_memory.save_in_run(run, tasks[0].sources, used_columns(tasks))
     moved = run.rename(tmp_path / "moved")
     forget()
     actual = sio.evaluate(moved, dry_run=True)

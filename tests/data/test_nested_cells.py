@@ -10,7 +10,7 @@ from sio import Task
 from sio.data.dataset import load_task
 from sio.data.formats import read_table
 from sio.data.sources import read_source
-from sio.data.tables import unpacked
+from sio.data.tables import parse_cell
 
 from conftest import write_rows
 
@@ -42,7 +42,7 @@ NESTED = {
 def test_nested_cells_come_back_from_a_csv_file(make, tmp_path):
     make([{"text": "a question"} | NESTED]).to_csv(tmp_path / "rows.csv", index=False)
     (row,) = read_table(tmp_path / "rows.csv").rows
-    assert {column: unpacked(row.cells[column]) for column in NESTED} == NESTED
+    assert {column: parse_cell(row.cells[column]) for column in NESTED} == NESTED
 
 
 def test_passages_saved_by_a_data_set_are_reordered(tmp_path):
@@ -57,12 +57,12 @@ def test_passages_saved_by_a_data_set_are_reordered(tmp_path):
 @settings(derandomize=True, deadline=None, max_examples=60)
 @given(st.lists(st.text(max_size=20), max_size=5))
 def test_any_texts_come_back_from_both_reprs(texts):
-    assert unpacked(repr(texts)) == texts
-    assert unpacked(str(pd.Series(texts, dtype=object).to_numpy())) == texts
+    assert parse_cell(repr(texts)) == texts
+    assert parse_cell(str(pd.Series(texts, dtype=object).to_numpy())) == texts
 
 
 def test_numpy_scalars_in_a_list_are_read():
-    assert unpacked("[np.str_('a'), np.float64(1.5), np.True_, nan]") == ["a", 1.5, True, None]
+    assert parse_cell("[np.str_('a'), np.float64(1.5), np.True_, nan]") == ["a", 1.5, True, None]
 
 
 @pytest.mark.parametrize(
@@ -82,7 +82,7 @@ def test_numpy_scalars_in_a_list_are_read():
     ],
 )
 def test_text_that_only_looks_like_a_list_stays_text(text):
-    assert unpacked(text) == text
+    assert parse_cell(text) == text
 
 
 def test_arrow_padding_is_dropped(tmp_path):

@@ -7,7 +7,7 @@ import sio
 from benchmarks.coverage_comparer import (
     ERROR_PATTERNS,
     SWAYED_SHARE,
-    Scenario,
+    ComparerScenario,
     share_called_sensitive,
     simulated_records,
 )
@@ -76,13 +76,17 @@ def test_a_model_that_only_rewords_is_seldom_called_sensitive():
     # So few trials cannot bound each scenario's share alone, so they are pooled.
     shares = []
     for variants, errors in zip((2, 4, 12, 6), ERROR_PATTERNS, strict=True):
-        population = simulated_records(Scenario(variants, errors, rewords_repeats=False), 0, count=600)
+        population = simulated_records(
+            ComparerScenario(variants, errors, rewords_repeats=False), 0, count=600
+        )
         shares.append(share_called_sensitive(population, trials=34))
     assert sum(shares) / len(shares) <= 0.06
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("scenario", [Scenario(2, "question", True), Scenario(12, "pair", False)])
+@pytest.mark.parametrize(
+    "scenario", [ComparerScenario(2, "question", True), ComparerScenario(12, "pair", False)]
+)
 def test_a_fact_that_changes_on_a_quarter_of_the_questions_is_found(scenario):
     population = simulated_records(scenario, SWAYED_SHARE, count=600)
     assert share_called_sensitive(population, trials=30) >= 0.9

@@ -54,7 +54,7 @@ def job(reviews):
     "adapter", [{}, {"target_modules": ["q_proj", "lm_head"]}, {"modules_to_save": ["lm_head"]}]
 )
 @pytest.mark.slow
-def test_it_measures_as_its_saved_copy_and_is_left_as_it_was(job, tmp_path, onednn, adapter):
+def test_it_measures_as_its_saved_copy_and_is_left_as_it_was(job, tmp_path, with_onednn, adapter):
     model, tokenizer = in_use(**adapter)
     with torch.no_grad():
         for name, tensor in model.named_parameters():
@@ -73,7 +73,7 @@ def test_it_measures_as_its_saved_copy_and_is_left_as_it_was(job, tmp_path, oned
     ]
 
 
-def test_a_patched_forward_is_used_and_kept(job, onednn):
+def test_a_patched_forward_is_used_and_kept(job, with_onednn):
     (model, tokenizer), (same, _) = in_use(), in_use()
     layer = model.model.layers[0].mlp.up_proj
     forward = layer.forward
@@ -86,7 +86,7 @@ def test_a_patched_forward_is_used_and_kept(job, onednn):
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3_multimodal"])
-def test_it_is_left_as_it_was_after_an_interrupt(job, monkeypatch, onednn, family):
+def test_it_is_left_as_it_was_after_an_interrupt(job, monkeypatch, with_onednn, family):
     def interrupted(self, groups):
         assert self.model.policy.backbone.shares_prefixes
         raise KeyboardInterrupt

@@ -6,7 +6,7 @@ import pytest
 
 from sio.prompts.drawing import distinct_variants
 from sio.prompts.orders import shuffled
-from sio.prompts.question import Question, listing
+from sio.prompts.question import Question, format_options
 from sio.prompts.variant import PromptFormat, Variant
 
 FRAME = PromptFormat(None, None, "turns", True, False, ())
@@ -96,7 +96,7 @@ def test_options_that_speak_of_others_keep_their_meaning(options, orders, letter
     question = (
         listed(texts, "A", "ABCDE"[: len(texts)])
         if lettered
-        else Question(listing(texts), options=tuple(texts))
+        else Question(format_options(texts), options=tuple(texts))
     )
     drawn = [
         [texts[i] for i in variant.question.item_order]

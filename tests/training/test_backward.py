@@ -99,7 +99,7 @@ def test_sampled_groups(family, batch_tokens, checkpointing, device):
 
 @pytest.mark.parametrize("family", tiny.MAIN_FAMILIES)
 @pytest.mark.parametrize("checkpointing", [False, True])
-def test_sampled_groups_through_onednn(family, checkpointing, onednn):
+def test_sampled_groups_through_onednn(family, checkpointing, with_onednn):
     test_sampled_groups(family, 20, checkpointing, "cpu")
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 import sio
-from sio.support.settings import merge, nested
+from sio.support.settings import merge, unflatten_keys
 from sio.training.recipe import read_recipe, shipped
 from sio.training.resolve import resolve
 
@@ -63,7 +63,9 @@ def test_the_default_for_labels_has_the_settings_that_were_measured(reviews):
 )
 def test_a_setting_changes_that_setting_and_no_other(reviews, setting, use_labels):
     default = resolved(None, reviews, {"use_labels": use_labels})
-    assert resolved(None, reviews, {"use_labels": use_labels} | setting) == default.replace(**nested(setting))
+    assert resolved(None, reviews, {"use_labels": use_labels} | setting) == default.replace(
+        **unflatten_keys(setting)
+    )
 
 
 @pytest.mark.parametrize(

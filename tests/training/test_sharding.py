@@ -13,7 +13,7 @@ import torch
 
 import sio
 from sio import UserError
-from sio.model.packed import operators
+from sio.model.packed import onednn
 from sio.model.sharding import ShardedLayers
 from sio.storage.run import read_state
 from sio.training import loop
@@ -71,8 +71,8 @@ def work(folder, launch):
         patch.setattr(ShardedLayers, "_forward", counted)
         patch.setattr(Batch, "backward", watched)
         patch.setattr("sio.model.policy.TESTED_DEVICES", ())  # as on a GPU, loading takes gradients
-        patch.setattr(operators, "_WIDE_VECTORS", True)  # this route keeps its weight for the backward pass
-        patch.setattr(operators, "_SMALLEST_WEIGHT", 0)
+        patch.setattr(onednn, "_HAS_AVX512", True)  # this route keeps its weight for the backward pass
+        patch.setattr(onednn, "_MIN_WEIGHT_ELEMENTS", 0)
         sio.train(**jobs.pop("unequal"), out=folder / "unequal", device="cpu", dtype="float32")
     (folder / f"report-{os.environ['RANK']}.json").write_text(json.dumps(report))
     for name, options in jobs.items():

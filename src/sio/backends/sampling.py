@@ -209,7 +209,7 @@ class LocalSampler:
         by_prompt: dict[TokenIds, list[_Generation]] = {}
         for generation in batch:
             by_prompt.setdefault(generation.prompt, []).append(generation)
-        with self.policy.backbone.unshared():
+        with self.policy.backbone.without_tree_attention():
             for generations in by_prompt.values():
                 self._generate(generations, prompt_encoder, max_new_tokens)
 

@@ -12,7 +12,7 @@ from typing import Any
 from sio.commands.next_steps import AuditCall, with_advice, without_secrets, write_advised_files
 from sio.commands.options import log_task, split_options
 from sio.data.dataset import TaskData, load_log
-from sio.data.prompt import resumed
+from sio.data.prompt import prompt_for_resume
 from sio.data.task import Task
 from sio.evaluation.audit import Audit, StoppingRule
 from sio.evaluation.gates import Requirement, parse_requirements
@@ -30,7 +30,7 @@ from sio.support import processes
 from sio.support.errors import UserError
 from sio.support.files import user_path
 from sio.support.progress import log
-from sio.support.settings import given
+from sio.support.settings import without_none
 
 _DEFAULT_MARGIN = 0.05
 _MIN_MARGIN = 0.001
@@ -99,7 +99,9 @@ def evaluate(
         >>> sio.evaluate(requests="log.jsonl", base_url="http://localhost:8000/v1").verdict.finding
     """
     requirements = parse_requirements(require)
-    asked = given(variants=variants, samples=samples, temperature=temperature, max_new_tokens=max_new_tokens)
+    asked = without_none(
+        variants=variants, samples=samples, temperature=temperature, max_new_tokens=max_new_tokens
+    )
     EvalConfig.parse(asked)  # refuses a bad value before any data is read
     if margin is not None and not (margin == 0 or _MIN_MARGIN <= margin < _MAX_MARGIN):
         raise UserError(f"--margin is a share from {_MIN_MARGIN} to under {_MAX_MARGIN}, such as 0.05. Or 0.")
@@ -107,7 +109,7 @@ def evaluate(
         raise UserError("--limit must be at least 1.")
     folder = None if out is None else EvaluationFolder(user_path(out))
     stored = folder.identity() if folder and (reuse or not overwrite) else None
-    options["prompt"] = resumed(options.get("prompt"), [stored.task.prompt] if stored else [])
+    options["prompt"] = prompt_for_resume(options.get("prompt"), [stored.task.prompt] if stored else [])
     model_config, task_flags = split_options(model, options)
 
     choice = choose_task(model_config, task, task_flags)
@@ -126,7 +128,7 @@ def evaluate(
     data.announce()
     selection = choose_questions(data, choice.provenance, limit, seed)
     config = _eval_config(asked, data, selection, model_config, stored if reuse else None)
-    replaced = given(temperature=temperature, max_new_tokens=max_new_tokens)
+    replaced = without_none(temperature=temperature, max_new_tokens=max_new_tokens)
     backend = open_backend(model_config, data, resumed=stored, distributed=True, replaced=replaced)
     audit = Audit(
         backend=backend,
@@ -166,7 +168,9 @@ def evaluate(
             )
         path = folder.path if folder else None
         evaluation = Evaluation.of(identity, records, warnings, requirements, path, tail)
-        call = AuditCall(model_config, task, task_flags, given(max_new_tokens=max_new_tokens, judge=judge))
+        call = AuditCall(
+            model_config, task, task_flags, without_none(max_new_tokens=max_new_tokens, judge=judge)
+        )
         evaluation = with_advice(evaluation, audit.backend, call)
         if folder is not None:
             processes.on_main(lambda: _save(evaluation, audit, folder, cache, was_capped))

@@ -10,11 +10,11 @@ from typing import Any
 from sio.answers.kinds import ANSWER_KINDS, AnswerKind, Grade, RankingKind, make_answer_kind
 from sio.data.formats import ReadOptions, read_table
 from sio.data.questions.targets import listed_answers
-from sio.data.tables import Row, Table, cell_text, unpacked
+from sio.data.tables import Row, Table, cell_text, parse_cell
 from sio.data.task import Task
 from sio.support.errors import UserError
 from sio.support.files import read_jsonl, user_path, write_jsonl
-from sio.support.functions import is_function, name_of
+from sio.support.functions import function_name, is_function
 
 _FORMATS_WITHOUT_LISTS = (".csv", ".tsv", ".xlsx")
 _KINDS_WITH_ALIASES = ("text", "span", "meaning", "math", "label", "verdict")
@@ -63,7 +63,7 @@ class _Column:
                 raise UserError(f"{row.place} has no '{'.'.join([self.name, *self._fields])}'.")
             value = value[key]
         spells_out_a_list = isinstance(value, str) and value.startswith(("['", '["', "[['", '[["'))
-        return unpacked(value) if self._holds_only_text and spells_out_a_list else value
+        return parse_cell(value) if self._holds_only_text and spells_out_a_list else value
 
     def replaced(self, row: Row, value: Any) -> dict[str, Any]:
         """Returns the row's cells, with another value in this column."""
@@ -107,7 +107,7 @@ def grade(
     """
     if answer not in ANSWER_KINDS and not is_function(answer):
         raise UserError(f"--answer is {', '.join(ANSWER_KINDS)} or file.py:function, not '{answer}'.")
-    kind_name = name_of(answer) if is_function(answer) else str(answer)
+    kind_name = function_name(answer) if is_function(answer) else str(answer)
     task = Task.of(encoding=encoding, labels=labels)  # checks both as the other commands do
     file = user_path(file)
     table = read_table(file, ReadOptions(encoding or "utf-8", sheet))

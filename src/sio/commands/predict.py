@@ -42,7 +42,7 @@ from sio.storage.remedy import RemedyName, SavedRemedy
 from sio.support.errors import UserError
 from sio.support.files import user_path
 from sio.support.progress import log
-from sio.support.settings import Settings, given
+from sio.support.settings import Settings, without_none
 
 _LABELS_SHOWN = 20
 _DEMONSTRATIONS_SHOWN = 3
@@ -145,7 +145,7 @@ def predict(
             data,
             resumed=resumed,
             cache_prefixes=not (redraw or data.log),
-            replaced=given(max_new_tokens=max_new_tokens),
+            replaced=without_none(max_new_tokens=max_new_tokens),
         )
         if saved:
             _check_measured_on(saved, backend, seed)
@@ -300,7 +300,7 @@ def _runner_config(
     """
     task = data.task
     config = config_for_log(data.log, served) if data.log else default_config(task, served)
-    config = config.replace(samples=1, temperature=0.0, **given(max_new_tokens=max_new_tokens))
+    config = config.replace(samples=1, temperature=0.0, **without_none(max_new_tokens=max_new_tokens))
     if variants:
         return config.replace(variants=variants, balanced=False)
     has_one_order = task.shots < 2 and set(task.noise) == {"order"}

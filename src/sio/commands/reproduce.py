@@ -23,7 +23,7 @@ from sio.support import processes
 from sio.support.errors import UserError
 from sio.support.files import user_path
 from sio.support.progress import log
-from sio.support.settings import given, merge, nested
+from sio.support.settings import merge, unflatten_keys, without_none
 from sio.training.recipe import Recipe, read_recipe
 
 _TABLES = "tables.json"
@@ -85,7 +85,9 @@ def reproduce(
     """
     if out is None and not dry_run:
         raise UserError("Say where the results go: --out DIR.")
-    recipe_fields = merge(read_recipe(recipe), given(model=model and str(model)), nested(settings or {}))
+    recipe_fields = merge(
+        read_recipe(recipe), without_none(model=model and str(model)), unflatten_keys(settings or {})
+    )
     experiments = Experiments.parse(recipe_fields.pop("reproduce", {}))
     tasks_by_noise = _tasks_by_noise(Recipe.parse(recipe_fields).tasks, experiments, data_dir)
     for noise, tasks in tasks_by_noise.items():

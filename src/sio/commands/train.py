@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from sio.data.dataset import TaskData
-from sio.data.prompt import resumed
+from sio.data.prompt import prompt_for_resume
 from sio.data.task import Task
 from sio.evaluation.metrics import METRICS
 from sio.evaluation.results import HEADLINE, Plan
@@ -15,11 +15,11 @@ from sio.inference.models import MachineConfig
 from sio.storage import REPORT, locked
 from sio.storage.run import Run
 from sio.support import processes
-from sio.support.display import as_frame, as_html, short
+from sio.support.display import as_frame, as_html, short_repr
 from sio.support.errors import UserError
 from sio.support.files import user_path
 from sio.support.progress import log
-from sio.support.settings import given, merge, nested
+from sio.support.settings import merge, unflatten_keys, without_none
 from sio.training.resolve import requested_settings, resolve, with_servable_head
 from sio.training.resume import resolve_stored
 
@@ -54,7 +54,9 @@ class Training:
 
     def __repr__(self) -> str:
         after = {name: self.after.get(name) for name in HEADLINE}
-        return short("Training", folder=self.folder, best=self.best, **after, warnings=len(self.warnings))
+        return short_repr(
+            "Training", folder=self.folder, best=self.best, **after, warnings=len(self.warnings)
+        )
 
     def _repr_html_(self) -> str:
         kept = f"The checkpoint after iteration {self.best}" if self.best else "The base model"
@@ -133,11 +135,13 @@ def train(
         "sampler.engine": machine_options["sampler"],
         "sampler.vllm": machine.vllm or None,
     }
-    overrides = (given(**flags), settings or {})
+    overrides = (without_none(**flags), settings or {})
 
     run = None if out is None else Run(user_path(out))
     if run is not None and run.exists():
-        options["prompt"] = resumed(options.get("prompt"), [stored.prompt for stored in run.recipe.tasks])
+        options["prompt"] = prompt_for_resume(
+            options.get("prompt"), [stored.prompt for stored in run.recipe.tasks]
+        )
         resolved, tasks = resolve_stored(
             run, recipe, task, Task.of(**options), *overrides, trust_remote_code=machine.trust_remote_code
         )
@@ -150,7 +154,7 @@ def train(
         resolved, tasks = resolve(recipe, task, task_flags, *overrides)
         _announce(tasks)
         source = _open_base_model(resolved.model, machine)
-        requested = requested_settings(recipe, task, task_flags, merge(*map(nested, overrides)))
+        requested = requested_settings(recipe, task, task_flags, merge(*map(unflatten_keys, overrides)))
         resolved = with_servable_head(resolved, source.config.get_text_config().model_type, requested)
 
     if run is None or dry_run:

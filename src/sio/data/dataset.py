@@ -291,7 +291,7 @@ def read_options_for(task: Task) -> ReadOptions:
         named=as_written | set(task.columns),
         as_written=as_written,
         alternating_lines=task.answer == "math",
-        keeps_odd_rows=True,
+        allow_invalid_rows=True,
     )
 
 
@@ -395,7 +395,7 @@ def _names(tables: Sequence[Table]) -> str:
 
 
 def _notes(tables: Sequence[Table], unused_files: list[str], reader: QuestionReader) -> list[str]:
-    row_counts = [f"{len(table.rows) + len(table.odd)} in {table.name}" for table in tables]
+    row_counts = [f"{len(table.rows) + len(table.invalid_rows)} in {table.name}" for table in tables]
     if reader.repeats:
         row_counts.append(f"{reader.repeats} repeated, and kept once")
     columns = dict.fromkeys(column for table in tables for column in table.columns)

@@ -40,7 +40,7 @@ class ReadOptions:
     """Those of them that must keep their shape, as a template's do."""
     alternating_lines: bool = False
     """Whether a .txt file is read, as questions and answers in turn."""
-    keeps_odd_rows: bool = False
+    allow_invalid_rows: bool = False
     """Whether a table lists its unreadable rows for the caller to report. Otherwise one is an error."""
 
     @property
@@ -60,8 +60,8 @@ def read_table(path: Path, options: ReadOptions | None = None) -> Table:
     check_size(path)
     records = Records(((row.where, row.record) for row in reader), reader.notes)
     table = make_table(path.name, records, options.as_written)
-    if table.odd and not options.keeps_odd_rows:
-        raise UserError(table.odd[0])
+    if table.invalid_rows and not options.allow_invalid_rows:
+        raise UserError(table.invalid_rows[0])
     return table
 
 

@@ -12,7 +12,7 @@ from itertools import chain, zip_longest
 from string import ascii_uppercase
 from typing import Any, NamedTuple
 
-from sio.data.tables import INPUTS, TARGETS, StreamedRow, cell_text, fold, unnamed_column
+from sio.data.tables import INPUT_NAMES, TARGET_NAMES, StreamedRow, cell_text, fold_name, unnamed_column
 from sio.support.errors import InvalidRow, UserError
 
 HEADER_CANDIDATES = 10
@@ -20,7 +20,7 @@ HEADER_CANDIDATES = 10
 _ONE_COLUMN_CANDIDATES = 4
 _SAMPLE_ROWS = 200
 _MAX_NAMES_SHOWN = 200  # characters
-_COMMON_NAMES = INPUTS | TARGETS | {"id", "instruction", "solution", "context", "passage"}
+_COMMON_NAMES = INPUT_NAMES | TARGET_NAMES | {"id", "instruction", "solution", "context", "passage"}
 # A blank line, the fence around a table that was copied from a chat, or Excel's hint at the delimiter.
 _NO_CONTENT = re.compile(r"(```\w*)?|sep=.?")
 _MARKDOWN_RULE = re.compile(r":?-{3,}:?")
@@ -127,24 +127,24 @@ def has_content(cells: list[str]) -> bool:
 
 
 def is_common_name(cell: str) -> bool:
-    return fold(cell) in _COMMON_NAMES
+    return fold_name(cell) in _COMMON_NAMES
 
 
 def _header_of(file_name: str, unit: str, sample: Sequence[GridLine], named: Collection[str]) -> Header:
     grid = [list(map(str.strip, line.texts)) for line in sample]
     # A cell that holds `A` is no sign of a header, even if a column has that name: it may be an answer.
-    expected_names = {fold(column) for column in named if len(column) > 1}
+    expected_names = {fold_name(column) for column in named if len(column) > 1}
     index = _header_index(grid, expected_names)
     names = grid[index]
     first_data_line = sample[index].number + 1
     notes = []
     if index > 0:
         notes.append(f"{file_name} is read from {unit} {sample[index].number} on.")
-    if expected_names.isdisjoint(map(fold, names)) and _looks_like_data(names, grid[index + 1 :]):
+    if expected_names.isdisjoint(map(fold_name, names)) and _looks_like_data(names, grid[index + 1 :]):
         names = _default_names(grid[index:])
         first_data_line -= 1
         notes.append(f"{file_name} has no header, so its columns are called {', '.join(names)}.")
-    counts = Counter(fold(name) for name in names if name)
+    counts = Counter(fold_name(name) for name in names if name)
     repeated = sorted(name for name, count in counts.items() if count > 1)
     if repeated:
         raise UserError(f"{file_name} has more than one column named '{repeated[0]}'.")
@@ -155,7 +155,7 @@ def _header_index(grid: Grid, expected_names: set[str]) -> int:
     """The header is the first row with several cells, unless that is a title above a likelier row."""
 
     def count_known_names(cells: list[str]) -> int:
-        return sum(is_common_name(cell) or fold(cell) in expected_names for cell in cells if cell)
+        return sum(is_common_name(cell) or fold_name(cell) in expected_names for cell in cells if cell)
 
     candidates = grid[:HEADER_CANDIDATES]
     known_names = [count_known_names(cells) for cells in candidates]

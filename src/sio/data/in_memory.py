@@ -35,7 +35,7 @@ def is_in_memory(name: str | None) -> bool:
     return bool(name and re.fullmatch(r"rows:[0-9a-f]{16}", name))
 
 
-def name_of(rows: Any) -> str:
+def register_rows(rows: Any) -> str:
     """Remembers the rows, and returns the name that `read_in_memory` takes.
 
     `rows` is a list of dicts, a DataFrame, a Dataset, or a mapping from `train` and `test` to any of those.
@@ -56,12 +56,12 @@ def name_of(rows: Any) -> str:
 
 
 def read_in_memory(name: str) -> dict[str, InMemorySplit]:
-    """Returns the named rows by split, from this process or from a run that `look_in` has opened."""
+    """Returns the named rows by split, from this process or from a run that `register_run` has opened."""
     content = gzip.decompress(_compressed_rows[name]) if name in _compressed_rows else _read_from_runs(name)
     return {split: InMemorySplit(*fields) for split, fields in json.loads(content).items()}
 
 
-def keep_in(run: Path, names: Iterable[str | None], columns: Collection[str] | None = None) -> None:
+def save_in_run(run: Path, names: Iterable[str | None], columns: Collection[str] | None = None) -> None:
     """Copies into a run folder those of the named sources that are rows from Python.
 
     With `columns`, no other column is stored. The copy keeps the name of the whole, so the run's task finds
@@ -79,7 +79,7 @@ def keep_in(run: Path, names: Iterable[str | None], columns: Collection[str] | N
         write_bytes(_path_in_run(run, name), _compress(content))
 
 
-def look_in(run: Path) -> None:
+def register_run(run: Path) -> None:
     """Lets `read_in_memory` find the rows that this run has kept.
 
     Two runs may keep different columns of the same rows, so the run that was opened last is tried first.

@@ -10,13 +10,13 @@ from typing import Any
 
 from sio.data.tables import (
     HISTORY_TURNS,
-    INPUTS,
+    INPUT_NAMES,
     SYSTEM_TURN,
     Records,
     Row,
     Table,
     cell_text,
-    unpacked,
+    parse_cell,
     without_null_fields,
 )
 from sio.prompts.question import Message
@@ -73,7 +73,7 @@ def _rows_from_columns(value: dict[str, Any]) -> list[Any] | None:
         return [{column: cells.get(index) for column, cells in value.items()} for index in fields[0]]
     if _is_list_of(fields, dict) and len(fields) > 1:  # "index"
         return fields
-    if _is_list_of(fields, list) and len(set(map(len, fields))) == 1 and value.keys() & INPUTS:  # "list"
+    if _is_list_of(fields, list) and len(set(map(len, fields))) == 1 and value.keys() & INPUT_NAMES:  # "list"
         return [dict(zip(value, row, strict=True)) for row in zip(*fields, strict=True)]
     return None
 
@@ -121,13 +121,13 @@ def reshaped_columns(records: Iterable[dict[str, Any]], as_written: Collection[s
 
 
 def holds_turns(cell: Any) -> bool:
-    turns = unpacked(cell)
+    turns = parse_cell(cell)
     return _is_list_of(turns, dict) and bool(turns[0].keys() & {"role", "from"})
 
 
 def read_turns(place: str, cell: Any) -> list[Message]:
     """Reads chat messages, ShareGPT's turns, or Alpaca's pairs of a question and a reply."""
-    turns = unpacked(cell)
+    turns = parse_cell(cell)
     if not isinstance(turns, list):
         raise InvalidRow(f"{place} has earlier turns that are not a list.")
     messages = []
@@ -225,7 +225,7 @@ def _without_inherited_padding(cells: dict[str, Any]) -> dict[str, Any]:
         return cells
     cleaned = dict(cells)
     for column, cell in cells.items():
-        value = unpacked(cell)
+        value = parse_cell(cell)
         if isinstance(value, dict | list) and without_null_fields(value) != value:
             cleaned[column] = without_null_fields(value)
     return cleaned
@@ -233,7 +233,7 @@ def _without_inherited_padding(cells: dict[str, Any]) -> dict[str, Any]:
 
 def _has_null_tool_parameter(cell: Any) -> bool:
     if isinstance(cell, str) and "properties" in cell:  # other text is not worth parsing
-        cell = unpacked(cell)
+        cell = parse_cell(cell)
     if not _is_list_of(cell, dict):
         return False
     for tool in cell:
@@ -254,7 +254,7 @@ def _replace_scores_by_targets(rows: Sequence[Row]) -> dict[str, list[str]]:
     scored_rows = []
     for row in rows:
         if row.cells.get(_SCORES_COLUMN):
-            scored_rows.append((row, unpacked(row.cells.pop(_SCORES_COLUMN))))
+            scored_rows.append((row, parse_cell(row.cells.pop(_SCORES_COLUMN))))
     answer_sets = {frozenset(scores) for _, scores in scored_rows}
     for row, scores in scored_rows:
         row.cells["target"] = _best_scored_answer(row.place, scores)
@@ -264,7 +264,7 @@ def _replace_scores_by_targets(rows: Sequence[Row]) -> dict[str, list[str]]:
 
 
 def _best_scored_answer(place: str, cell: Any) -> str:
-    scores = unpacked(cell)
+    scores = parse_cell(cell)
     if isinstance(scores, dict) and all(isinstance(score, int | float) for score in scores.values()):
         highest = max(scores.values(), default=None)
         best = [answer for answer, score in scores.items() if score == highest]
@@ -274,7 +274,7 @@ def _best_scored_answer(place: str, cell: Any) -> str:
 
 
 def _has_text_input(record: Mapping[str, Any]) -> bool:
-    return any(isinstance(record.get(column), str) for column in INPUTS)
+    return any(isinstance(record.get(column), str) for column in INPUT_NAMES)
 
 
 def _is_list_of(value: Any, kind: type) -> bool:

@@ -77,6 +77,6 @@ class RowStream:
         for table in (*source.main, *source.test, *source.spare):
             self.label_names.update(table.label_names)
             self.notes.extend(table.notes)
-            self.notes.extend(f"{error} It is not written." for error in table.odd)
+            self.notes.extend(f"{error} It is not written." for error in table.invalid_rows)
             for row in table.rows:
                 yield StreamedRow.from_record(row.place, row.cells)

@@ -17,7 +17,7 @@ SYSTEM_TURN = "system_turn"
 """The column that takes a conversation's system text."""
 HISTORY_TURNS = "history_turns"
 """The column that takes the turns before a conversation's last question."""
-INPUTS = {
+INPUT_NAMES = {
     "content",
     "input",
     "message",
@@ -31,7 +31,7 @@ INPUTS = {
     "text",
 }
 """Common names for the column that holds the input."""
-TARGETS = {
+TARGET_NAMES = {
     "answer",
     "answerkey",
     "category",
@@ -84,7 +84,7 @@ class Table:
     rows: list[Row]
     label_names: Mapping[str, Sequence[str]]
     """For each column of class numbers, the names that a hub data set gives them."""
-    odd: Sequence[str] = ()
+    invalid_rows: Sequence[str] = ()
     """A sentence for each row that could not be read, and so is not in `rows`."""
     notes: Sequence[str] = ()
     """What was decided in reading the table, for the user to check."""
@@ -97,7 +97,7 @@ class Table:
         """Returns the column with this name in any letter case, or None. An exact match wins."""
         if name in self.columns:
             return name
-        return next((column for column in self.columns if fold(column) == fold(name)), None)
+        return next((column for column in self.columns if fold_name(column) == fold_name(name)), None)
 
     def column(self, name: str) -> str:
         """Like `find`, but a missing column is an error."""
@@ -123,7 +123,7 @@ def cell_text(value: Any) -> str:
     return str(value)
 
 
-def unpacked(value: Any) -> Any:
+def parse_cell(value: Any) -> Any:
     """Returns the list or object that a text cell spells out as JSON, Python's repr or NumPy's repr.
 
     Any other cell is returned as it is. For example, `"['a' 'b']"` gives `["a", "b"]`.
@@ -161,6 +161,6 @@ def unnamed_column(index: int) -> str:
     return f"Unnamed: {index}"
 
 
-def fold(name: str) -> str:
+def fold_name(name: str) -> str:
     """Returns the form in which column names are compared."""
     return name.strip().casefold()

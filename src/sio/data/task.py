@@ -19,7 +19,7 @@ from sio.data.prompt import PromptFile
 from sio.data.prompt.placeholders import as_jinja
 from sio.prompts.drawing import KINDS
 from sio.prompts.variant import PromptFormat
-from sio.support.functions import beside, is_function, name_of
+from sio.support.functions import function_name, is_function, resolve_function_paths
 from sio.support.settings import Settings, find_toml, read_toml
 
 MAX_SHOTS = 1024
@@ -273,7 +273,7 @@ class Task(Settings):
         if value is None:
             return None
         if not isinstance(value, str | Path):
-            return in_memory.name_of(value)
+            return in_memory.register_rows(value)
         try:
             path = Path(value).expanduser()
             return str(path.resolve() if path.exists() else value)
@@ -323,21 +323,21 @@ def _name_or_function(value: object, names: tuple[str, ...]) -> str:
         return str(value)
     if not is_function(value):
         raise ValueError(f"{value!r} is not {', '.join(names)} or file.py:function")
-    return name_of(value)
+    return function_name(value)
 
 
-def task_fields(name: str | Path) -> dict[str, Any]:
+def read_task_file(name: str | Path) -> dict[str, Any]:
     """Reads the settings of a task file, or of the built-in task of this name."""
     path = find_toml(name, _BUILT_IN_TASKS, "task")
-    return {"name": path.stem, **anchored(read_toml(path), path.parent)}
+    return {"name": path.stem, **resolve_task_paths(read_toml(path), path.parent)}
 
 
-def anchored(fields: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+def resolve_task_paths(fields: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     """Resolves the paths among a task's fields against the folder of the file that they were written in."""
     resolved = dict(fields)
     for key in ("answer", "noise"):
         if key in fields:
-            resolved[key] = beside(fields[key], folder)
+            resolved[key] = resolve_function_paths(fields[key], folder)
     for key in (*_SOURCE_FIELDS, "prompt", "requests"):
         if isinstance(fields.get(key), str) and (folder / fields[key]).exists():
             resolved[key] = folder / fields[key]
@@ -351,7 +351,7 @@ def build_task(task: str | Path | Task | None, flags: Task) -> Task:
     elif isinstance(task, Task):
         fields = task.model_dump(exclude_unset=True)
     else:
-        fields = task_fields(task)
+        fields = read_task_file(task)
     for name in _superseded_fields(fields, flags):
         fields.pop(name, None)
     if isinstance(task, Task):

@@ -10,7 +10,7 @@ from typing import Any
 from zipfile import ZipFile
 
 from sio.data.headers import GridLine, is_common_name
-from sio.data.tables import cell_text, fold
+from sio.data.tables import cell_text, fold_name
 from sio.support.errors import UserError
 from sio.support.files import check_unpacked_size
 
@@ -69,7 +69,7 @@ def _decode_control_characters(value: Any) -> Any:
 
 def _sheet_called(path: Path, sheets: list[Any], name: str) -> Any:
     for sheet in sheets:
-        if fold(sheet.title) == fold(name):
+        if fold_name(sheet.title) == fold_name(name):
             return sheet
     raise UserError(f"{path} has no sheet '{name}'. Its sheets: {_titles(sheets)}.")
 

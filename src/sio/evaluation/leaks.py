@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from sio.data.dataset import TaskData
 from sio.data.tables import cell_text
-from sio.prompts.question import Question, key_of, listing
+from sio.prompts.question import Question, format_options, key_of
 from sio.support.seeds import digest
 
 Cells = frozenset[str]
@@ -136,7 +136,7 @@ def reordered_demonstrations(data: TaskData, questions: Sequence[Question]) -> l
 
 
 def _unordered_key(question: Question) -> tuple[str, ...]:
-    stem = question.text.removesuffix(listing(question.options))
+    stem = question.text.removesuffix(format_options(question.options))
     return key_of(stem), *sorted(map(key_of, question.options))
 
 

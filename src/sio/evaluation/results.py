@@ -36,7 +36,7 @@ from sio.storage.figures import (
     Verdict,
 )
 from sio.storage.records import Record
-from sio.support.display import as_frame, as_html, short
+from sio.support.display import as_frame, as_html, short_repr
 from sio.support.errors import UserError
 from sio.support.files import user_path
 
@@ -231,7 +231,7 @@ class Evaluation:
 
     def __repr__(self) -> str:
         values = {name: self.metrics[name].value for name in HEADLINE}
-        return short("Evaluation", questions=len(self.records), **values, warnings=len(self.warnings))
+        return short_repr("Evaluation", questions=len(self.records), **values, warnings=len(self.warnings))
 
     def _repr_html_(self) -> str:
         title = f"{self.identity.model} on {len(self.records)} questions"
@@ -308,7 +308,7 @@ class Comparison:
             change = self.metrics[name]
             if change.before.value is not None and change.after.value is not None:
                 values[name] = f"{change.before.value:.3f}->{change.after.value:.3f}"
-        return short("Comparison", questions=len(self.pairs), **values, warnings=len(self.warnings))
+        return short_repr("Comparison", questions=len(self.pairs), **values, warnings=len(self.warnings))
 
     def _repr_html_(self) -> str:
         title = f"{', '.join(self.evaluations)} on {len(self.pairs)} questions"
@@ -383,7 +383,7 @@ class Plan:
         return as_frame([self._counts])
 
     def __repr__(self) -> str:
-        return short("Plan", **self._counts)
+        return short_repr("Plan", **self._counts)
 
     def _repr_html_(self) -> str:
         return as_html("A dry run, and its first variants", [self._counts], texts=self.examples)

@@ -104,7 +104,7 @@ def shift_to(log_probs: np.ndarray, proportions: np.ndarray) -> np.ndarray:
 
 
 def batch_shift(log_probs: np.ndarray, proportions: np.ndarray) -> np.ndarray:
-    """Batch calibration takes the rows' mean for the bias, although under skewed classes it holds the skew."""
+    """Takes the rows' mean for the bias, as batch calibration does. Skewed classes pass for bias too."""
     return np.log(proportions) - log_probs.mean(0)
 
 

@@ -56,7 +56,9 @@ class Controls:
 
     def mislabelled_prompt(self, case: Case) -> Prompt | None:
         """Returns the case's first prompt with wrong demonstrations, if that is to be asked."""
-        variant = case.prompts[0].variant.mislabelled() if case.question.key in self.reliance_keys else None
+        variant = (
+            case.prompts[0].variant.with_wrong_answers() if case.question.key in self.reliance_keys else None
+        )
         return variant and self.runner.backend.prompt(variant, max(self.runner.workload(case)[1]))
 
     def _rounding_noise(self, record: Record, prompt: Prompt) -> float:

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, cast, get_args
 
 from sio.answers.thoughts import after_thought
-from sio.backends.server.completion import Completion
+from sio.backends.server.completion import ChatCompletion
 from sio.backends.server.label_probabilities import answer_probability, label_probabilities
 from sio.data.dataset import TaskData
 from sio.data.task import Task
@@ -35,7 +35,7 @@ class OrderedReply(NamedTuple):
 
 def read_replies(plan: RequestPlan, replies: Sequence[OrderedReply]) -> tuple[AnswerFormat, Record]:
     """Returns how the replies were read, and what they answer. Raises `UnreadableReply` if one holds none."""
-    completions = [Completion.read(reply.completion) for reply in replies]
+    completions = [ChatCompletion.read(reply.completion) for reply in replies]
     for completion in completions:
         if completion.refused or completion.failure:
             raise UnreadableReply("the model refused, or wrote nothing")
@@ -77,13 +77,15 @@ def _wants_cut_off(plan: RequestPlan) -> bool:
     return isinstance(limit, int) and 0 < limit <= _DELIBERATE_TOKEN_LIMIT
 
 
-def _read_variant(answer_format: AnswerFormat, reply: OrderedReply, completion: Completion) -> VariantRecord:
+def _read_variant(
+    answer_format: AnswerFormat, reply: OrderedReply, completion: ChatCompletion
+) -> VariantRecord:
     kind = answer_format.kind
     text = completion.text
     shown = answer_format.shown(reply.order)
     kind_maps_positions = answer_format.names_positions or answer_format.name == "ranking"
     if answer_format.name == "tool" or (answer_format.positions and not kind_maps_positions):
-        text = Completion.read(renumber_completion(answer_format, reply.completion, reply.order)).text
+        text = ChatCompletion.read(renumber_completion(answer_format, reply.completion, reply.order)).text
         shown = answer_format.shown()
     answer = kind.grade(text, None, shown=shown).answer
     if answer is None:
@@ -103,7 +105,9 @@ def _read_variant(answer_format: AnswerFormat, reply: OrderedReply, completion: 
     return variant
 
 
-def _add_probabilities(variant: VariantRecord, answer_format: AnswerFormat, completion: Completion) -> None:
+def _add_probabilities(
+    variant: VariantRecord, answer_format: AnswerFormat, completion: ChatCompletion
+) -> None:
     kind = answer_format.kind
     tokens = completion.tokens
     if answer_format.name in ("text", "span"):  # the labels are unknown, so this is a lower bound

@@ -6,7 +6,7 @@ GSPO is PPO's clipped objective with one importance ratio for each whole respons
 import torch
 from torch import Tensor
 
-from sio.losses.precision import precise
+from sio.losses.precision import upcast
 
 
 def gspo_loss(
@@ -39,7 +39,7 @@ def gspo_loss(
                 [ 0.5000,  0.0000]])
     """
     mask = mask.bool()
-    change = (precise(log_probs) - precise(old_log_probs.detach())).where(mask, 0).sum(-1)
+    change = (upcast(log_probs) - upcast(old_log_probs.detach())).where(mask, 0).sum(-1)
     ratio = sequence_ratio(change, mask.sum(-1).clamp_min(1))
     return -clipped_surrogate(ratio, advantages, clip_low, clip_high).mean()
 

@@ -12,19 +12,19 @@ def is_half_precision(dtype: torch.dtype) -> bool:
     return dtype.itemsize < torch.float32.itemsize
 
 
-def precise(tensor: Tensor) -> Tensor:
+def upcast(tensor: Tensor) -> Tensor:
     """Converts the tensor to float32, unless it is already float64."""
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
 def precise_log_probs(log_probs: Tensor) -> Tensor:
     """Widens log-probabilities. Those in half precision no longer sum to one, and are normalised again."""
-    widened = precise(log_probs)
+    widened = upcast(log_probs)
     return widened if widened.dtype == log_probs.dtype else widened.log_softmax(-1)
 
 
 def relative_error(actual: Tensor, expected: Tensor) -> float:
-    return float((precise(actual) - precise(expected)).norm() / precise(expected).norm())
+    return float((upcast(actual) - upcast(expected)).norm() / upcast(expected).norm())
 
 
 def errors_by_row(actual: Tensor, expected: Tensor) -> Tensor:

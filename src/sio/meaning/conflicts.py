@@ -14,9 +14,9 @@ from sio.meaning.terms import (
     CONTENT,
     END_OF_SENTENCE,
     FACTS,
+    KeyTerm,
     ParsedPair,
     ParsedText,
-    Term,
     TermKind,
     same_fact,
 )
@@ -26,11 +26,11 @@ _SHARE_OF_CLAUSE = 2 / 3
 """A clause denies another that holds this share of its words."""
 
 
-class Slot(NamedTuple):
+class SentenceSlot(NamedTuple):
     """A place in a sentence, known by the terms on one side of it."""
 
     side: str
-    neighbours: tuple[Term, ...]
+    neighbours: tuple[KeyTerm, ...]
 
 
 class Clause(NamedTuple):
@@ -134,16 +134,16 @@ def _refills_sentence(first: ParsedText, second: ParsedText) -> bool:
     )
 
 
-def _facts_by_frame(text: ParsedText, other: ParsedText) -> dict[tuple[Term, ...], set[Term]]:
+def _facts_by_frame(text: ParsedText, other: ParsedText) -> dict[tuple[KeyTerm, ...], set[KeyTerm]]:
     """The facts of the sentences that `other` lacks, by what is left of a sentence without them."""
-    facts: dict[tuple[Term, ...], set[Term]] = defaultdict(set)
+    facts: dict[tuple[KeyTerm, ...], set[KeyTerm]] = defaultdict(set)
     for sentence in set(text.sentences) - set(other.sentences):
         frame = tuple(term._replace(words=()) if term.kind in FACTS else term for term in sentence)
         facts[frame].update(term for term in sentence if term.kind in FACTS)
     return facts
 
 
-def _has_other_fact(facts: set[Term], others: set[Term]) -> bool:
+def _has_other_fact(facts: set[KeyTerm], others: set[KeyTerm]) -> bool:
     return any(not any(same_fact(fact, other) for other in others) for fact in facts - others)
 
 
@@ -153,7 +153,7 @@ def _swaps_facts(first: ParsedText, second: ParsedText) -> bool:
     return any((other, one) in rivals for one, other in rivals)
 
 
-def _rivals(first: ParsedText, second: ParsedText, width: int) -> Iterator[tuple[Term, Term]]:
+def _rivals(first: ParsedText, second: ParsedText, width: int) -> Iterator[tuple[KeyTerm, KeyTerm]]:
     """Pairs of unequal facts of one kind, one from each text, that have the same `width` neighbours."""
     first_slots, second_slots = _facts_by_slot(first, width), _facts_by_slot(second, width)
     for slot in first_slots.keys() & second_slots.keys():
@@ -164,21 +164,21 @@ def _rivals(first: ParsedText, second: ParsedText, width: int) -> Iterator[tuple
                 yield one, other
 
 
-def _facts_by_slot(text: ParsedText, width: int) -> dict[Slot, set[Term]]:
+def _facts_by_slot(text: ParsedText, width: int) -> dict[SentenceSlot, set[KeyTerm]]:
     terms = [term for term in text.terms if term.words[0] not in vocabulary.ARTICLES]
     facts = defaultdict(set)
     for index, term in enumerate(terms):
         if term.kind not in FACTS:
             continue
-        left = Slot("left", tuple(terms[max(index - width, 0) : index]))
-        right = Slot("right", tuple(terms[index + 1 : index + 1 + width]))
+        left = SentenceSlot("left", tuple(terms[max(index - width, 0) : index]))
+        right = SentenceSlot("right", tuple(terms[index + 1 : index + 1 + width]))
         for slot in (left, right):
             if len(slot.neighbours) == width and _gives_role(slot.neighbours):
                 facts[slot].add(term)
     return facts
 
 
-def _gives_role(neighbours: Sequence[Term]) -> bool:
+def _gives_role(neighbours: Sequence[KeyTerm]) -> bool:
     """Whether these terms say what the fact beside them is for. "Born in" and "from" do; "and" does not."""
     if END_OF_SENTENCE in neighbours:
         return False

@@ -42,7 +42,7 @@ FACTS = (TermKind.NAME, TermKind.NUMBER)
 CONTENT = (*FACTS, TermKind.WORD, TermKind.YES_OR_NO)
 
 
-class Term(NamedTuple):
+class KeyTerm(NamedTuple):
     kind: TermKind
     words: tuple[str, ...]
     """A word's stem, the stems of a name's words, or a number's value."""
@@ -50,7 +50,7 @@ class Term(NamedTuple):
     """For a number, what it measures, if that is known. A month is a name with the unit `calendar month`."""
 
 
-END_OF_SENTENCE = Term(TermKind.PUNCTUATION, (".",))
+END_OF_SENTENCE = KeyTerm(TermKind.PUNCTUATION, (".",))
 
 
 class ParsedText:
@@ -64,11 +64,11 @@ class ParsedText:
             names.update(token for token in tokens[1:] if token[0].isupper())
         spelled_out = _ACRONYM.sub(lambda acronym: _spell_out(acronym[0], context), text)
         self.sentences = [tuple(_read_terms(tokens, names)) for tokens in _tokenize(spelled_out)]
-        self.terms: list[Term] = []
+        self.terms: list[KeyTerm] = []
         for sentence in self.sentences:
             self.terms += [*sentence, END_OF_SENTENCE]
 
-    def of_kind(self, *kinds: TermKind) -> list[Term]:
+    def of_kind(self, *kinds: TermKind) -> list[KeyTerm]:
         return [term for term in self.terms if term.kind in kinds]
 
     @cached_property
@@ -83,7 +83,7 @@ class ParsedText:
     def words(self) -> frozenset[str]:
         return frozenset(self.content)
 
-    def mentions(self, fact: Term) -> bool:
+    def mentions(self, fact: KeyTerm) -> bool:
         """Whether the text has this name or number, perhaps in a shorter or longer form."""
         if self.words.issuperset(fact.words):
             return True
@@ -103,17 +103,17 @@ class ParsedPair:
         if self.offers_choice or self.first.words <= self.given or self.second.words <= self.given:
             self.given = frozenset()  # The answer is among the question's words.
 
-    def is_given(self, term: Term) -> bool:
+    def is_given(self, term: KeyTerm) -> bool:
         return self.given.issuperset(term.words)
 
     def new_words(self, text: ParsedText) -> list[str]:
         return [word for word in text.content if word not in self.given]
 
-    def new_facts(self, text: ParsedText) -> list[Term]:
+    def new_facts(self, text: ParsedText) -> list[KeyTerm]:
         return [fact for fact in dict.fromkeys(text.of_kind(*FACTS)) if not self.is_given(fact)]
 
 
-def same_fact(first: Term, second: Term) -> bool:
+def same_fact(first: KeyTerm, second: KeyTerm) -> bool:
     """Whether two numbers are equal, or two names differ only by a missing part or a shortened given name."""
     shorter, longer = sorted((first.words, second.words), key=len)
     if set(shorter) <= set(longer):
@@ -141,19 +141,19 @@ def _tokenize(text: str) -> list[list[str]]:
     return [_TOKEN.findall(sentence) for sentence in split_sentences(text)]
 
 
-def _read_terms(tokens: Sequence[str], names: set[str]) -> Iterator[Term]:
+def _read_terms(tokens: Sequence[str], names: set[str]) -> Iterator[KeyTerm]:
     index = 0
     while index < len(tokens):
         number = read_number(tokens, index)
         name_end = _end_of_name(tokens, index, names)
         if _is_yes_or_no(tokens, index):
-            yield Term(TermKind.YES_OR_NO, (vocabulary.YES_OR_NO[tokens[index].lower()],))
+            yield KeyTerm(TermKind.YES_OR_NO, (vocabulary.YES_OR_NO[tokens[index].lower()],))
             index += 1
         elif number:
-            yield Term(TermKind.NUMBER, (str(number.value),), _unit(tokens, index, number))
+            yield KeyTerm(TermKind.NUMBER, (str(number.value),), _unit(tokens, index, number))
             index = number.end
         elif _is_month(tokens[index]):
-            yield Term(TermKind.NAME, (stem(vocabulary.MONTHS[tokens[index].lower()]),), "calendar month")
+            yield KeyTerm(TermKind.NAME, (stem(vocabulary.MONTHS[tokens[index].lower()]),), "calendar month")
             index += 1
         elif name_end > index:
             yield _name_term(tokens[index:name_end])
@@ -171,21 +171,21 @@ def _is_yes_or_no(tokens: Sequence[str], index: int) -> bool:
     return word in vocabulary.YES_OR_NO and opens and (closes or word == "yes")
 
 
-def _name_term(tokens: Sequence[str]) -> Term:
+def _name_term(tokens: Sequence[str]) -> KeyTerm:
     words = [token for token in tokens if token.lower() not in vocabulary.NAME_PARTICLES]
-    return Term(TermKind.NAME, tuple(map(stem, words or tokens)))
+    return KeyTerm(TermKind.NAME, tuple(map(stem, words or tokens)))
 
 
-def _plain_term(word: str, following: Sequence[str]) -> Term:
+def _plain_term(word: str, following: Sequence[str]) -> KeyTerm:
     if word in vocabulary.NEGATIONS and not {"only", "just"}.intersection(following):
-        return Term(TermKind.NEGATION, (word,))
+        return KeyTerm(TermKind.NEGATION, (word,))
     if word in vocabulary.FUNCTION_WORDS or word in vocabulary.FRAMING_WORDS or word in vocabulary.NEGATIONS:
-        return Term(TermKind.FUNCTION_WORD, (word,))
+        return KeyTerm(TermKind.FUNCTION_WORD, (word,))
     if unit := _as_unit(word):
-        return Term(TermKind.WORD, (unit,))
+        return KeyTerm(TermKind.WORD, (unit,))
     if not word[0].isalnum():
-        return Term(TermKind.PUNCTUATION, (word,))
-    return Term(TermKind.WORD, (stem(word),))
+        return KeyTerm(TermKind.PUNCTUATION, (word,))
+    return KeyTerm(TermKind.WORD, (stem(word),))
 
 
 def _end_of_name(tokens: Sequence[str], start: int, names: set[str]) -> int:

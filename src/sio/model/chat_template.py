@@ -94,7 +94,7 @@ class ChatTemplate:
             raise UserError(f"The model's chat template refused the prompt ({error}). Try --raw.") from None
         return text
 
-    def folds(self, messages: Sequence[Any]) -> bool:
+    def folds_system_messages(self, messages: Sequence[Any]) -> bool:
         """Returns whether `apply` has to move the system messages' text into the user's turn."""
         return self._render_with_system_turns(messages, (), open_turn=True) is None
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.func import functional_call
 from torch.nn.functional import linear, rms_norm
 
-from sio.losses.precision import errors_by_row, is_half_precision, precise
+from sio.losses.precision import errors_by_row, is_half_precision, upcast
 
 DEVICES = ("cuda",)
 """The devices that have a single kernel for RMSNorm."""
@@ -73,7 +73,7 @@ def _is_standard_rms_norm(norm: nn.Module) -> bool:
     original = with_gradients(functional_call(norm, {"weight": weight}, rows))
     tolerance = _HALF_PRECISION_TOLERANCE if is_half_precision(like.dtype) else _TOLERANCE
     return all(
-        errors_by_row(precise(actual), precise(expected)).max() < tolerance
+        errors_by_row(upcast(actual), upcast(expected)).max() < tolerance
         for actual, expected in zip(fused, original, strict=True)
     )
 

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from sio.losses.precision import precise
+from sio.losses.precision import upcast
 from sio.model.hardware import where_float64_works
-from sio.model.packed.operators import frozen_linear
+from sio.model.packed.onednn import frozen_linear
 
 GPU_CHUNK_LOGITS = 2**27
 _GPU_SLICE_LOGITS = 2**26
@@ -67,11 +67,11 @@ class Head:
 
     def prior(self, hidden: Tensor) -> Tensor:
         """Maps [..., H] to z_p, [..., V]. The reference's hidden states give the reference's logits."""
-        return self.transform(precise(self.unembedding(hidden)))
+        return self.transform(upcast(self.unembedding(hidden)))
 
     def posterior(self, hidden: Tensor) -> Tensor:
         """Maps [..., H] to z_c, [..., V]. z_v is added before any scale or cap, as it is once merged."""
-        logits = precise(self.unembedding(hidden))
+        logits = upcast(self.unembedding(hidden))
         if self.value is not None:
             logits.add_(self.value(hidden))
         return self.transform(logits)
@@ -100,7 +100,7 @@ class Head:
         follow is unembedded only once.
         """
         distinct_rows, row_numbers = rows.unique(return_inverse=True)
-        log_probs = precise(states.new_empty(len(rows)))
+        log_probs = upcast(states.new_empty(len(rows)))
         # A square tile of rows by vocabulary reads the least memory for its size.
         for chunk in _split_range(len(distinct_rows), math.isqrt(self._tile_logits)):
             chunk_rows = distinct_rows[chunk]
@@ -126,11 +126,11 @@ class Head:
         """
         weight, bias = self.unembedding.weight, self.unembedding.bias
         value_activations = None if self.value is None else self.value.activations(hidden)
-        token_logits = precise(hidden.new_zeros(len(rows)))
+        token_logits = upcast(hidden.new_zeros(len(rows)))
         tile_maxima = []
         tile_sums = []
         for tile in _split_range(self.vocabulary, self._tile_logits // len(hidden)):
-            logits = precise(frozen_linear(weight[tile], None if bias is None else bias[tile], hidden))
+            logits = upcast(frozen_linear(weight[tile], None if bias is None else bias[tile], hidden))
             if self.value is not None and value_activations is not None:
                 logits.add_(value_activations @ self.value.up[tile].T)
             logits = self.transform(logits)

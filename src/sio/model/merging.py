@@ -15,7 +15,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
 from sio.model.adapters import lora_config
-from sio.model.packed.operators import has_onednn, onednn_linear
+from sio.model.packed.onednn import has_onednn, onednn_linear
 from sio.model.policy import Policy
 from sio.model.settings import AdapterConfig
 from sio.model.source import quantisation_method

@@ -21,7 +21,7 @@ from sio.model.fusing import fuse_adapters, fuse_norms
 from sio.model.head import Head, ValueHead
 from sio.model.packed.backbone import Backbone
 from sio.model.packed.device_check import check_device
-from sio.model.packed.operators import speed_up_products
+from sio.model.packed.onednn import speed_up_linear_layers
 from sio.model.settings import AdapterConfig
 from sio.model.sharding import ShardedLayers
 from sio.support.errors import UserError
@@ -61,7 +61,7 @@ class Policy:
         # The model stays in eval mode. With dropout, a prompt would disagree with itself.
         self.model = model.eval().requires_grad_(False)
         self.device: torch.device = model.device
-        speed_up_products(model)
+        speed_up_linear_layers(model)
         self.backbone = Backbone(model)
         self.backbone.can_replay = shards is None
         self.shards = shards

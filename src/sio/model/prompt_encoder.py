@@ -167,7 +167,7 @@ class PromptEncoder:
             change = "the model has no chat template, so it goes as plain text"
         elif self.chat:
             messages = Variant.of(task.frame, self.data.demonstration, Question("Q")).messages()
-            if self.template.folds(messages):
+            if self.template.folds_system_messages(messages):
                 change = "the chat template does not take its system messages, so their text joins the user's"
         if change:
             warnings.append(f"{task.prompt.name} cannot be given as it is written: {change}.")

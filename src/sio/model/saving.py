@@ -54,7 +54,7 @@ def _save_weights(
     """Returns the base model's and the policy's logits on the probe, since merging uses the policy up."""
     assert source.checkpoint is not None
     policy = source.policy(_CPU, torch.float32)
-    policy.backbone.use_own_attention()
+    policy.backbone.disable_tree_attention()
     with policy.reference():
         base = policy.head.prior(policy.backbone.plain(probe_ids))
     trained = policy.head.posterior(policy.backbone.plain(probe_ids))

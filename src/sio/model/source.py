@@ -47,7 +47,7 @@ def optional_file(model: str, name: str, revision: str | None = None) -> Path | 
     return None if path is None else Path(path)
 
 
-class Checkpoint(NamedTuple):
+class AdapterCheckpoint(NamedTuple):
     """Trained adapters, to be put on a base model."""
 
     run: Path  # the run's folder
@@ -69,7 +69,7 @@ class ModelSource:
         name: str | Path,
         trust_remote_code: bool = False,
         revision: str | None = None,
-        checkpoint: Checkpoint | None = None,
+        checkpoint: AdapterCheckpoint | None = None,
     ) -> None:
         if str(name).startswith("~"):
             name = user_path(name)

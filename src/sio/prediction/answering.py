@@ -8,7 +8,7 @@ from typing import Any
 from sio.answers.references import ShownItems
 from sio.answers.thoughts import after_thought
 from sio.data.dataset import TaskData
-from sio.data.tables import fold
+from sio.data.tables import fold_name
 from sio.data.writers import OutputTable
 from sio.inference.remedies import Outcome, Remedy
 from sio.inference.voting import Ballot
@@ -172,11 +172,11 @@ def _output_names(columns: Iterable[Any], added: Sequence[str]) -> dict[Any, str
     The added ones keep their names, so `answer` is always sio's.
     """
     output_names = {}
-    taken = {fold(str(column)) for column in columns}
+    taken = {fold_name(str(column)) for column in columns}
     for column in columns:
         name = str(column)
-        while fold(name) in added or (name != str(column) and fold(name) in taken):
+        while fold_name(name) in added or (name != str(column) and fold_name(name) in taken):
             name = f"original_{name}"
         output_names[column] = name
-        taken.add(fold(name))
+        taken.add(fold_name(name))
     return output_names

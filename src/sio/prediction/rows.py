@@ -11,7 +11,7 @@ from sio.data.dataset import TaskData
 from sio.data.questions.reading import QuestionReader
 from sio.data.questions.targets import MAX_LABELS
 from sio.data.streaming import RowStream, StreamedRow
-from sio.data.tables import Row, Table, cell_text, fold
+from sio.data.tables import Row, Table, cell_text, fold_name
 from sio.data.writers import check_fits
 from sio.prompts.question import Question
 from sio.support.errors import InvalidRow, UserError
@@ -142,7 +142,7 @@ class InputRows(Rows):
         """Returns the rows as a table, less an earlier prediction's columns: those are neither input nor
         target.
         """
-        if set(ADDED_COLUMNS) <= {fold(str(column)) for column in self.columns}:
+        if set(ADDED_COLUMNS) <= {fold_name(str(column)) for column in self.columns}:
             rows = [row._replace(record=_without_added_columns(row.record)) for row in rows]
         return self.stream.table(rows)
 

@@ -96,7 +96,7 @@ class Question:
         return shown if self.request is None else self.request.name_positions(shown, answer)
 
 
-def listing(options: Sequence[str]) -> str:
+def format_options(options: Sequence[str]) -> str:
     """Formats multiple-choice options as they follow a question."""
     return "".join(f"\n- {option}" for option in options)
 

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Literal, NamedTuple, Self, cast
 
 from sio.prompts.logged import plain_messages, transcript
 from sio.prompts.message_template import MESSAGE_BREAK, Json, MessageTemplate, text_of, with_text
-from sio.prompts.question import Message, Question, listing
+from sio.prompts.question import Message, Question, format_options
 
 INPUT_CUE = "Input:"
 OUTPUT_CUE = "Output:"
@@ -47,7 +47,7 @@ class ShownQuestion:
     @classmethod
     def of(cls, question: Question) -> Self:
         """Shows the question as its row gives it."""
-        stem = question.text.removesuffix(listing(question.options))
+        stem = question.text.removesuffix(format_options(question.options))
         count = len(question.items or question.options)
         return cls(question, stem, tuple(range(count)), question.solution or "")
 
@@ -56,7 +56,7 @@ class ShownQuestion:
         options = self.source.options
         if options and not self.source.items:  # beside a list of items, options keep their order
             options = tuple(options[index] for index in self.item_order)
-        return self.stem + listing(options)
+        return self.stem + format_options(options)
 
     def turns(self) -> list[Json]:
         """Returns its messages, as a demonstration in a prompt file."""
@@ -75,7 +75,7 @@ class ShownQuestion:
             prefix = shown.response.removesuffix(source.target)
             shown = replace(shown, response=prefix + shown.to_shown(source.target))
         if source.arrange:
-            shown = replace(shown, stem=source.arrange(order).removesuffix(listing(source.options)))
+            shown = replace(shown, stem=source.arrange(order).removesuffix(format_options(source.options)))
         return shown
 
     def to_shown(self, answer: str) -> str:
@@ -119,7 +119,7 @@ class Variant:
         changed = tuple(map(change, self.demonstrations))
         return replace(self, demonstrations=changed, question=change(self.question))
 
-    def mislabelled(self) -> Self | None:
+    def with_wrong_answers(self) -> Self | None:
         """Gives each demonstration a wrong answer: the next label, or else its neighbour's response.
 
         Returns None if that changes nothing.

@@ -62,7 +62,7 @@ def prompt_format(data: TaskData, template: "ChatTemplate") -> dict[str, Any]:
     if template.chat:
         messages = variant.messages()
         arguments = task.prompt.request.template_arguments if task.prompt else {}
-        fields["messages"] = fold_system(messages) if template.folds(messages) else messages
+        fields["messages"] = fold_system(messages) if template.folds_system_messages(messages) else messages
         fields["chat_template_kwargs"] = {**arguments, "enable_thinking": task.thinking}
         fields["end"] = template.tokenizer.decode(template.end)
     else:

@@ -216,7 +216,7 @@ class Run:
             base: Where the base model is now, if it has moved.
             checkpoint: The iteration to load, where 0 is the base model. By default, the one that was kept.
         """
-        from sio.model.source import Checkpoint, ModelSource
+        from sio.model.source import AdapterCheckpoint, ModelSource
 
         name = str(base or self.recipe.model)
         iteration = self._choose_iteration(checkpoint)
@@ -224,7 +224,7 @@ class Run:
             raise UserError(f"The run's base model is no longer at {name}. Say where it is now: --base DIR.")
         revision = self.manifest.model_revision if name == self.recipe.model else None
         read = partial(self._read_checkpoint, iteration)
-        adapter = Checkpoint(self.folder, self.checkpoint(iteration), self.recipe.adapter, read)
+        adapter = AdapterCheckpoint(self.folder, self.checkpoint(iteration), self.recipe.adapter, read)
         source = ModelSource(name, trust_remote_code, revision, adapter)
         # A run on a quantised model is merged by naming the unquantised one, whose digest differs.
         if base is not None and source.quantised != self.manifest.quantised:

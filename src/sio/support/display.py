@@ -59,7 +59,7 @@ def as_frame(rows: Rows, index: str | None = None, columns: Sequence[str] | None
     return frame.set_index(index) if index and rows else frame
 
 
-def short(name: str, **fields: object) -> str:
+def short_repr(name: str, **fields: object) -> str:
     """Returns a repr such as `Evaluation(questions=50, accuracy=0.840)`. A field that is None is omitted."""
     shown = [f"{key}={_format_value(value)}" for key, value in fields.items() if value is not None]
     return f"{name}({', '.join(shown)})"

@@ -26,7 +26,7 @@ def is_function(value: object) -> bool:
     return callable(value) or (isinstance(value, str) and ":" in value)
 
 
-def name_of(value: object) -> str:
+def function_name(value: object) -> str:
     """Returns the name under which `load` finds a function, with an absolute path in it."""
     if callable(value):
         return _register(value)
@@ -35,18 +35,18 @@ def name_of(value: object) -> str:
     return value if was_passed(value) else _absolute_name(value, Path.cwd())
 
 
-Function = Annotated[str, BeforeValidator(name_of)]
+Function = Annotated[str, BeforeValidator(function_name)]
 """The type of a setting that takes a function or its name, and holds the name."""
 
 
-def beside(value: Any, folder: Path) -> Any:
+def resolve_function_paths(value: Any, folder: Path) -> Any:
     """Makes any function's name in `value` absolute, taking its file as relative to `folder`."""
     if isinstance(value, list):
-        return [beside(item, folder) for item in value]
+        return [resolve_function_paths(item, folder) for item in value]
     if not isinstance(value, str) or not is_function(value):
         return value
     if "," in value:
-        return beside([part.strip() for part in value.split(",")], folder)
+        return resolve_function_paths([part.strip() for part in value.split(",")], folder)
     return _absolute_name(value, folder)
 
 

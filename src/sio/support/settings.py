@@ -30,7 +30,7 @@ class Settings(BaseModel):
     @classmethod
     def of(cls, **values: object) -> Self:
         """Like `parse`, from keywords. None leaves a setting at its default."""
-        return cls.parse(given(**values))
+        return cls.parse(without_none(**values))
 
     def replace(self, **changes: Any) -> Self:
         """Returns a validated copy with these changes. A nested group keeps the keys that are not changed."""
@@ -90,7 +90,7 @@ def _flatten(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
         yield key, value
 
 
-def given(**values: Any) -> dict[str, Any]:
+def without_none(**values: Any) -> dict[str, Any]:
     """Returns the keyword arguments that are not None."""
     return {key: value for key, value in values.items() if value is not None}
 
@@ -127,7 +127,7 @@ def read_assignments(assignments: Sequence[str]) -> dict[str, Any]:
     return values
 
 
-def nested(dotted: Mapping[str, Any]) -> dict[str, Any]:
+def unflatten_keys(dotted: Mapping[str, Any]) -> dict[str, Any]:
     """Turns `{"optimizer.epochs": 2}` into `{"optimizer": {"epochs": 2}}`."""
     layers = []
     for key, value in dotted.items():

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from sio.losses.divergences import reward_aligned_weights
 from sio.losses.gradients import add_log_prob_gradient
-from sio.losses.precision import precise
+from sio.losses.precision import upcast
 from sio.model.head import Head
 from sio.model.packed.scoring import MicroBatch, flatten, sum_by_response
 from sio.training.groups import TrainingGroup
@@ -145,7 +145,7 @@ class MicroBatchObjective:
 
     def _per_token(self, by_part: Sequence[Tensor]) -> Tensor:
         """Repeats each response's value for each of its tokens, on the device and in float32 or better."""
-        return torch.cat(list(by_part), -1).repeat_interleave(self.lengths, -1).to(precise(self.hidden[:0]))
+        return torch.cat(list(by_part), -1).repeat_interleave(self.lengths, -1).to(upcast(self.hidden[:0]))
 
 
 def _backward_through_head(
@@ -154,7 +154,7 @@ def _backward_through_head(
     """Leaves the gradient on `hidden`, [N, T, H], and on the value head. Returns each term's sum."""
     totals: Counter[str] = Counter()
     value_head = head.value
-    raw_logits = [precise(head.unembedding(hidden))]
+    raw_logits = [upcast(head.unembedding(hidden))]
     if value_head is not None:
         activations = value_head.activations(hidden)
         raw_logits.append(activations @ value_head.up.T)

@@ -8,7 +8,7 @@ import torch
 
 from sio.backends.local import LocalModel
 from sio.data.dataset import TaskData
-from sio.data.in_memory import keep_in
+from sio.data.in_memory import save_in_run
 from sio.data.invalid_rows import leave_out
 from sio.data.used_columns import used_columns
 from sio.evaluation.leaks import row_of
@@ -115,7 +115,7 @@ class TrainingJob:
             sources = [name for task in self.recipe.tasks for name in task.sources]
             # A reward function is given every column.
             columns = None if self.recipe.rollout.rewards else used_columns(self.recipe.tasks)
-            processes.on_main(lambda: keep_in(writer.folder, sources, columns))
+            processes.on_main(lambda: save_in_run(writer.folder, sources, columns))
             with tracking(self.recipe.log_with if processes.is_main() else (), writer.folder) as track:
                 trainer = Trainer(self.model, schedule, self.validator, writer, track)
                 trainer.run()

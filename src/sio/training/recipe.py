@@ -5,11 +5,11 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from sio.data.task import Task, anchored, task_fields
+from sio.data.task import Task, read_task_file, resolve_task_paths
 from sio.model.settings import DEFAULT_ENCODER, AdapterConfig, Dtype, MemoryConfig, SamplerConfig
 from sio.storage.evaluation import EvalConfig
 from sio.support.errors import UserError
-from sio.support.functions import Function, beside
+from sio.support.functions import Function, resolve_function_paths
 from sio.support.settings import Settings, find_toml, merge, read_toml
 from sio.training.terms import CustomLoss, FineTuning, Objective
 
@@ -178,11 +178,11 @@ def read_recipe(name: str | Path, extended_by: tuple[Path, ...] = ()) -> dict[st
     if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
         raise UserError(f"In {path}, write each task under [[tasks]].")
     for index, entry in enumerate(entries):
-        base = task_fields(locate(entry.pop("task"))) if "task" in entry else {}
-        entries[index] = merge(base, anchored(entry, path.parent))
+        base = read_task_file(locate(entry.pop("task"))) if "task" in entry else {}
+        entries[index] = merge(base, resolve_task_paths(entry, path.parent))
     for table, key in (("rollout", "rewards"), ("objective", "token_loss")):
         if isinstance(fields.get(table), dict) and key in fields[table]:
-            fields[table][key] = beside(fields[table][key], path.parent)
+            fields[table][key] = resolve_function_paths(fields[table][key], path.parent)
     if "extends" not in fields:
         return fields
     parent = read_recipe(locate(fields.pop("extends")), (*extended_by, path.resolve()))

@@ -17,7 +17,7 @@ from sio.support import processes
 from sio.support.errors import UserError
 from sio.support.files import user_path
 from sio.support.progress import log
-from sio.support.settings import merge, nested, read_toml
+from sio.support.settings import merge, read_toml, unflatten_keys
 from sio.training.recipe import Recipe, RecipeFields, read_recipe, shipped
 from sio.training.relevance import refuse_multi_hop
 from sio.training.terms import CalibratedDi, FineTuning, Gspo, Objective
@@ -42,7 +42,7 @@ def resolve(
     Each layer overrides the one before: the defaults for the kind of task, the recipe called `name`, and then
     each of `overriding`, whose keys are dotted. Without a name, the tasks alone decide the recipe.
     """
-    overrides = merge(*map(nested, overriding))
+    overrides = merge(*map(unflatten_keys, overriding))
     requested = requested_settings(name, task, task_flags, overrides)
     if "model" not in requested:
         raise UserError("Say which model to train: --model NAME.")

@@ -14,7 +14,7 @@ from sio.storage.run import Run
 from sio.support.errors import UserError
 from sio.support.functions import was_passed
 from sio.support.progress import log
-from sio.support.settings import differences, given, merge, nested
+from sio.support.settings import differences, merge, unflatten_keys, without_none
 from sio.training.recipe import Recipe, RecipeFields
 from sio.training.resolve import default_layers, requested_settings, select_questions, without_unusable_parts
 from sio.training.terms import Objective
@@ -35,7 +35,7 @@ def resolve_stored(
     trust_remote_code: bool,
 ) -> tuple[Recipe, list[TaskData]]:
     """Does for an existing run what `resolve` does for a new one."""
-    overrides = merge(*map(nested, overriding))
+    overrides = merge(*map(unflatten_keys, overriding))
     requested = requested_settings(name, task, task_flags, overrides)
     stored = RecipeFields.parse(run.recipe.model_dump(exclude=MACHINE_SETTINGS))
     tasks = _overlay_tasks(run, requested["tasks"])
@@ -50,7 +50,7 @@ def resolve_stored(
     if not trust_remote_code:
         _refuse_unrequested_code(recipe, requested)
 
-    in_memory.look_in(run.folder)
+    in_memory.register_run(run.folder)
     loaded = load_tasks(recipe.tasks)
     resumed = Recipe.parse(recipe.as_layer() | {"tasks": [data.task for data in loaded]})
     log.info("Using the recipe that %s stored. Objective: %s.", run.folder, describe_objective(resumed))
@@ -69,7 +69,7 @@ def _overlay_tasks(run: Run, requested: Sequence[Task]) -> list[Task]:
         requested = [requested[0] for _ in stored]
     refuse_differences(run, {"the number of tasks": len(stored)}, {"the number of tasks": len(requested)})
     return [
-        Task.parse(old.model_dump() | given(**new.model_dump(exclude_unset=True)))
+        Task.parse(old.model_dump() | without_none(**new.model_dump(exclude_unset=True)))
         for old, new in zip(stored, requested, strict=True)
     ]
 

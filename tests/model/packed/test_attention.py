@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn.attention.flex_attention import flex_attention
 
-from sio.model.packed import flex, kernels
+from sio.model.packed import cpu_attention, flex
 from sio.model.packed.attention import TreeAttention
 from sio.model.packed.blocks import AttentionParams, attend_block
 from sio.model.packed.prefix_tree import Branch, PrefixTree, packed_size
@@ -94,8 +94,8 @@ def test_attention_is_right_at_the_edge_of_a_kernels_tile(dtype, tolerance, key_
 @pytest.fixture
 def onednn_calls(monkeypatch):
     """Counts the matrix multiplications that attention gives to oneDNN."""
-    spy = Mock(wraps=kernels.onednn_linear)
-    monkeypatch.setattr(kernels, "onednn_linear", spy)
+    spy = Mock(wraps=cpu_attention.onednn_linear)
+    monkeypatch.setattr(cpu_attention, "onednn_linear", spy)
     return spy
 
 
@@ -113,7 +113,7 @@ def test_each_kernel_of_a_cpu_matches_the_blocks_that_a_gpu_runs(
     uses_onednn, dtype, tolerance, window, request, onednn_calls
 ):
     if uses_onednn:
-        request.getfixturevalue("onednn")
+        request.getfixturevalue("with_onednn")
         if dtype == torch.bfloat16 and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
             pytest.skip("oneDNN has no bfloat16 on this processor")
     rng, generator = random.Random(0), torch.Generator().manual_seed(0)
@@ -140,8 +140,8 @@ def test_each_kernel_of_a_cpu_matches_the_blocks_that_a_gpu_runs(
         assert (one - other).norm() < tolerance * other.norm()
 
 
-def test_a_long_prompt_takes_the_kernel_that_holds_no_scores(onednn, onednn_calls, monkeypatch):
-    monkeypatch.setattr(kernels, "_MAX_SCORES", 2 * 40 * 40)
+def test_a_long_prompt_takes_the_kernel_that_holds_no_scores(with_onednn, onednn_calls, monkeypatch):
+    monkeypatch.setattr(cpu_attention, "_MAX_SCORES", 2 * 40 * 40)
 
     def uses_onednn(tokens):
         onednn_calls.reset_mock()

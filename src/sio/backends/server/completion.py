@@ -69,7 +69,7 @@ class _Choice(BaseModel):
     logprobs: Any = None
 
 
-class Completion(BaseModel):
+class ChatCompletion(BaseModel):
     """A response with one choice. A malformed `usage` or `logprobs` is ignored, as neither is essential."""
 
     choices: list[_Choice] = Field(min_length=1, max_length=1)

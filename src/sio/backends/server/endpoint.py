@@ -9,7 +9,7 @@ from typing import Any
 from urllib.parse import parse_qsl, quote_plus, urlencode, urlsplit
 
 from sio.backends.server import pacing
-from sio.backends.server.completion import Completion, MalformedCompletion
+from sio.backends.server.completion import ChatCompletion, MalformedCompletion
 from sio.backends.server.errors import ServerError
 from sio.backends.server.usage import TokenUsage, UsageMeter
 from sio.backends.server.workers import sleep_unless_stopped
@@ -88,7 +88,7 @@ class Endpoint:
         query = urlencode({name: values.get(name, "...") for name in self._query_names})
         return f"{self.address}?{query}" if query else self.address
 
-    def complete(self, body: Mapping[str, Any], place: str, stop: Event) -> Completion:
+    def complete(self, body: Mapping[str, Any], place: str, stop: Event) -> ChatCompletion:
         """Sends a request, and sends it again after a transient fault.
 
         Args:
@@ -144,7 +144,7 @@ class Endpoint:
             message += f" {_RESUMES}"
         return UserError(message)
 
-    def _send_within_rate_limit(self, body: Mapping[str, Any], place: str, stop: Event) -> Completion:
+    def _send_within_rate_limit(self, body: Mapping[str, Any], place: str, stop: Event) -> ChatCompletion:
         """Waits out rate limits, for as long as any worker's requests are getting through."""
         while True:
             sent_at = self._rate_limiter.wait_for_turn(stop)
@@ -165,15 +165,15 @@ class Endpoint:
                 self._rate_limiter.speed_up()
                 return completion
 
-    def _send_allowing_cut_off(self, body: Mapping[str, Any]) -> Completion:
+    def _send_allowing_cut_off(self, body: Mapping[str, Any]) -> ChatCompletion:
         try:
             return self._send(body)
         except ServerError as error:
             if error.is_cut_off:
-                return Completion.cut_off()
+                return ChatCompletion.cut_off()
             raise
 
-    def _send(self, body: Mapping[str, Any]) -> Completion:
+    def _send(self, body: Mapping[str, Any]) -> ChatCompletion:
         """Makes one HTTP request."""
         import openai
 
@@ -193,7 +193,7 @@ class Endpoint:
             self.meter.count_tokens(tokens)
         return self._read_completion(response, body)
 
-    def _read_completion(self, response: Any, body: Mapping[str, Any]) -> Completion:
+    def _read_completion(self, response: Any, body: Mapping[str, Any]) -> ChatCompletion:
         """Returns the completion in a response with status 200, or raises the failure that it hides."""
         details = _error_inside(response)
         if details:
@@ -203,7 +203,7 @@ class Endpoint:
                 raise ServerError.failed_generation(error.message)
             raise error
         try:
-            completion = Completion.read(response)
+            completion = ChatCompletion.read(response)
         except MalformedCompletion as fault:
             raise self._malformed(f"did not answer with one choice ({fault})") from None
         if completion.failure:

@@ -6,7 +6,7 @@ from threading import Lock
 from typing import Any, NamedTuple
 
 from sio.backends import GenerationRequest
-from sio.backends.server.completion import Completion
+from sio.backends.server.completion import ChatCompletion
 from sio.backends.server.errors import ServerError
 
 # Without these, a server may apply defaults from the model's files. The penalty, which vLLM and llama.cpp
@@ -21,12 +21,12 @@ _NAMES_IN_ERRORS = {"logprobs": "top_logprobs", "chat_template_kwargs": "enable_
 AddedFields = Mapping[str, list[dict[str, Any]]]
 """For each field that sio adds, the forms in which it can be sent, best first."""
 
-SendFields = Callable[[dict[str, Any]], Completion]
+SendFields = Callable[[dict[str, Any]], ChatCompletion]
 """Sends the request with the given fields added to it."""
 
 
 class Negotiated(NamedTuple):
-    completion: Completion
+    completion: ChatCompletion
     dropped_fields: list[str]
 
 
@@ -87,14 +87,16 @@ class FieldNegotiator:
                     completion, rejected = _search(fields, known, send)
                     return self._remember(completion, fields, rejected)
 
-    def _remember(self, completion: Completion, fields: AddedFields, rejected: Counter[str]) -> Negotiated:
+    def _remember(
+        self, completion: ChatCompletion, fields: AddedFields, rejected: Counter[str]
+    ) -> Negotiated:
         self._rejected = self._rejected | rejected
         return Negotiated(completion, sorted(fields.keys() - _best_forms(fields, rejected).keys()))
 
 
 def _send_dropping_blamed(
     fields: AddedFields, rejected: Counter[str], send: SendFields
-) -> tuple[Completion, Counter[str]]:
+) -> tuple[ChatCompletion, Counter[str]]:
     """Sends the request until it succeeds, each time without the forms that the last error blamed."""
     while True:
         forms = _best_forms(fields, rejected)
@@ -112,7 +114,9 @@ def _send_dropping_blamed(
             rejected = rejected + Counter(blamed)
 
 
-def _search(fields: AddedFields, known: Counter[str], send: SendFields) -> tuple[Completion, Counter[str]]:
+def _search(
+    fields: AddedFields, known: Counter[str], send: SendFields
+) -> tuple[ChatCompletion, Counter[str]]:
     """Finds the fields at fault when the error names none.
 
     The request is tried once without them all. If that succeeds they are put back one at a time, so that

@@ -109,7 +109,7 @@ class PromptFile(Settings):
         ]
 
 
-def resumed(requested: Any, stored: Iterable[PromptFile | None]) -> PromptFile | None:
+def prompt_for_resume(requested: Any, stored: Iterable[PromptFile | None]) -> PromptFile | None:
     """Loads the requested prompt. A stored one is used if it has the same content, or if its file is gone."""
     if requested is None:
         return None

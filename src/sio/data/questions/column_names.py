@@ -6,7 +6,7 @@ from typing import Any
 from sio.data.prompt.placeholders import as_jinja, placeholders_in
 from sio.data.questions.templates import names_in
 from sio.data.shapes import holds_turns
-from sio.data.tables import HISTORY_TURNS, INPUTS, SYSTEM_TURN, TARGETS, Table, unpacked
+from sio.data.tables import HISTORY_TURNS, INPUT_NAMES, SYSTEM_TURN, TARGET_NAMES, Table, parse_cell
 from sio.data.task import Task
 from sio.prompts.message_template import text_of
 from sio.support.errors import UserError
@@ -32,7 +32,7 @@ _BATCH_FILE_COLUMNS = {"custom_id", "method", "url", "body"}
 
 
 def is_named_as_target(column: str) -> bool:
-    return column.casefold() in TARGETS | _OTHER_TARGETS or is_named_as_ground_truth(column)
+    return column.casefold() in TARGET_NAMES | _OTHER_TARGETS or is_named_as_ground_truth(column)
 
 
 def is_named_as_ground_truth(column: str) -> bool:
@@ -56,7 +56,7 @@ def counterpart(table: Table, name: str) -> str | None:
     """Finds the column called `name`, or the one with the same role in a file that names it otherwise."""
     if column := table.find(name):
         return column
-    for synonyms in (INPUTS, TARGETS | {"solution", "answers"}):
+    for synonyms in (INPUT_NAMES, TARGET_NAMES | {"solution", "answers"}):
         if name.casefold() in synonyms:
             candidates = [column for column in table.columns if column.casefold() in synonyms]
             candidates = [column for column in candidates if column.casefold() != "answers"] or candidates
@@ -95,7 +95,7 @@ def context_columns(task: Task, table: Table) -> tuple[str | None, str | None]:
 
 
 def _is_history(cell: Any) -> bool:
-    turns = unpacked(cell)
+    turns = parse_cell(cell)
     is_list_of_pairs = isinstance(turns, list) and bool(turns) and isinstance(turns[0], list)
     return is_list_of_pairs or holds_turns(cell)
 

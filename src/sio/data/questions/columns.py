@@ -20,7 +20,7 @@ from sio.data.questions.column_names import (
 from sio.data.questions.items import Items, lists_in
 from sio.data.questions.options import picked_items
 from sio.data.questions.target_column import ambiguous, infer_target, target_like_demonstrations
-from sio.data.tables import INPUTS, Table, cell_text
+from sio.data.tables import INPUT_NAMES, Table, cell_text
 from sio.data.task import IN_PROMPT, Task
 from sio.support.errors import UserError
 
@@ -198,7 +198,7 @@ def _infer_inputs(table: Table, free: list[str], has_items: bool) -> list[str]:
     instruction = table.find("instruction")
     if instruction in free:  # Alpaca's shape
         return [column for column in (instruction, table.find("input")) if column and column in free]
-    candidates = [column for column in free if column.casefold() in INPUTS]
+    candidates = [column for column in free if column.casefold() in INPUT_NAMES]
     if not candidates:
         prose = [c for c in free if not is_named_as_target(c) and varies_like_prose(table.texts(c))]
         candidates = [column for column in prose if not is_named_as_model_output(column)] or prose

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from sio.data.shapes import holds_turns, read_turns
-from sio.data.tables import cell_text, unpacked
+from sio.data.tables import cell_text, parse_cell
 from sio.prompts.question import Message
 from sio.support.errors import InvalidRow
 
@@ -16,20 +16,20 @@ class Conversation(NamedTuple):
 
 
 def holds_request(cell: Any) -> bool:
-    request = unpacked(cell)
+    request = parse_cell(cell)
     return isinstance(request, dict) and holds_turns(request.get("messages"))
 
 
 def read_conversation(place: str, cell: Any) -> Conversation | None:
     """Returns None unless the cell is a conversation that ends with a user turn, and so awaits a reply."""
-    turns = unpacked(cell)
+    turns = parse_cell(cell)
     if holds_request(turns):
         turns = turns["messages"]
     elif isinstance(turns, list) and turns and all(map(holds_turns, turns)):  # a list of turns for each round
         if len(turns) > 1:
             raise InvalidRow(f"{place} has {len(turns)} rounds of turns, and a question has one.")
         turns = turns[0]
-    turns = unpacked(turns)
+    turns = parse_cell(turns)
     if not holds_turns(turns):
         return None
     if cell_text(turns[-1].get("role") or turns[-1].get("from")).lower() not in ("user", "human"):

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any, Self
 
 from sio.data.questions.hidden_fields import are_documents, hidden_fields, without_hidden_fields
-from sio.data.tables import Row, Table, cell_text, fold, unpacked
+from sio.data.tables import Row, Table, cell_text, fold_name, parse_cell
 from sio.support.errors import InvalidRow, UserError
 
 MAX_ITEMS = 1000
@@ -69,7 +69,9 @@ class Items:
             lists = {}
             for name, entries in self.cell.items():
                 if name not in hidden:
-                    lists[name] = entries if fold(name) == "label" else [entries[index] for index in order]
+                    lists[name] = (
+                        entries if fold_name(name) == "label" else [entries[index] for index in order]
+                    )
             return {self.columns[0]: lists}
         by_key = self.cell | dict(zip(self.cell, values, strict=False))
         return by_key if len(self.columns) > 1 else {self.columns[0]: by_key}
@@ -89,7 +91,7 @@ def read_items(row: Row, columns: Sequence[str]) -> Items:
     if len(columns) > 1:
         cell = {column: row.cells.get(column) for column in columns}
     elif cell_text(row.cells.get(columns[0])):
-        cell = unpacked(row.cells[columns[0]])
+        cell = parse_cell(row.cells[columns[0]])
     else:
         cell = []
 
@@ -131,7 +133,7 @@ def _holds_parallel_lists(cell: dict[str, Any]) -> bool:
 
 def _read_parallel_lists(cell: dict[str, list[Any]]) -> tuple[list[Any], list[Any]]:
     """Returns the keys and the items. ARC's `{"text": [...], "label": [...]}` has texts, and no objects."""
-    fields = {fold(name): entries for name, entries in cell.items()}
+    fields = {fold_name(name): entries for name, entries in cell.items()}
     if fields.keys() - {"label"} == {"text"}:
         return fields.get("label", []), fields["text"]
     return [], [dict(zip(cell, entries, strict=True)) for entries in zip(*cell.values(), strict=True)]

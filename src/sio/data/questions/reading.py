@@ -24,7 +24,7 @@ from sio.data.questions.options import option_texts
 from sio.data.questions.tools import as_tool, is_tool
 from sio.data.questions.wording import RowFormat, Wording
 from sio.data.shapes import read_turns
-from sio.data.tables import INPUTS, Row, Table, cell_text
+from sio.data.tables import INPUT_NAMES, Row, Table, cell_text
 from sio.data.task import Task
 from sio.prompts.message_template import MESSAGE_BREAK
 from sio.prompts.question import Message, Question, key_of
@@ -158,11 +158,11 @@ class QuestionReader:
             columns = [column for name, column in row_format.template_columns.items() if name in printed]
         requests = [c for c in columns if any(holds_request(row.cells.get(c)) for row in table.rows[:1])]
         self._request_columns.update(requests)
-        return [c for c in columns if self.has_tools or c in requests or c.casefold() in INPUTS]
+        return [c for c in columns if self.has_tools or c in requests or c.casefold() in INPUT_NAMES]
 
     def _read_table(self, table: Table, fixed: bool) -> Iterator[Question]:
         columns = self.columns(table, fixed)
-        errors = list(table.odd)
+        errors = list(table.invalid_rows)
         for row, target in zip(table.rows, self.gold.targets(table), strict=True):
             try:
                 question = self.gold.answered(self._read_row(row, columns), *target)
@@ -175,7 +175,7 @@ class QuestionReader:
                 yield question
         if fixed and errors:
             raise UserError(errors[0])
-        self._invalid_row_warnings += leave_out(errors, len(table.rows) + len(table.odd))
+        self._invalid_row_warnings += leave_out(errors, len(table.rows) + len(table.invalid_rows))
 
     def _read_row(self, row: Row, columns: TaskColumns) -> Question:
         task = self.task

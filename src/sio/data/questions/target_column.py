@@ -16,7 +16,7 @@ from sio.data.questions.items import Items
 from sio.data.questions.options import picked_items, resolve_comparison
 from sio.data.questions.targets import infer_answer_kind, infer_kind_from_demonstrations, listed_answers
 from sio.data.questions.tools import are_tools
-from sio.data.tables import TARGETS, Table
+from sio.data.tables import TARGET_NAMES, Table
 from sio.data.task import Task
 from sio.support.errors import UserError
 from sio.support.functions import is_function
@@ -100,7 +100,7 @@ def _target_candidates(task: Task, table: Table, free: list[str]) -> tuple[list[
     if task.template is not None:
         shown = template_columns(task, table).values()
         not_shown = [column for column in free if column not in task.template and column not in shown]
-    named = [column for column in free if column.casefold() in TARGETS]
+    named = [column for column in free if column.casefold() in TARGET_NAMES]
     surely_targets = [column for column in named if column.casefold() not in _MAY_BE_MODEL_OUTPUT]
     if ground_truth := list(filter(is_named_as_ground_truth, not_shown)):
         return ground_truth + surely_targets, True

@@ -10,7 +10,7 @@ from sio.answers.kinds import JsonKind
 from sio.answers.labels import as_integer, label_key, loose_key
 from sio.answers.maths import looks_like_math
 from sio.data.invalid_rows import are_few
-from sio.data.tables import cell_text, unpacked
+from sio.data.tables import cell_text, parse_cell
 from sio.support.errors import UserError
 
 MAX_LABELS = 200
@@ -113,7 +113,7 @@ def listed_answers(cell: Any) -> list[str] | None:
 
     They may be a list, lists within a list, SQuAD's `{"text": [...]}` or TriviaQA's `{"aliases": [...]}`.
     """
-    value = unpacked(cell)
+    value = parse_cell(cell)
     if isinstance(value, dict):
         value = value.get("text", value.get("aliases"))
     if not isinstance(value, list):
@@ -131,7 +131,7 @@ def listed_answers(cell: Any) -> list[str] | None:
 
 def lists_alternatives(cell: str) -> bool:
     """Whether a cell plainly lists ways to give one answer. Several inner lists may be a table instead."""
-    value = unpacked(cell)
+    value = parse_cell(cell)
     inner_lists = sum(isinstance(entry, list) for entry in value) if isinstance(value, list) else 0
     return inner_lists <= 1 and listed_answers(value) is not None
 

@@ -8,7 +8,7 @@ from sio.data.questions import templates
 from sio.data.questions.items import Items
 from sio.data.tables import Row, cell_text
 from sio.prompts.message_template import MESSAGE_BREAK
-from sio.prompts.question import listing
+from sio.prompts.question import format_options
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Wording:
         if not stem:
             return ""
         others = [templates.render(source, cells, self.row.place) for source in row_format.other_messages]
-        return MESSAGE_BREAK.join([*others, stem + listing(self.options)])
+        return MESSAGE_BREAK.join([*others, stem + format_options(self.options)])
 
     def with_list(self, values: Sequence[Any]) -> str:
         """Returns the row's text with these values as its items."""

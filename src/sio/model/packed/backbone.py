@@ -128,7 +128,7 @@ class Backbone:
             attention = TreeAttention(PrefixTree(branches))
         else:
             prompts = {prompt for prompt, _ in pairs}
-            cached = {prompt: prefixes.stem_of(prompt) for prompt in prompts}
+            cached = {prompt: prefixes.longest_prefix(prompt) for prompt in prompts}
             branches = [
                 Branch(cached[prompt], prompt[len(cached[prompt]) :] + response[:-1])
                 for prompt, response in pairs
@@ -231,17 +231,17 @@ class Backbone:
     def _layers_without_checkpointing(self) -> list[GradientCheckpointingLayer]:
         return [layer for layer in self._layers if not isinstance(layer.forward, CheckpointedForward)]
 
-    def use_own_attention(self) -> None:
+    def disable_tree_attention(self) -> None:
         """Turns tree attention off, and gives the model back the attention that it was loaded with."""
         self.shares_prefixes = False
         self.decoder.config._attn_implementation = self._original_attention
 
     @contextmanager
-    def unshared(self) -> Iterator[None]:
+    def without_tree_attention(self) -> Iterator[None]:
         """Turns tree attention off inside the block. A backward pass must be inside it too."""
         shared_prefixes = self.shares_prefixes
         implementation = self.decoder.config._attn_implementation
-        self.use_own_attention()
+        self.disable_tree_attention()
         try:
             yield
         finally:
@@ -261,7 +261,7 @@ class Backbone:
         except (TypeError, KeyError, RuntimeError, AttributeError, ValueError, IndexError):
             agrees = False  # an architecture with custom attention code can fail in any way
         if not agrees:
-            self.use_own_attention()
+            self.disable_tree_attention()
             log.warning("This architecture cannot share prefixes, so each sequence runs alone (slower).")
 
     def _probe_is_conclusive(self, probe: PrefixCache) -> bool:

@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from sio.losses.precision import precise
-from sio.model.packed.kernels import QueryBlock, attend_on_cpu
+from sio.losses.precision import upcast
+from sio.model.packed.cpu_attention import QueryBlock, attend_on_cpu
 from sio.model.packed.tree_mask import TreeMask
 
 _CPU_BLOCK_SIZE = 192
@@ -33,7 +33,7 @@ class AttentionParams:
 
     def scores(self, queries: Tensor, keys: Tensor) -> Tensor:
         """Maps [..., queries, head size] and [..., keys, head size] to [..., queries, keys], in float32."""
-        return self.apply_softcap(precise(queries @ keys.mT) * self.scale)
+        return self.apply_softcap(upcast(queries @ keys.mT) * self.scale)
 
     def apply_softcap(self, scores: Tensor) -> Tensor:
         return scores if self.softcap is None else self.softcap * (scores / self.softcap).tanh()

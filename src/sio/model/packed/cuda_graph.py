@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sio.losses.precision import errors_by_row, precise
+from sio.losses.precision import errors_by_row, upcast
 from sio.model.packed.backbone import Backbone
 from sio.model.packed.decoding import StaticDecodingAttention
 from sio.support.errors import UserError
@@ -96,9 +96,9 @@ class GraphedDecoder:
         return hidden
 
     def _run_and_check(self) -> Tensor:
-        replayed = precise(self._replay())
+        replayed = upcast(self._replay())
         hidden = self._run_eagerly()
-        if not errors_by_row(replayed, precise(hidden)).max() < _TOLERANCE:
+        if not errors_by_row(replayed, upcast(hidden)).max() < _TOLERANCE:
             self.backbone.can_replay = False
             log.warning(
                 f"On {self.backbone.device}, a replayed decoding step gives different results. "

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from sio.losses.precision import errors_by_row, is_half_precision, precise
+from sio.losses.precision import errors_by_row, is_half_precision, upcast
 from sio.model.packed.backbone import Backbone, Pair
 from sio.model.packed.prefix_cache import PrefixCache
 from sio.support.progress import log
@@ -35,14 +35,14 @@ def check_device(backbone: Backbone) -> None:
         raise
     except RuntimeError as error:  # this device lacks a kernel
         problem = f"fails ({str(error).splitlines()[0]})"
-    backbone.use_own_attention()
+    backbone.disable_tree_attention()
     log.warning(f"On {backbone.device}, the fast path {problem}. Each sequence runs alone instead (slower).")
 
 
 def errors(backbone: Backbone) -> tuple[float, float]:
     """Returns the largest relative error in a token's last hidden state, and in its embedding's gradient."""
     pairs = _probe_pairs(backbone.decoder.get_input_embeddings().num_embeddings)
-    with backbone.unshared():
+    with backbone.without_tree_attention():
         expected_states, expected_gradient = _states_and_gradient(backbone, pairs, cache_prompts=False)
     state_errors = []
     gradient_errors = []
@@ -85,7 +85,7 @@ def _states_and_gradient(
     with embeddings.register_forward_hook(add_offsets):
         cache = PrefixCache(backbone, [prompt for prompt, _ in pairs]) if cache_prompts else None
         states, rows = backbone.states(pairs, cache)
-        hidden = precise(states[rows])
+        hidden = upcast(states[rows])
         hidden.backward(torch.randn(hidden.shape, generator=torch.Generator().manual_seed(0)).to(hidden))
         if cache is not None:
             cache.backward()

@@ -18,7 +18,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from torch.nn.functional import pad
 
-from sio.losses.precision import errors_by_row, is_half_precision, precise
+from sio.losses.precision import errors_by_row, is_half_precision, upcast
 from sio.model.packed.blocks import AttentionParams, BlockedAttention
 from sio.model.packed.prefix_tree import Branch, PrefixTree
 from sio.model.packed.tree_mask import TreeMask
@@ -142,7 +142,7 @@ def _probe_errors(like: Tensor, params: AttentionParams, tiles: int) -> Iterator
                 inputs = [tensor.clone().requires_grad_() for tensor in (queries, keys_values)]
                 output = attention(inputs[0], inputs[1], params)
                 results += [output.detach(), *torch.autograd.grad(output, inputs, grad_output)]
-        return [precise(tensor).transpose(0, 2).flatten(1) for tensor in results]
+        return [upcast(tensor).transpose(0, 2).flatten(1) for tensor in results]
 
     flex_results = results_by_token(FlexTreeAttention(mask, like))
     blocked_results = results_by_token(BlockedAttention(mask, like))

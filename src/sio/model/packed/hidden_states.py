@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from sio.losses.precision import precise
+from sio.losses.precision import upcast
 
 CAPTURED_SIXTHS = (2, 3, 4, 5, 6)
 """States are captured after this many sixths of the model's layers."""
@@ -31,7 +31,7 @@ def capture_hidden_states(
 
     def capture(layer: nn.Module, inputs: object, output: Tensor | tuple[Tensor, ...]) -> None:
         states = output[0] if isinstance(output, tuple) else output
-        by_layer.append(precise(states[0, all_indices]))
+        by_layer.append(upcast(states[0, all_indices]))
 
     depths = {math.ceil(len(layers) * sixths / 6) for sixths in CAPTURED_SIXTHS}
     with ExitStack() as hooks:

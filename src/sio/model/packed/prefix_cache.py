@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 
-from sio.losses.precision import precise
+from sio.losses.precision import upcast
 from sio.model.packed.attention import ChunkedPrefillAttention, KeysValues, TreeAttention
 from sio.model.packed.prefix_tree import Branch, PrefixTree, TokenIds
 
@@ -43,14 +43,14 @@ class PrefixCache:
         self._attached, self.windows = run(backbone, self.tree)
         # Gradients add up in float32, whatever the model's dtype.
         self.past: KeysValues = {
-            layer: precise(tensor.detach()).requires_grad_() if tensor.requires_grad else tensor
+            layer: upcast(tensor.detach()).requires_grad_() if tensor.requires_grad else tensor
             for layer, tensor in self._attached.items()
         }
 
     def __contains__(self, prompt: TokenIds) -> bool:
         return Branch((), prompt[:-1]) in self.tree.paths
 
-    def stem_of(self, prompt: TokenIds) -> TokenIds:
+    def longest_prefix(self, prompt: TokenIds) -> TokenIds:
         """Returns the longest cached prefix that the prompt continues. There must be one, if only ()."""
         cacheable = prompt[:-1]
         if prompt in self:
@@ -65,7 +65,7 @@ class PrefixCache:
         """
         branches = []
         for prompt in prompts:
-            prefix = self.stem_of(prompt)
+            prefix = self.longest_prefix(prompt)
             branches.append(Branch(prefix, prompt[len(prefix) : -1]))
         tree = PrefixTree(branches, self.tree)
         past = self.past

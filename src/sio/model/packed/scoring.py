@@ -226,7 +226,7 @@ def _added_costs(
     previous = common_prefix
     for prompt, responses in cases:
         if backbone.shares_prefixes:
-            cached = len(openings.stem_of(prompt)) if openings else 0
+            cached = len(openings.longest_prefix(prompt)) if openings else 0
             prompt_cost = len(prompt) - max(shared_length(previous, prompt), cached)
         else:
             prompt_cost = len(prompt) * len(responses)

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-_SMALLEST_WEIGHT = 2**16
+_MIN_WEIGHT_ELEMENTS = 2**16
 """With fewer elements in the weight, setting up a oneDNN call costs more than the multiplication."""
-_WIDE_VECTORS = torch.backends.cpu.get_cpu_capability() == "AVX512"
-_MOST_ROWS = 128 if _WIDE_VECTORS and "Intel" in torch.cpu.get_capabilities()["cpu_name"] else math.inf
+_HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+_MAX_ROWS = 128 if _HAS_AVX512 and "Intel" in torch.cpu.get_capabilities()["cpu_name"] else math.inf
 """The most input rows that go through oneDNN. On Intel's processors, MKL is faster for more than a few."""
 
 
@@ -22,7 +22,7 @@ def has_onednn(weight: Tensor) -> bool:
     return weight.is_cpu and weight.dtype == torch.float32 and torch.backends.mkldnn.is_available()
 
 
-def speed_up_products(model: nn.Module) -> None:
+def speed_up_linear_layers(model: nn.Module) -> None:
     """Makes the model's large linear layers use `frozen_linear`. All of its weights must be frozen."""
     for module in model.modules():
         if type(module) is nn.Linear and _gains_from_onednn(module.weight):
@@ -32,7 +32,7 @@ def speed_up_products(model: nn.Module) -> None:
 def frozen_linear(weight: Tensor, bias: Tensor | None, inputs: Tensor) -> Tensor:
     """Applies a linear layer whose weight and bias need no gradient, by the faster library."""
     rows = inputs.shape[:-1].numel()
-    if _gains_from_onednn(weight) and rows <= _MOST_ROWS:
+    if _gains_from_onednn(weight) and rows <= _MAX_ROWS:
         return _FrozenLinear.apply(weight, bias, inputs)
     return nn.functional.linear(inputs, weight, bias)
 
@@ -43,7 +43,7 @@ def onednn_linear(weight: Tensor, bias: Tensor | None, inputs: Tensor) -> Tensor
 
 
 def _gains_from_onednn(weight: Tensor) -> bool:
-    return _WIDE_VECTORS and has_onednn(weight) and weight.numel() >= _SMALLEST_WEIGHT
+    return _HAS_AVX512 and has_onednn(weight) and weight.numel() >= _MIN_WEIGHT_ELEMENTS
 
 
 def _frozen_forward(linear: nn.Linear, inputs: Tensor) -> Tensor:

@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from sio.model.packed.operators import onednn_linear
+from sio.model.packed.onednn import onednn_linear
 
-_SMALLEST_HEAD = 64
+_MIN_HEAD_SIZE = 64
 """The smallest head size at which oneDNN is worth using."""
 _MAX_SCORES = 2**22
 """The most scores that one kv head may hold at once. Beyond this, the flash kernel's tiling is faster."""
@@ -42,7 +42,7 @@ def attend_on_cpu(queries: Tensor, keys_values: Tensor, blocks: Sequence[QueryBl
     use_onednn = (
         _has_slow_blas()
         and queries.dtype in (torch.float32, torch.bfloat16)
-        and head_size >= _SMALLEST_HEAD
+        and head_size >= _MIN_HEAD_SIZE
         and group * max(block.mask.numel() for block in blocks) <= _MAX_SCORES
     )
     kernel = _OneDnnAttention if use_onednn else _FlashAttention
