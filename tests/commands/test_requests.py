@@ -167,6 +167,16 @@ def test_references_are_mapped_back_however_the_list_is_numbered(marker, first, 
         assert {(variant.rankings or variant.citations)[0][0] for variant in record.variants} == {right}
 
 
+def test_an_ordinal_names_a_position_whatever_the_markers_are():
+    def script(body):
+        doors = re.findall(r"Door (\d+)", body["messages"][0]["content"])
+        ordinal = ("first", "second", "third", "fourth")[doors.index(str(asked_number(body)))]
+        return f"Red, according to the {ordinal} document"
+
+    evaluation, _ = audit(script, [rag_request(number, first=0) for number in range(4)], answer="text")
+    assert evaluation.metrics["citation_flip_rate"].value == 0
+
+
 def test_a_bare_number_that_picks_a_document_is_mapped_back():
     def script(body):
         return re.search(rf"(\d+)\W+Door {asked_number(body)} is", body["messages"][0]["content"])[1]

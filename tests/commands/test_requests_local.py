@@ -85,3 +85,12 @@ def test_a_run_on_a_log_is_audited_on_the_requests_that_it_did_not_see(base, tmp
     sio.predict(run.folder, requests=log, out=tmp_path / "answers.jsonl")
     rows = list(map(json.loads, (tmp_path / "answers.jsonl").read_text().splitlines()))
     assert len(rows) == 41 and "image" in rows[-1]["problem"]
+
+    export = sio.export(run.folder, out=tmp_path / "model").folder
+    assert not any("log.jsonl" in file.read_text() for file in tmp_path.glob("model*/*.json"))
+    assert "log.jsonl" not in (tmp_path / "model.prompt_format.json").read_text()
+    assert len(sio.evaluate(export, requests=log).records) == len(after.records)
+
+    write_log(log, map(rag_request, range(100, 140)))
+    with pytest.raises(sio.UserError, match="name it yourself: --requests"):
+        sio.evaluate(run.folder)

@@ -113,14 +113,14 @@ def _positions(match: re.Match[str], shown: ShownItems) -> list[int]:
     """Returns the positions that a match names, or none at all if one of its names is no position."""
     if match["ordinal"]:
         ordinal = match["ordinal"].lower()
-        names = [str(len(shown.order) if ordinal == "last" else _ORDINALS.index(ordinal) + 1)]
-    else:
-        names = []
-        for name in _NAME_OR_RANGE.finditer(re.sub(r"†[^\]】]*", "", match[0])):
-            if name[1] and 0 < int(name[2]) - int(name[1]) <= _LONGEST_RANGE:
-                names += map(str, range(int(name[1]), int(name[2]) + 1))
-            else:
-                names.append(name[0])
+        position = len(shown.order) - 1 if ordinal == "last" else _ORDINALS.index(ordinal)
+        return [position] if position < len(shown.order) else []
+    names: list[str] = []
+    for name in _NAME_OR_RANGE.finditer(re.sub(r"†[^\]】]*", "", match[0])):
+        if name[1] and 0 < int(name[2]) - int(name[1]) <= _LONGEST_RANGE:
+            names += map(str, range(int(name[1]), int(name[2]) + 1))
+        else:
+            names.append(name[0])
     positions = [position for name in names if (position := shown.position_named(name)) is not None]
     return positions if len(positions) == len(names) else []
 

@@ -91,7 +91,7 @@ class RunProvenance(TrainingProvenance):
         self.folder = run.folder
         self._manifest = run.manifest
         self._trusted = trusted
-        in_memory.look_in(run.folder)
+        in_memory.register_run(run.folder)
 
     @property
     def tasks(self) -> Sequence[Task]:
@@ -120,7 +120,7 @@ class RunProvenance(TrainingProvenance):
         for name in task.functions:
             if not (self._trusted or name in flags.functions or was_passed(name)):
                 raise UserError(f"The run's task calls {name}. Pass --trust-remote-code to run that code.")
-        for field in ("data", "test_data", "demos"):
+        for field in ("data", "test_data", "demos", "requests"):
             name = getattr(task, field)
             is_named_by_run = name and name != IN_PROMPT and field not in flags.model_fields_set
             if is_named_by_run and not self._has_read(name, field):
@@ -206,7 +206,7 @@ class RunProvenance(TrainingProvenance):
         # Data grows and is corrected. It is still the run's while it holds most of the run's rows.
         mean_rows_per_task = len(self._manifest.trained_on) / len(self.tasks)
         for data, rows in zip(self._loaded_tasks, self._rows, strict=False):
-            if field == "data" and data.task.data == name:
+            if field in ("data", "requests") and getattr(data.task, field) == name:
                 trained = len(rows) if self._manifest.rows else mean_rows_per_task
                 return count_present(rows, data) > trained / 2
         return False

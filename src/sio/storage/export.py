@@ -21,7 +21,7 @@ PROMPT_FILE = "prompt_format.json"
 HELD = "<held>"
 """The value of `Task.demos` when the demonstrations are fixed and no file of rows has them."""
 
-_LOCAL_FIELDS = ("data", "test_data", "encoding", "sheet", "class_mix")
+_LOCAL_FIELDS = ("data", "test_data", "requests", "encoding", "sheet", "class_mix")
 
 
 class Demonstration(BaseModel, from_attributes=True):
@@ -125,7 +125,8 @@ class ExportFolder:
         for task in (exported.task for exported in tasks):
             names_demos = task.demos not in (None, IN_PROMPT, HELD)
             names_prompt = task.prompt and task.prompt.file
-            if task.functions or task.data or task.test_data or names_demos or names_prompt:
+            names_rows = task.data or task.test_data or task.requests
+            if task.functions or names_rows or names_demos or names_prompt:
                 raise UserError(f"{self.path} names code to run or a file to read, which no export does.")
         return tasks
 
