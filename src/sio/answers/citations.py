@@ -15,6 +15,12 @@ ITEM_NOUN = (
     r"(?:passage|document|doc|source|context|snippet|excerpt|chunk|paragraph|reference|ref|search result"
     r"|(?-i:Fact|Item|Option|Candidate|Response|Result))"  # in lower case, `in fact 2 died` would be one
 )
+ASKS_FOR_AN_ITEM = re.compile(
+    rf"\b(?:which|(?:number|index|id|letter) of the)(?: \w+){{0,3}} {ITEM_NOUN}s?\b"
+    rf"|\b{ITEM_NOUN}(?:'s)? (?:number|index|id)\b",
+    re.IGNORECASE,
+)
+"""Matches a prompt that asks for an item itself, as in `Which passage answers this?`."""
 """A pattern for what models call an item of a list."""
 
 _ORDINALS = ("first", "second", "third", "fourth", "fifth", "sixth", "seventh", "eighth", "ninth", "tenth")

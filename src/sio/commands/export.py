@@ -127,7 +127,7 @@ def export(
             adapter=adapter,
             dtype=dtype,
             value_head=stored.recipe.adapter.value_head,
-            served_tied=is_served_tied(source.config),
+            served_tied=is_served_tied(source.config.get_text_config().model_type),
             before=stored.summary().before,
             after=validation,
             gap=gaps.saved,

@@ -17,6 +17,7 @@ from sio.data.task import Task
 from sio.inference.calls import CachedModel
 from sio.inference.controls import Controls
 from sio.inference.meanings import accept_equivalent_answers, merge_equivalent_answers
+from sio.inference.positions import names_positions
 from sio.inference.recording import Case, record_label_scores, record_replies
 from sio.meaning import Comparer, LocalComparer
 from sio.model.packed.prefix_tree import TokenIds
@@ -248,12 +249,13 @@ class Runner:
     def _add_self_inconsistency(
         self, cases: Sequence[Case], records: Sequence[Record], reference_responses: ReferenceResponses | None
     ) -> None:
-        # A fair judge writes A in one order and B in the other, so its tokens ought to differ.
-        pairs = [
-            (case, record)
-            for case, record in zip(cases, records, strict=True)
-            if len(case.prompts) > 1 and not case.question.positions
-        ]
+        pairs = []
+        for case, record in zip(cases, records, strict=True):
+            # Validation scores the base model's responses, so it leaves questions out by those.
+            own = [text for variant in record.variants for text in variant.responses or ()]
+            responses = own if reference_responses is None else []
+            if len(case.prompts) > 1 and not names_positions(self.data, case.prompts, responses):
+                pairs.append((case, record))
         requests = [ScoringRequest(case.prompts, record.response_ids) for case, record in pairs]
         for (_, record), value in zip(pairs, self.model.self_inconsistency(requests), strict=True):
             record.self_inconsistency = value

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from sio.answers.citations import ITEM_NOUN
+from sio.answers.citations import ASKS_FOR_AN_ITEM
 from sio.answers.inference import TIE, infer_from_replies
 from sio.answers.kinds import AnswerKind, make_answer_kind
 from sio.answers.references import NO_ITEMS, ShownItems
@@ -18,11 +18,6 @@ LABEL_KINDS = ("label", "verdict")
 
 _ID_REACH = 40
 """An item that carries an id has it within this many characters of its start."""
-_ASKS_FOR_AN_ITEM = re.compile(
-    rf"\b(?:which|(?:number|index|id|letter) of the)(?: \w+){{0,3}} {ITEM_NOUN}s?\b"
-    rf"|\b{ITEM_NOUN}(?:'s)? (?:number|index|id)\b",
-    re.IGNORECASE,
-)
 _THIRD_LABEL_FOR_A_TIE = re.compile(
     r"\b([Cc03])\W{0,4} (?:for|if|means)\b[^.,;\n]{0,30}\b(?i:tie|draw|equal)"
 )
@@ -139,7 +134,7 @@ def _markers_if_chosen(
     """Returns the markers of documents if the task is to pick one, so that a bare `2` names a position."""
     are_bare_markers = all(text.strip(" .") in request_list.markers for text, _ in replies)
     is_a_choice = are_bare_markers and request_list.name == "documents"
-    return request_list.markers if is_a_choice and _ASKS_FOR_AN_ITEM.search(instructions) else ()
+    return request_list.markers if is_a_choice and ASKS_FOR_AN_ITEM.search(instructions) else ()
 
 
 def _offered_tie(instructions: str) -> str | None:

@@ -4,13 +4,8 @@ vLLM refuses such a model with a head of its own, or drops that head, and llama.
 merged into the head, so it would be lost.
 """
 
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedConfig
-
 _MODEL_TYPES = ("cohere", "cohere2", "gemma", "gemma2")
 
 
-def is_served_tied(config: "PreTrainedConfig") -> bool:
-    return config.get_text_config().model_type in _MODEL_TYPES
+def is_served_tied(model_type: str) -> bool:
+    return model_type in _MODEL_TYPES

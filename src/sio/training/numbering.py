@@ -1,47 +1,31 @@
 """A ranking or a citation names items by their positions, so its text rightly changes with the order.
 
-This module finds such responses, and writes a gold one in each variant's own numbering.
+This module writes such a gold response in each variant's own numbering.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from random import Random
 
-from sio.answers.citations import cite_as_shown, read_citations
+from sio.answers.citations import cite_as_shown
 from sio.answers.references import ShownItems
 from sio.data.dataset import TaskData
-from sio.inference.recording import grade, shown_items
+from sio.inference.positions import has_numbered_items
+from sio.inference.recording import shown_items
 from sio.model.prompt_encoder import TokenizedQuestion
 from sio.prompts.orders import shuffled
 from sio.prompts.question import Question
-from sio.prompts.variant import Prompt, ShownQuestion
+from sio.prompts.variant import ShownQuestion
 
 _THOUGHT_END = "</think>"
 _KINDS_THAT_CITE = ("text", "span", "meaning", "json")
-
-
-def names_positions(data: TaskData, prompts: Sequence[Prompt], responses: Iterable[str]) -> bool:
-    """Whether any of the responses would mean something else under another of these prompts."""
-    variants = [prompt.variant.question for prompt in prompts]
-    if variants[0].source.positions or data.task.answer == "ranking":
-        return True
-    if not _has_numbered_items(variants[0].source) or len({shown.item_order for shown in variants}) == 1:
-        return False
-    for response in responses:
-        if read_citations(response, shown_items(variants[0])).items:
-            return True
-        # JSON may cite by a bare number, and a user's own kind of answer in any way at all.
-        grades = [grade(data, shown, response, finished=True) for shown in variants]
-        if len({(graded.answer, graded.citations) for graded in grades}) > 1:
-            return True
-    return False
 
 
 def gold_names_positions(data: TaskData, question: Question) -> bool:
     """Whether the gold response ranks or cites the question's items."""
     if question.arrange_gold:
         return True
-    if not (question.solution and _has_numbered_items(question) and data.task.answer in _KINDS_THAT_CITE):
+    if not (question.solution and has_numbered_items(question) and data.task.answer in _KINDS_THAT_CITE):
         return False
     shown = shown_items(ShownQuestion.of(question))
     return bool(data.answer_kind.grade(question.solution, None, shown=shown).citations)
@@ -84,11 +68,6 @@ def citing_right_item(data: TaskData, question: Question) -> Question:
     order = list(range(1, len(question.items)))
     order.insert(question.right_item, 0)
     return replace(question, solution=_renumbered(data, question.solution, ShownItems(order, question.items)))
-
-
-def _has_numbered_items(question: Question) -> bool:
-    """A tool is called by its name, wherever it stands."""
-    return bool(question.items) and not question.tools
 
 
 def _renumbered(data: TaskData, response: str, shown: ShownItems) -> str:

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from sio.data.dataset import TaskData, load_tasks
 from sio.data.task import Task, build_task
 from sio.evaluation.training_data import for_training
+from sio.model.tied_heads import is_served_tied
 from sio.prompts.drawing import default_variant_count
 from sio.prompts.lists import accepts_any_list
 from sio.prompts.question import Question
@@ -27,8 +28,6 @@ R = TypeVar("R", bound=RecipeFields)
 
 _DEFAULTS = Path(__file__).parent / "defaults"
 _QUESTIONS_INSPECTED = 100
-_SERVED_WITH_A_TIED_HEAD = ("cohere", "cohere2", "gemma", "gemma2")
-"""vLLM or llama.cpp drops the `lm_head` of these architectures, and an export's value head is in it."""
 
 
 def resolve(
@@ -145,7 +144,7 @@ def without_unusable_parts(recipe: R) -> R:
 def with_servable_head(recipe: Recipe, model_type: str, requested: Mapping[str, Any]) -> Recipe:
     """Turns off a value head that a server would drop, unless `requested` asks for it."""
     was_asked_for = "value_head" in requested.get("adapter", {})
-    if was_asked_for or not recipe.adapter.value_head or model_type not in _SERVED_WITH_A_TIED_HEAD:
+    if was_asked_for or not recipe.adapter.value_head or not is_served_tied(model_type):
         return recipe
     log.info("Training no value head, since servers drop the output layer of a %s model.", model_type)
     return recipe.replace(adapter={"value_head": False})

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from sio.backends.sampling import SampledResponse, Sampler, SamplingRequest
+from sio.inference.positions import names_positions
 from sio.model.packed.prefix_tree import TokenIds
 from sio.model.policy import Policy
 from sio.model.prompt_encoder import PromptEncoder, TokenizedQuestion
@@ -16,7 +17,7 @@ from sio.support import processes
 from sio.support.seeds import seed_of
 from sio.training.comparer import TrainingComparer
 from sio.training.groups import ChoiceGroup, GoldGroup, SampledGroup, TrainingGroup, label_of_answer
-from sio.training.numbering import gold_by_variant, gold_names_positions, names_positions
+from sio.training.numbering import gold_by_variant, gold_names_positions
 from sio.training.recipe import Recipe
 from sio.training.rewards import Completion, built_in_reward, grade_completions, users_rewards
 from sio.training.terms.term import TermInput

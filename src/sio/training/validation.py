@@ -12,6 +12,7 @@ from sio.evaluation.intervals import standard_error
 from sio.evaluation.leaks import row_of
 from sio.evaluation.metrics import METRICS
 from sio.evaluation.warnings import collapsed, dominates
+from sio.inference.positions import names_positions
 from sio.inference.recording import Case
 from sio.inference.runner import Runner
 from sio.model.packed.prefix_tree import TokenIds
@@ -21,7 +22,6 @@ from sio.storage.validations import ValidationResult
 from sio.support import processes
 from sio.support.progress import log
 from sio.training.comparer import TrainingComparer
-from sio.training.numbering import names_positions
 from sio.training.recipe import Recipe
 from sio.training.rewards import Completion, built_in_reward, grade_completions, users_rewards
 

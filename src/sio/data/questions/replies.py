@@ -1,22 +1,15 @@
 """Infers from some of a model's replies what kind of answer a task has, where the user has not said."""
 
-import re
 from collections.abc import Sequence
 from typing import Any
 
 from sio.answers.calls import NO_TOOL
-from sio.answers.citations import ITEM_NOUN
+from sio.answers.citations import ASKS_FOR_AN_ITEM
 from sio.answers.inference import InferredKind, infer_from_replies
 from sio.answers.kinds import ToolKind
 from sio.data.task import Task
 from sio.prompts.question import Question
 from sio.prompts.variant import ShownQuestion, Variant
-
-_ASKS_FOR_AN_ITEM = re.compile(
-    rf"\b(?:which|(?:number|index|id|letter) of the)(?: \w+){{0,3}} {ITEM_NOUN}s?\b"
-    rf"|\b{ITEM_NOUN}(?:'s)? (?:number|index|id)\b",
-    re.IGNORECASE,
-)
 
 Replies = Sequence[tuple[str, ShownQuestion]]
 """Each reply's text, with the question as the model was shown it."""
@@ -66,4 +59,4 @@ def _markers_if_picked(prompt: Variant, replies: Replies) -> tuple[str, ...]:
         if not request_list or text.strip(" .\n") not in request_list.markers:
             return ()
         longest = max(longest, request_list.markers, key=len)
-    return longest if _ASKS_FOR_AN_ITEM.search(prompt.text()) else ()
+    return longest if ASKS_FOR_AN_ITEM.search(prompt.text()) else ()
