@@ -202,3 +202,10 @@ def test_mixed_fine_tuning_and_directed_consistency_match_their_formulas(base, t
     wanted = torch.autograd.grad(expected, list(oracle.trained.values()))
     for (key, tensor), gradient in zip(policy.trainable().items(), wanted, strict=True):
         assert (tensor.grad - gradient).norm() < 3e-4 * gradient.norm(), key
+
+
+@pytest.mark.parametrize(("kind", "is_measured"), [("ranking", False), ("text", True)])
+def test_an_audit_measures_no_self_inconsistency_on_rankings(base, tmp_path, kind, is_measured):
+    task = task_of(tmp_path, kind, gold=None if kind == "ranking" else "blue")
+    evaluation = sio.evaluate(base, task=task, limit=3, variants=2, max_new_tokens=3)
+    assert [record.self_inconsistency is not None for record in evaluation.records] == [is_measured] * 3
