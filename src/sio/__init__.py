@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from sio.commands.export import export
     from sio.commands.grade import grade
     from sio.commands.predict import predict
+    from sio.commands.predictor import Predictor
     from sio.commands.reproduce import reproduce
     from sio.commands.serve import serve
     from sio.commands.train import train
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from sio.live.client import wrap
 
 __all__ = [
+    "Predictor",
     "Task",
     "UserError",
     "compare",
@@ -37,6 +39,7 @@ __all__ = [
 
 # Imported on first use: torch takes seconds, and `sio --help` needs none of it.
 _MODULES = {
+    "Predictor": "sio.commands.predictor",
     "Task": "sio.data.task",
     "compare": "sio.commands.compare",
     "demo": "sio.commands.demo",

@@ -127,7 +127,7 @@ def _positions(match: re.Match[str], shown: ShownItems) -> list[int]:
             names += map(str, range(int(name[1]), int(name[2]) + 1))
         else:
             names.append(name[0])
-    positions = [position for name in names if (position := shown.position_named(name)) is not None]
+    positions = [named for name in names if (named := shown.position_named(name)) is not None]
     return positions if len(positions) == len(names) else []
 
 

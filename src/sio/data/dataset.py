@@ -190,7 +190,10 @@ def load_task(task: Task, rows: Sequence[Table] | None = None) -> TaskData:
     return TaskData(
         _complete(task.replace(shots=shots), reader),
         answer_kind,
-        **splits,
+        demonstration=splits["demonstration"],
+        train=splits["train"],
+        validation=splits["validation"],
+        test=splits["test"],
         warnings=warnings,
         notes=_notes(tables, unused_files, reader),
         answer_was_inferred=stated.answer is None,

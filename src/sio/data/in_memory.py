@@ -43,16 +43,21 @@ def register_rows(rows: Any) -> str:
     has_splits = isinstance(rows, Mapping) and "train" in rows
     tables = rows if has_splits else {"train": rows}
     splits = {split: _to_split(table) for split, table in tables.items()}
-    try:
-        content = json.dumps(splits, default=_to_json_type).encode()
-    except (TypeError, ValueError, RecursionError) as error:
-        raise ValueError(f"its cells must be text, numbers, lists or dicts ({error})") from None
+    content = _to_json(splits).encode()
     if len(content) > MAX_BYTES:
         raise ValueError(f"the rows are over the limit of {MAX_BYTES >> 20} MiB. Use a sample of them")
     name = _name_from_content(content)
     if name not in _compressed_rows:
         _compressed_rows[name] = _compress(content)
     return name
+
+
+def plain_row(row: Any) -> dict[str, Any]:
+    """Returns a dict or a pandas Series as `read_in_memory` would give it back. Nothing is remembered."""
+    if not callable(getattr(row, "items", None)):
+        raise ValueError(f"give a dict of its columns, not a {type(row).__name__}")
+    plain: dict[str, Any] = json.loads(_to_json({str(column): cell for column, cell in row.items()}))
+    return plain
 
 
 def read_in_memory(name: str) -> dict[str, InMemorySplit]:
@@ -152,6 +157,13 @@ def _frame_rows(frame: Any) -> list[dict[str, Any]]:
         raise ValueError(f"two columns are called '{columns[columns.duplicated()][0]}'. Rename one")
     cells = frame.set_axis(columns, axis=1).astype(object)
     return cells.where(cells.notna(), None).to_dict("records")
+
+
+def _to_json(value: Any) -> str:
+    try:
+        return json.dumps(value, default=_to_json_type)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise ValueError(f"its cells must be text, numbers, lists or dicts ({error})") from None
 
 
 def _to_json_type(cell: Any) -> Any:

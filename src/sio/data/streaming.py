@@ -38,14 +38,15 @@ class RowStream:
             rows = self._rows_of_file()
         else:
             rows = self._rows_of_folder_or_hub()
-        return map(self._mark_if_invalid, rows)
+        return map(self.mark_if_invalid, rows)
 
     def table(self, rows: Iterable[StreamedRow]) -> Table:
         """Builds a table from some of the stream's valid rows."""
         records = Records([(row.where, dict(row.record)) for row in rows], self.notes)
         return make_table(self.name, records, self.options.as_written, self.label_names)
 
-    def _mark_if_invalid(self, row: StreamedRow) -> StreamedRow:
+    def mark_if_invalid(self, row: StreamedRow) -> StreamedRow:
+        """Returns the row, with an `InvalidRow` as its record if no question can be read from it."""
         if isinstance(row.record, InvalidRow):
             return row
         try:

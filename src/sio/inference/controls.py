@@ -56,10 +56,12 @@ class Controls:
 
     def mislabelled_prompt(self, case: Case) -> Prompt | None:
         """Returns the case's first prompt with wrong demonstrations, if that is to be asked."""
-        variant = (
-            case.prompts[0].variant.with_wrong_answers() if case.question.key in self.reliance_keys else None
-        )
-        return variant and self.runner.backend.prompt(variant, max(self.runner.workload(case)[1]))
+        if case.question.key not in self.reliance_keys:
+            return None
+        variant = case.prompts[0].variant.with_wrong_answers()
+        if variant is None:
+            return None
+        return self.runner.backend.prompt(variant, max(self.runner.workload(case)[1]))
 
     def _rounding_noise(self, record: Record, prompt: Prompt) -> float:
         model = self.runner.model

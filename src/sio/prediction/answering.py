@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from sio.answers.references import ShownItems
 from sio.answers.thoughts import after_thought
@@ -35,6 +35,31 @@ _COLLAPSED_SHARE = 0.9
 _ROWS_TO_SHOW_COLLAPSE = 20
 
 
+class RowAnswer(NamedTuple):
+    """One row's answer, and how far to trust it. The fields are the columns that `sio predict` adds."""
+
+    answer: str | None
+    confidence: float
+    agreement: float
+    """The share of the orders asked that gave this answer."""
+    review: bool
+    """Whether a person should see it, however it ranks among other rows."""
+    problem: str | None
+    """Why there is no answer."""
+
+
+def answer_row(row: AskedRow, data: TaskData, outcome: Outcome) -> RowAnswer:
+    """Writes a remedy's outcome as the row's answer."""
+    has_answer = outcome.ballot.answer is not None
+    return RowAnswer(
+        answer=_written_answer(data, outcome.ballot, row.given),
+        confidence=max(round(outcome.confidence, _DIGITS), 10**-_DIGITS) if has_answer else 0.0,
+        agreement=round(outcome.agreement, _DIGITS),
+        review=outcome.needs_review,
+        problem=None if has_answer else _problem(row),
+    )
+
+
 def answer_rows(
     rows: Rows,
     asked: Iterable[AskedRow],
@@ -49,18 +74,13 @@ def answer_rows(
 
     def added_cells(row: AskedRow) -> dict[str, Any]:
         outcome = remedy.apply(row.record) if row.record else Outcome()
-        answer = outcome.ballot.answer
-        confidence = 0.0 if answer is None else max(round(outcome.confidence, _DIGITS), 10**-_DIGITS)
-        correct = row.record.is_correct(answer) if row.record and row.record.target is not None else None
-        queue.add(confidence, outcome.needs_review, row.tie_breaker, correct)
-        problem = _problem(row) if answer is None else None
-        tally.add(row, outcome, problem)
-        return {
-            "answer": _written_answer(data, outcome.ballot, row.given),
-            "confidence": confidence,
-            "agreement": round(outcome.agreement, _DIGITS),
-            PROBLEM: problem,
-        }
+        written = answer_row(row, data, outcome)
+        correct = None
+        if row.record and row.record.target is not None:
+            correct = row.record.is_correct(outcome.ballot.answer)
+        queue.add(written.confidence, written.review, row.tie_breaker, correct)
+        tally.add(row, outcome, written.problem)
+        return written._asdict()
 
     answers = Spool(map(added_cells, asked), rows.spool_folder)
     marks = queue.marks(review)

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from heapq import nsmallest
 from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -107,6 +107,10 @@ class PredictionJob:
             redraw=self.redraw,
         )
 
+    def with_runner(self, **changes: Any) -> Self:
+        """Returns the job with these fields of its runner replaced."""
+        return replace(self, runner=replace(self.runner, **changes))
+
     def plan(self, identity: PredictionIdentity) -> Plan:
         return Plan.of(map(self.runner.workload, self._valid_cases()), identity)
 
@@ -150,6 +154,14 @@ class PredictionJob:
                 f"Accuracy leaves out {seen_rows:,} rows that the model was shown or trained on."
             )
 
+    def ask_one(self, question: Question) -> AskedRow:
+        """Asks a question that is not among the job's rows. It is an error if it makes no prompt."""
+        row = self._prepare(question)
+        if isinstance(row, InvalidRow):
+            raise row
+        (record,) = self.runner.run([row.case])
+        return self._asked_row(question, record)
+
     def check_calibratable(self) -> None:
         task = self.runner.data.task
         if not can_calibrate(task):
@@ -167,7 +179,7 @@ class PredictionJob:
         data = self.runner.data
         if data.task.positions:
             config = self.runner.config.replace(variants=MAX_BALANCED_VARIANTS, balanced=True)
-            swapping = replace(self, runner=replace(self.runner, config=config))
+            swapping = self.with_runner(config=config)
             return measure_position_bias(swapping._sample_records(_POSITION_BIAS_ROWS), data.task.positions)
 
         records = self._sample_records(_LABEL_BIAS_ROWS)

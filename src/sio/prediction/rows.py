@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -104,6 +104,23 @@ class InputRows(Rows):
                 reader.gold.unreadable.clear()
                 reader.gold.respelled.clear()
                 yield replace(question, row={}, inputs=())
+
+    def row_reader(self, data: TaskData) -> Callable[[dict[str, Any]], Question]:
+        """Returns a function that reads a further row as these are read, without its target."""
+        reader = QuestionReader(data.task, data.answer_kind, [self.sample])
+        columns = reader.columns(self.sample)
+
+        def read(cells: dict[str, Any]) -> Question:
+            row = self.stream.mark_if_invalid(StreamedRow.from_record("the row", cells))
+            if isinstance(row.record, InvalidRow):
+                raise row.record
+            table = self.stream.table([row])
+            for column in columns.shown:
+                if column not in table.columns:
+                    raise UserError(f"The row has no '{column}'. Its columns: {', '.join(table.columns)}.")
+            return reader.question(table.rows[0], columns)
+
+        return read
 
     def _with_targets(
         self, block: Sequence[StreamedRow], reader: QuestionReader

@@ -140,7 +140,7 @@ class Variant:
     def logged_body(self) -> Json | None:
         """Returns the request with its list in this variant's order, if the question is from a log."""
         request = self.question.source.request
-        return request and request.arranged(self.question.item_order)
+        return None if request is None else request.arranged(self.question.item_order)
 
     def tools(self) -> list[Mapping[str, Any]]:
         """Returns the question's tools in this variant's order, or else those of the prompt file."""
