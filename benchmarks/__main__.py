@@ -11,7 +11,7 @@ from tempfile import TemporaryDirectory
 import numpy as np
 import torch
 
-from benchmarks import audit, growth, iteration, objective, sampling, scoring, serving
+from benchmarks import audit, growth, iteration, objective, one_row, sampling, scoring, serving
 from benchmarks.sizes import SIZES, BenchmarkSize, save_random_model
 from benchmarks.timing import Contender, Contenders, Timing, large_matmuls, measure
 
@@ -24,6 +24,7 @@ def all_benchmarks(size: BenchmarkSize) -> dict[str, Contenders]:
         "iteration": iteration.CONTENDERS,
         "scoring": scoring.CONTENDERS,
         **audit.benchmarks(size),
+        **one_row.benchmarks(size),
         "sampling": sampling.CONTENDERS,
         **objective.benchmarks(size),
         "growth": growth.contenders(size),

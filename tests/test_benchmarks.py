@@ -51,3 +51,10 @@ def test_the_gpu_check_samples_and_trains_in_every_iteration(size, tmp_path, cap
         "sampled_iterations": 2,
         "steps_on_samples": 4,
     }
+
+
+@pytest.mark.parametrize("name", ["row", "row-zero-shot"])
+def test_both_sides_answer_every_single_row(size, name):
+    for contender in all_benchmarks(size)[name].values():
+        answers = contender(size).run()
+        assert len(answers) == size.questions and set(answers) <= {0, 1}
