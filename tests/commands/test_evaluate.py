@@ -10,6 +10,8 @@ import sio
 from sio import UserError
 from sio.backends.local import LocalModel
 from sio.backends.sampling import LocalSampler
+from sio.model.packed import backbone
+from sio.model.packed.prefix_cache import PrefixCache
 from sio.model.settings import MemoryConfig, SamplerConfig
 from sio.model.source import ModelSource
 from sio.reports.pages import write_evaluation_report
@@ -200,3 +202,29 @@ def test_a_trained_run_is_audited_with_its_adapters_folded_in(run):
     case = [(5, 6, 7), (5, 8)], [(9, 10), (11,)], 100
     expected = tiny.label_log_probs(source.policy(torch.device("cpu"), torch.float32), *case)
     torch.testing.assert_close(tiny.label_log_probs(folded, *case), expected, atol=1e-4, rtol=0)
+
+
+def test_long_prompts_are_asked_in_batches_that_fit_a_cpus_memory(base, monkeypatch):
+    rows = [
+        {"question": f"Which is {n}?", "passages": [f"{n} is so {word} " * 5 for word in "ab"]}
+        for n in range(8)
+    ]
+    options = {"test_data": rows, "reorder": "passages", "answer": "span", "max_new_tokens": 3}
+    sizes = []
+    build = PrefixCache.__init__
+
+    def measured(cache, model, prompts):
+        build(cache, model, prompts)
+        sizes.append(sum(tensor.nbytes for tensor in cache.past.values()))
+
+    monkeypatch.setattr(PrefixCache, "__init__", measured)
+    at_once = sio.evaluate(base, **options)
+    budget = max(sizes) // 2
+    sizes.clear()
+    monkeypatch.setattr(backbone, "_CPU_CACHE_BYTES", budget)
+    in_batches = sio.evaluate(base, **options)
+
+    def responses(evaluation):
+        return [variant.responses for record in evaluation.records for variant in record.variants]
+
+    assert max(sizes) <= budget and responses(in_batches) == responses(at_once)

@@ -3,6 +3,7 @@
 A backend is bound to one task, because the task decides how a question becomes a prompt.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -87,6 +88,10 @@ class Backend(ABC):
     @abstractmethod
     def batch_size(self) -> int:
         """Returns how many requests at once keep the model busy."""
+
+    def questions_that_fit(self, prompts: Sequence[Prompt]) -> float:
+        """Returns how many questions with such prompts a batch has memory for."""
+        return math.inf
 
     @abstractmethod
     def prompts(self, question: Question, count: int, max_new_tokens: int, *draw: object) -> list[Prompt]:

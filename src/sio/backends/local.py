@@ -1,5 +1,6 @@
 """A model whose weights are in this process. vLLM may sample its responses."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
@@ -20,8 +21,9 @@ from sio.model.footprint import fit_batch_sizes
 from sio.model.hardware import choose_device, choose_dtype, memory_advice
 from sio.model.loaded import LoadedSource
 from sio.model.merging import fold_adapters
+from sio.model.packed.backbone import cache_capacity
 from sio.model.packed.prefix_cache import PrefixCache
-from sio.model.packed.prefix_tree import TokenIds, shared_length
+from sio.model.packed.prefix_tree import TokenIds, packed_size, shared_length
 from sio.model.packed.scoring import ScoringGroup, mean_divergence, response_log_probs, self_inconsistency
 from sio.model.policy import Policy
 from sio.model.prompt_encoder import PromptEncoder
@@ -149,6 +151,13 @@ class LocalBackend(ScoringBackend):
         if self.data.task.kind == "choice":
             return self.batch_tokens // _TOKENS_PER_QUESTION
         return self.model.memory.sampling_rows if self.model.engine == "local" else VllmSampler.rows
+
+    def questions_that_fit(self, prompts: Sequence[Prompt]) -> float:
+        if self.model.device.type == "cuda" or self.model.engine != "local":  # their batches are fitted
+            return math.inf
+        # With half of the cache left for sampling, the prompts can be held, and so are run only once.
+        capacity = cache_capacity(self.model.source.config, self.model.dtype, self.model.device)
+        return capacity / 2 / packed_size([prompt.ids for prompt in prompts])
 
     @contextmanager
     def in_use(self) -> Iterator[None]:

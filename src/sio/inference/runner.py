@@ -238,7 +238,8 @@ class Runner:
                 else _QUESTIONS_PER_BATCH
             )
         requests = len(self.prompts_with_repeats(case)) * self.config.samples
-        return max(1, self.backend.batch_size() // requests)
+        keeps_busy = self.backend.batch_size() // requests
+        return max(1, int(min(keeps_busy, self.backend.questions_that_fit(case.prompts))))
 
     def prompts_with_repeats(self, case: Case) -> list[Prompt]:
         """Returns the variants, and then for the control the first again in place of each of the others."""

@@ -37,6 +37,9 @@ _PROBE_PAIRS: list[Pair] = [
 ]
 _CACHE_SHARE_OF_FREE_MEMORY = 0.7
 """The rest is left for activations and logits."""
+_CPU_CACHE_BYTES = 4 * 2**30
+"""A CPU gains nothing from a larger batch, and a process that outgrows the memory is simply killed."""
+_CACHE_SHARE_OF_HOST_MEMORY = 0.25
 
 
 def decoder_of(model: PreTrainedModel) -> PreTrainedModel:
@@ -55,6 +58,14 @@ def kv_cache_elements(config: PreTrainedConfig) -> int:
     kv_heads = getattr(text, "num_key_value_heads", None) or text.num_attention_heads
     head_size = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
     return 2 * text.num_hidden_layers * kv_heads * head_size
+
+
+def cache_capacity(config: PreTrainedConfig, dtype: torch.dtype, device: torch.device) -> float:
+    """Returns how many tokens' keys and values fit in a GPU's free memory, or in a CPU's fixed budget."""
+    room = _CACHE_SHARE_OF_FREE_MEMORY * hardware.free_memory(device)
+    if room == math.inf:
+        room = min(_CPU_CACHE_BYTES, _CACHE_SHARE_OF_HOST_MEMORY * hardware.memory_per_process(device))
+    return room / (kv_cache_elements(config) * dtype.itemsize)
 
 
 class Backbone:
@@ -201,12 +212,8 @@ class Backbone:
                 self._held_cache = None
 
     def cache_capacity(self) -> float:
-        """Returns how many more tokens' keys and values a GPU has room for now. Elsewhere it is infinite."""
-        free_bytes = hardware.free_memory(self.device)
-        if free_bytes == math.inf:
-            return math.inf
-        token_bytes = kv_cache_elements(self.decoder.config) * self.decoder.dtype.itemsize
-        return _CACHE_SHARE_OF_FREE_MEMORY * free_bytes / token_bytes
+        """Returns how many more tokens' keys and values there is room for now."""
+        return cache_capacity(self.decoder.config, self.decoder.dtype, self.device)
 
     def cost(self, sequences: Iterable[TokenIds]) -> int:
         """Returns how many tokens are computed when these sequences run together."""
