@@ -30,7 +30,7 @@ import sio
 from benchmarks.live_servers import proxy_server
 from sio.data.dataset import load_task
 from sio.evaluation.remedies import measure_calibration
-from sio.inference.remedies import Remedy, canonical_order, live_fields
+from sio.inference.remedies import Remedy, canonical_order
 from sio.live.settings import read_settings
 from sio.meaning import LocalComparer
 from sio.storage.remedy import Calibration, SavedRemedy
@@ -430,7 +430,11 @@ def test_what_was_audited_is_what_is_deployed(ask, upstream, tmp_path):
         model="m",
         labels=data.task.labels,
         prompt="",
-        **live_fields(data, audit.records),
+        list="demonstrations",
+        answer=data.task.answer,
+        uses_probabilities=True,
+        orders=[variant.order for variant in audit.records[0].variants],
+        demonstrations=[shown.text for shown in data.demonstration],
     )
     saved.write(tmp_path / "remedy.json")
 

@@ -14,8 +14,9 @@ from sio.commands.options import log_task, split_options
 from sio.data.dataset import TaskData, load_log
 from sio.data.prompt import prompt_for_resume
 from sio.data.task import Task
-from sio.evaluation.audit import Audit, StoppingRule
+from sio.evaluation.audit import Audit, AuditOutcome, StoppingRule
 from sio.evaluation.gates import Requirement, parse_requirements
+from sio.evaluation.placements import PlacementOutcome
 from sio.evaluation.results import Evaluation, Plan
 from sio.evaluation.selection import Selection, choose_questions
 from sio.evaluation.task import choose_task, load_for_audit
@@ -36,6 +37,10 @@ _DEFAULT_MARGIN = 0.05
 _MIN_MARGIN = 0.001
 _MAX_MARGIN = 0.5
 _MIN_SAMPLE_OF_A_LOG = 2000
+_PLACEMENTS_WERE_CAPPED = (
+    "--max-calls ended the audit before the placements were compared on every labelled question. "
+    "The same command goes on from there."
+)
 
 
 def evaluate(
@@ -155,26 +160,42 @@ def evaluate(
         limit_was_given = max_new_tokens is not None or "max_new_tokens" in data.task.sampling
         try:
             audit = audit.adjusted_to_first_replies(cache, limit_was_given)
-            identity, records, tail, was_capped = audit.run(
-                cache, open_comparer(judge, model_config, cache), folder
-            )
+            comparer = open_comparer(judge, model_config, cache)
+            outcome = audit.run(cache, comparer, folder)
+            evaluation = _evaluation_of(outcome, audit, model_config, requirements, folder)
+            placed = PlacementOutcome({}, was_capped=False)
+            if not outcome.was_capped:
+                placed = audit.compare_placements(evaluation, cache, comparer)
         finally:
             announce_usage(backend)
-        warnings = [*audit.warnings, *audit.backend.warnings(), *_mixed_model_warnings(data, model_config)]
-        if was_capped:
-            warnings.append(
-                f"--max-calls ended the audit after {len(records):,} of {len(audit.cases):,} questions. "
-                "The same command goes on from there."
-            )
-        path = folder.path if folder else None
-        evaluation = Evaluation.of(identity, records, warnings, requirements, path, tail)
+        if placed.was_capped:
+            evaluation = replace(evaluation, warnings=[*evaluation.warnings, _PLACEMENTS_WERE_CAPPED])
+        was_capped = outcome.was_capped or placed.was_capped
         call = AuditCall(
             model_config, task, task_flags, without_none(max_new_tokens=max_new_tokens, judge=judge)
         )
-        evaluation = with_advice(evaluation, audit.backend, call)
+        evaluation = with_advice(evaluation, audit.backend, call, placed.records)
         if folder is not None:
             processes.on_main(lambda: _save(evaluation, audit, folder, cache, was_capped))
     return evaluation
+
+
+def _evaluation_of(
+    outcome: AuditOutcome,
+    audit: Audit,
+    model_config: ModelConfig,
+    requirements: Sequence[Requirement],
+    folder: EvaluationFolder | None,
+) -> Evaluation:
+    backend = audit.backend
+    warnings = [*audit.warnings, *backend.warnings(), *_mixed_model_warnings(backend.data, model_config)]
+    if outcome.was_capped:
+        warnings.append(
+            f"--max-calls ended the audit after {len(outcome.records):,} of {len(audit.cases):,} questions. "
+            "The same command goes on from there."
+        )
+    path = folder.path if folder else None
+    return Evaluation.of(outcome.identity, outcome.records, warnings, requirements, path, outcome.tail)
 
 
 def _stopping_rule(margin: float | None, gates: Sequence[Requirement], is_log: bool) -> StoppingRule:

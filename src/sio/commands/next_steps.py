@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from sio.answers.kinds import ANSWER_KINDS
 from sio.backends import Backend
@@ -15,7 +15,8 @@ from sio.data.dataset import TaskData
 from sio.data.in_memory import is_in_memory
 from sio.data.prompt.writing import write_prompt
 from sio.data.task import Task, build_task
-from sio.evaluation.advice import CHECK, TRAINING, advise, leaves_flips
+from sio.evaluation.advice import CHECK, PLACEMENT_TITLES, TRAINING, advise, leaves_flips
+from sio.evaluation.placements import PlacedRecords
 from sio.evaluation.remedies import AS_IS, BEST_ORDER, measure_calibration, mostly_scored, study_remedies
 from sio.evaluation.results import Evaluation
 from sio.inference.calibration import assumed_proportions
@@ -23,7 +24,7 @@ from sio.inference.models import ModelConfig
 from sio.inference.remedies import order_may_inform, wording_digest
 from sio.storage.evaluation import BEST_PROMPT, REMEDY
 from sio.storage.figures import Advice, RemedyFigures
-from sio.storage.remedy import RemedyName, SavedRemedy
+from sio.storage.remedy import RankedPlacement, RemedyName, SavedRemedy
 from sio.support.functions import was_passed
 
 Flags = dict[str, Any]
@@ -42,10 +43,12 @@ class AuditCall(NamedTuple):
     """The other keywords that `predict` shares with it."""
 
 
-def with_advice(evaluation: Evaluation, backend: Backend, call: AuditCall) -> Evaluation:
+def with_advice(
+    evaluation: Evaluation, backend: Backend, call: AuditCall, placed: PlacedRecords
+) -> Evaluation:
     """Replays the remedies, and adds them to the evaluation with the advice that they support."""
     data = backend.data
-    remedies = study_remedies(evaluation.records, data.task, assumed_proportions(data))
+    remedies = study_remedies(evaluation.records, data.task, assumed_proportions(data), placed)
     advice = advise(
         remedies,
         evaluation.records,
@@ -109,6 +112,10 @@ def write_advised_files(evaluation: Evaluation, data: TaskData) -> None:
     if data.task.demos and data.task.noise == ("order",):
         remedy.demonstrations = tuple(shown.text for shown in data.demonstration)
         remedy.orders = tuple(tuple(variant.order) for variant in evaluation.records[0].variants)
+    if evaluation.advice.remedy in PLACEMENT_TITLES:
+        remedy.placement = cast(RankedPlacement, evaluation.advice.remedy)
+        remedy.list = remedy.list or "documents"
+        remedy.uses_probabilities = False  # there is no vote to weigh
     if figures.calibrated:
         remedy.calibration = measure_calibration(evaluation.records, data.task, assumed_proportions(data))
     remedy.write(evaluation.folder / REMEDY)
@@ -152,7 +159,8 @@ def _predict_flags(
     """Returns the flags of the `predict` that runs a remedy as audited, or None if flags cannot say it."""
     task = evaluation.identity.task
     best_prompt = _best_prompt_file(evaluation) if name == BEST_ORDER else None
-    if (name == BEST_ORDER and best_prompt is None) or (remedy.calibrated and evaluation.folder is None):
+    needs_file = remedy.calibrated or name in PLACEMENT_TITLES
+    if (name == BEST_ORDER and best_prompt is None) or (needs_file and evaluation.folder is None):
         return None
     if best_prompt and not task.prompt:
         call = call._replace(task=None, task_flags=_without_wording(task))
@@ -186,8 +194,9 @@ def _python_advice(evaluation: Evaluation, data: TaskData, name: str, remedy: Re
         how = f"variants=1, and the demonstrations in the order {remedy.order}, from 0"
     elif evaluation.folder is not None:
         how = f"remedy={_relative(evaluation.folder / REMEDY)!r}"
-    elif remedy.calibrated:
-        return " To save the bias for sio.predict, give this audit a folder with `out`."
+    elif remedy.calibrated or name in PLACEMENT_TITLES:
+        saved = "bias" if remedy.calibrated else "placement"
+        return f" To save the {saved} for sio.predict, give this audit a folder with `out`."
     else:
         how = f"remedy={_remedy_name(name, remedy)!r}, variants={remedy.passes}"
     if not (data.task.demos or data.log) and (data.task.shots or remedy.passes > 1):

@@ -11,6 +11,11 @@ TRAINING = "training"
 NOTHING = "nothing"
 CHECK = "check"
 """This remedy keeps the given order's answer and only marks rows for review, so it cannot lose accuracy."""
+PLACEMENT_TITLES = {
+    "best_last": "The best passage last",
+    "best_at_ends": "The best passages at both ends",
+    "top_3": "The top 3 passages alone",
+}
 
 _TOLERATED_LOSS = 0.05
 _WHAT_CHECK_DOES = (
@@ -57,6 +62,8 @@ def title(name: str, remedy: RemedyFigures) -> str:
         return "The prompt as it is"
     if name == BEST_ORDER:
         return "The best order"
+    if name in PLACEMENT_TITLES:
+        return PLACEMENT_TITLES[name]
     if not remedy.calibrated:
         return f"A vote over {remedy.passes}"
     return "Calibration" if remedy.passes == 1 else f"Calibration and a vote over {remedy.passes}"
@@ -178,7 +185,11 @@ def _is_clearly_better(dearer: RemedyFigures, cheaper: RemedyFigures) -> bool:
 
 def _case_for(name: str, remedy: RemedyFigures, as_is: RemedyFigures) -> str:
     figures = {"accuracy": (as_is.accuracy, remedy.accuracy)}
-    if name != BEST_ORDER:
+    if name in PLACEMENT_TITLES and remedy.accuracy.value is not None and remedy.gain.value is not None:
+        # A cap on calls may have left a placement with fewer questions than the prompt as it is.
+        on_its_questions = Estimate(value=max(0.0, remedy.accuracy.value - remedy.gain.value))
+        figures["accuracy"] = (on_its_questions, remedy.accuracy)
+    elif name != BEST_ORDER:
         figures["disagreement"] = (as_is.flips, remedy.flips)
     changes = [
         f"{figure} from {before.value:.0%} to {after.value:.0%}"

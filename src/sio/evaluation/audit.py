@@ -14,11 +14,12 @@ from sio.data.dataset import reloaded
 from sio.data.invalid_rows import leave_out
 from sio.evaluation.gates import Requirement
 from sio.evaluation.intervals import TAIL
+from sio.evaluation.placements import PlacedCases, PlacementOutcome, ask_placements, by_question, placed_cases
 from sio.evaluation.provenance import TrainingProvenance
 from sio.evaluation.results import Evaluation, Plan
 from sio.evaluation.selection import Selection, choose_questions
 from sio.evaluation.stopping import should_stop, tail_after_stopping
-from sio.inference.budget import affordable, describe_cost
+from sio.inference.budget import CallCost, affordable, cost_of
 from sio.inference.first_replies import FIRST_QUESTIONS, adjustment_for, check_readable
 from sio.inference.judging import describe_comparer
 from sio.inference.meanings import compares_meanings
@@ -130,10 +131,17 @@ class Audit:
             return
         runner = self.runner(cache)
         cases = affordable(runner, self.cases)
-        sentences = [f"At most {len(cases):,} questions: {describe_cost(runner, cases)}, retries aside."]
+        measuring = cost_of(runner, cases)
+        placing = self._cost_of_placements(cache, cases, measuring.calls)
+        total = CallCost(measuring.calls + placing.calls, measuring.input_tokens + placing.input_tokens)
+        sentences = [f"At most {len(cases):,} questions: {total}, retries aside."]
+        if placing.calls:
+            sentences.append(
+                f"Of those calls, {placing.calls:,} compare placements, and are made only if order matters."
+            )
         enough = self.stopping.questions_for_margin
         if enough is not None and enough < len(cases):
-            cost = describe_cost(runner, cases[:enough])
+            cost = cost_of(runner, cases[:enough])
             sentences.append(f"The margin of {self.stopping.margin:g} should be reached within {cost}.")
         elif self.stopping.may_stop and len(cases) > _QUESTIONS_BETWEEN_LOOKS:
             sentences.append("The audit stops sooner if it can.")
@@ -145,7 +153,7 @@ class Audit:
         """Returns the audit with the answer kind that the model's first replies show."""
         first_count = len(affordable(self.runner(cache), self.cases[:FIRST_QUESTIONS]))
         if not first_count:
-            cost = describe_cost(self.runner(cache), self.cases[:1])
+            cost = cost_of(self.runner(cache), self.cases[:1])
             raise UserError(f"--max-calls does not cover even one question, which takes {cost}.")
         adjustment = adjustment_for(self.runner(cache), self.cases[:first_count], limit_was_given)
         audit = self
@@ -188,6 +196,26 @@ class Audit:
         if self.stopping.may_stop:
             tail = tail_after_stopping(asked, *self.stopping, len(self.cases), identity.comparer)
         return AuditOutcome(identity, asked, tail, was_capped=not reason and len(asked) < len(self.cases))
+
+    def compare_placements(
+        self, evaluation: Evaluation, cache: ResponseCache, comparer: Comparer
+    ) -> PlacementOutcome:
+        """Asks the evaluation's labelled questions under each placement, if it found that order matters."""
+        if evaluation.verdict.finding != "sensitive":
+            return PlacementOutcome({}, was_capped=False)
+        runner = replace(self.runner(cache), controls=False, comparer=comparer)
+        return ask_placements(runner, self._placed_cases, {record.key for record in evaluation.records})
+
+    def _cost_of_placements(
+        self, cache: ResponseCache | None, cases: Sequence[Case], reserved_calls: int
+    ) -> CallCost:
+        runner = replace(self.runner(cache), controls=False)
+        placed = by_question(self._placed_cases, {case.question.key for case in cases})
+        return cost_of(runner, affordable(runner, placed, reserved_calls))
+
+    @cached_property
+    def _placed_cases(self) -> PlacedCases:
+        return placed_cases(self.runner(), self.cases)
 
     def _measure(
         self,

@@ -13,7 +13,8 @@ from typing import NamedTuple
 import numpy as np
 
 from sio.data.task import Task
-from sio.evaluation.intervals import estimate_difference, estimate_mean
+from sio.evaluation.intervals import TAIL, estimate_difference, estimate_mean
+from sio.evaluation.placements import PlacedRecords
 from sio.evaluation.warnings import dominates
 from sio.inference.calibration import (
     MIN_ROWS_PER_LABEL,
@@ -23,7 +24,7 @@ from sio.inference.calibration import (
 )
 from sio.inference.remedies import Remedy
 from sio.inference.voting import Ballot
-from sio.storage.figures import RemedyFigures
+from sio.storage.figures import Estimate, RemedyFigures
 from sio.storage.records import Record
 from sio.storage.remedy import Calibration
 
@@ -47,11 +48,15 @@ class _Replay(NamedTuple):
 
 
 def study_remedies(
-    records: Sequence[Record], task: Task, proportions: Mapping[str, float]
+    records: Sequence[Record],
+    task: Task,
+    proportions: Mapping[str, float],
+    placed: PlacedRecords | None = None,
 ) -> dict[str, RemedyFigures]:
     """Returns the figures of each remedy that applies, the cheapest first.
 
-    `proportions` are the labels' shares among the right answers, as calibration assumes them.
+    `proportions` are the labels' shares among the right answers, as calibration assumes them. `placed`
+    holds the records of any placements that were asked.
     """
     records = _without_refusals(records)
     if not records:
@@ -68,6 +73,7 @@ def study_remedies(
         return [_vote_trials(record, size, task) for record in records]
 
     remedies = {AS_IS: figures(Remedy("check"), given_order)}
+    remedies |= _placement_figures(placed or {}, records, baseline)
     best_orders = _best_orders(records) if task.demos and task.noise == ("order",) else None
     if best_orders:
         by_question, overall = best_orders
@@ -122,6 +128,31 @@ def _figures(
         flips_change=estimate_difference(replay.flips - baseline.flips, clusters),
         collapsed=_has_collapsed(replay.answers, records),
     )
+
+
+def _placement_figures(
+    placed: PlacedRecords, records: Sequence[Record], baseline: _Replay
+) -> dict[str, RemedyFigures]:
+    """A placement is asked in one order, so its flips are unknown."""
+    baseline_accuracy = dict(zip((record.key for record in records), baseline.accuracy, strict=True))
+    figures: dict[str, RemedyFigures] = {}
+    for placement, all_records in placed.items():
+        paired = [record for record in _without_refusals(all_records) if record.key in baseline_accuracy]
+        if not paired:
+            continue
+        replay = _replay(Remedy("check"), paired, [_one_at_a_time(0, 1)] * len(paired))
+        gains = replay.accuracy - np.array([baseline_accuracy[record.key] for record in paired])
+        clusters = [record.cluster for record in paired]
+        figures[placement] = RemedyFigures(
+            passes=1,
+            accuracy=estimate_mean(replay.accuracy, clusters),
+            # Bonferroni's correction, since any one of the placements might look better by luck.
+            gain=estimate_difference(gains, clusters, tail=TAIL / len(placed)),
+            flips=Estimate(),
+            flips_change=Estimate(),
+            collapsed=_has_collapsed(replay.answers, paired),
+        )
+    return figures
 
 
 def _replay(remedy: Remedy, records: Sequence[Record], trials: Sequence[Trials]) -> _Replay:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from sio.backends import Backend, GenerationRequest
 from sio.backends.server import ServerBackend
@@ -15,25 +16,33 @@ _CHARACTERS_PER_TOKEN = 4
 _TOKENS_PER_MESSAGE = 4
 
 
-def describe_cost(runner: Runner, cases: Sequence[Case]) -> str:
-    """Says how many calls the cases take, and about how many input tokens. Cached replies cost nothing."""
+class CallCost(NamedTuple):
+    calls: int
+    input_tokens: int
+
+    def __str__(self) -> str:
+        return f"{self.calls:,} calls and about {self.input_tokens:,} input tokens"
+
+
+def cost_of(runner: Runner, cases: Sequence[Case]) -> CallCost:
+    """Returns the calls that the cases take, and about how many input tokens. Cached replies cost nothing."""
     calls = 0
     tokens = 0
     for requests in _unanswered_requests(runner, cases):
         calls += len(requests)
         tokens += sum(_estimate_tokens(request.prompt.variant) for request in requests)
-    return f"{calls:,} calls and about {tokens:,} input tokens"
+    return CallCost(calls, tokens)
 
 
-def affordable(runner: Runner, cases: Sequence[Case]) -> Sequence[Case]:
-    """Returns as many of the first cases as the calls that are left can answer wholly."""
+def affordable(runner: Runner, cases: Sequence[Case], reserved_calls: int = 0) -> Sequence[Case]:
+    """Returns as many of the first cases as the calls that are left, and not reserved, can answer wholly."""
     backend = runner.backend
     calls_left = backend.endpoint.meter.calls_left if isinstance(backend, ServerBackend) else None
     if calls_left is None:
         return cases
     for count, requests in enumerate(_unanswered_requests(runner, cases)):
         calls_left -= len(requests)
-        if calls_left < 0:
+        if calls_left < reserved_calls:
             return cases[:count]
     return cases
 

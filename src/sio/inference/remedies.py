@@ -6,7 +6,7 @@ An audit replays the very objects that `predict` and `serve` run, so what was me
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from sio.data.dataset import TaskData
 from sio.data.task import Task
@@ -108,25 +108,6 @@ def wording_digest(data: TaskData, seed: int) -> str:
     demonstrations = [(shown.text, shown.solution) for shown in data.demonstration] if task.demos else None
     wording = (task.system, task.instruction, task.template, task.layout, task.chat)
     return digest(task.labels, task.shots, demonstrations, task.prompt and task.prompt.content, wording, seed)
-
-
-def live_fields(data: TaskData, records: Sequence[Record]) -> dict[str, Any]:
-    """Returns the fields of a `SavedRemedy` that let live requests be answered as these records were."""
-    task = data.task
-    variants = [variant for record in records for variant in record.variants]
-    fields: dict[str, Any] = {
-        "answer": task.answer,
-        "uses_probabilities": any(variant.probabilities for variant in variants),
-    }
-    if task.noise == ("order",):
-        fields["list"] = "demonstrations"
-        orders = {tuple(tuple(variant.order) for variant in record.variants) for record in records}
-        if task.demos and len(orders) == 1:
-            fields["orders"] = orders.pop()
-            fields["demonstrations"] = tuple(shown.text for shown in data.demonstration)
-    elif task.noise == ("items",) and not task.positions:
-        fields["list"] = "tools" if task.answer == "tool" else "documents"
-    return fields
 
 
 def _fewest_to_trust(names_positions: bool) -> int:

@@ -182,7 +182,7 @@ class LiveRequest:
         return bool(unanswered or self._completions())
 
     def _start_call(self, order: Order) -> asyncio.Task[_CallResult]:
-        body = self._plan.request_list.reordered(order)
+        body = self._plan.body_for(order)
         if body.get("stream"):  # an answer is known only once the replies are whole
             body["stream"] = False
             body.pop("stream_options", None)

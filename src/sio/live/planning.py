@@ -7,12 +7,14 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from sio.inference.remedies import Remedy, canonical_order
+from sio.inference.placements import kept_list, placed_order
+from sio.inference.remedies import Remedy
 from sio.live.settings import LiveSettings
 from sio.logs import RequestList, choose_list
 from sio.prompts.drawing import distinct_variants
 from sio.prompts.question import Question
 from sio.prompts.variant import PromptFormat, Variant
+from sio.storage.remedy import Placement
 from sio.support.progress import log
 
 JsonObject = dict[str, Any]
@@ -35,6 +37,13 @@ class RequestPlan:
     @property
     def given_order(self) -> Order:
         return tuple(range(len(self.request_list.items)))
+
+    def body_for(self, order: Order) -> JsonObject:
+        """Returns the request with its list in this order. A shorter order keeps only the first items."""
+        is_whole = len(order) == len(self.request_list.items)
+        request_list = self.request_list if is_whole else self.request_list.shortened(len(order))
+        assert request_list is not None
+        return request_list.reordered(order)
 
 
 def parse_body(content: bytes) -> JsonObject | None:
@@ -63,9 +72,9 @@ def plan_request(settings: LiveSettings, content: bytes) -> RequestPlan | None:
 def _plan_for(settings: LiveSettings, request_list: RequestList) -> RequestPlan:
     remedy = settings.remedy
     saved = settings.saved
-    if remedy.name == "canonical":
-        order = request_list.allowed_order(canonical_order(request_list.items))
-        return RequestPlan(settings, remedy, request_list, [tuple(order)])
+    if settings.placement:
+        order = _placed_order(request_list, settings.placement, settings.answer_kind)
+        return RequestPlan(settings, remedy, request_list, [order])
 
     was_audited = saved is not None and _has_audited_list(request_list, saved.demonstrations, saved.orders)
     if saved and saved.calibration and not (was_audited and saved.model == request_list.body.get("model")):
@@ -78,6 +87,13 @@ def _plan_for(settings: LiveSettings, request_list: RequestList) -> RequestPlan:
     if saved and saved.orders and was_audited:
         return RequestPlan(settings, remedy, request_list, saved.orders[: settings.variants])
     return RequestPlan(settings, remedy, request_list, _drawn_orders(request_list, settings.variants))
+
+
+def _placed_order(request_list: RequestList, placement: Placement, answer_kind: str | None) -> Order:
+    if placement != "canonical" and request_list.name != "documents":  # no retriever ranked these
+        return tuple(range(len(request_list.items)))
+    kept = kept_list(request_list, placement, answer_kind)
+    return tuple(kept.allowed_order(placed_order(placement, kept.items)))
 
 
 def _has_audited_list(

@@ -9,7 +9,7 @@ from pydantic import Field
 from sio.answers.kinds import ANSWER_KINDS
 from sio.inference.remedies import Remedy
 from sio.logs import choose_list
-from sio.storage.remedy import LiveRemedyName, SavedRemedy
+from sio.storage.remedy import LiveRemedyName, Placement, SavedRemedy
 from sio.support.errors import UserError
 from sio.support.files import user_path
 from sio.support.settings import Settings
@@ -34,6 +34,12 @@ class LiveSettings:
     saved: SavedRemedy | None = None
     min_wait_seconds: float = 10
     """How long the rest may take after the first reply, unless that reply's own time calls for longer."""
+
+    @property
+    def placement(self) -> Placement | None:
+        if self.remedy.name == "canonical":
+            return "canonical"
+        return self.saved.placement if self.saved else None
 
     @property
     def needs_log_probs(self) -> bool:
@@ -62,6 +68,8 @@ def read_settings(
         raise UserError(f"--confidence says when a vote stops, and the remedy is {name}. Leave it out.")
     if name == "canonical" and variants not in (None, 1):
         raise UserError("The remedy canonical asks one order. Leave --variants out.")
+    if saved and saved.placement and variants != 1:
+        raise UserError(f"{remedy} holds a placement, which asks one order. Leave --variants out.")
     if answer_kind is not None and answer_kind not in ANSWER_KINDS:
         raise UserError(f"For live requests, --answer is one of {', '.join(ANSWER_KINDS)}.")
     choose_list({}, which_list)  # refuses an expression that does not compile

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from sio.answers.references import ShownItems
 from sio.answers.thoughts import after_thought
 from sio.data.dataset import TaskData
 from sio.data.tables import fold_name
@@ -52,7 +51,7 @@ def answer_row(row: AskedRow, data: TaskData, outcome: Outcome) -> RowAnswer:
     """Writes a remedy's outcome as the row's answer."""
     has_answer = outcome.ballot.answer is not None
     return RowAnswer(
-        answer=_written_answer(data, outcome.ballot, row.given),
+        answer=_written_answer(data, outcome.ballot, row),
         confidence=max(round(outcome.confidence, _DIGITS), 10**-_DIGITS) if has_answer else 0.0,
         agreement=round(outcome.agreement, _DIGITS),
         review=outcome.needs_review,
@@ -177,12 +176,13 @@ def _problem(row: AskedRow) -> str | None:
     return f"{row.place}: {cause}."
 
 
-def _written_answer(data: TaskData, ballot: Ballot, given: ShownItems) -> str | None:
+def _written_answer(data: TaskData, ballot: Ballot, row: AskedRow) -> str | None:
     """Returns the answer for the row as given. Free text keeps the model's own spelling."""
-    if ballot.answer is not None and ballot.response and data.task.answer in ("text", "span", "meaning"):
-        return after_thought(ballot.response)
-    if ballot.full_answer and data.task.answer == "ranking" and given.positions:
-        return data.answer_kind.write(ballot.full_answer, given)
+    response = row.renumbered_response or ballot.response
+    if ballot.answer is not None and response and data.task.answer in ("text", "span", "meaning"):
+        return after_thought(response)
+    if ballot.full_answer and data.task.answer == "ranking" and row.given.positions:
+        return data.answer_kind.write(ballot.full_answer, row.given)
     return ballot.full_answer or ballot.answer
 
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from sio.answers.citations import read_citations
 from sio.answers.references import NO_ITEMS, ShownItems
 from sio.data.class_proportions import describe_proportions
 from sio.evaluation.results import Plan
@@ -21,15 +22,16 @@ from sio.inference.calibration import (
 )
 from sio.inference.first_replies import FIRST_QUESTIONS
 from sio.inference.meanings import accept_equivalent_answers
+from sio.inference.placements import kept_question, placed_case
 from sio.inference.pseudo_labels import Embeddings, estimated_proportions, pseudo_label
-from sio.inference.recording import Case, add_target
+from sio.inference.recording import Case, add_target, shown_items
 from sio.inference.runner import MAX_BALANCED_VARIANTS, Runner
 from sio.prediction.rows import Rows
 from sio.prompts.question import Question
 from sio.storage import migrations
 from sio.storage.prediction import PredictionIdentity
 from sio.storage.records import Record
-from sio.storage.remedy import Calibration
+from sio.storage.remedy import Calibration, Placement
 from sio.support import functions
 from sio.support.errors import InvalidRow, UserError
 from sio.support.progress import bar
@@ -69,6 +71,8 @@ class AskedRow(NamedTuple):
     """Orders rows of equal confidence for review. It is random, but repeated rows share it."""
     given: ShownItems = NO_ITEMS
     """A logged request's list, which may not be numbered from 1."""
+    renumbered_response: str = ""
+    """Under a placement, the one response, with its citations in the row's own numbering."""
 
 
 class _PreparedRow(NamedTuple):
@@ -86,6 +90,8 @@ class PredictionJob:
     trained_on: Collection[str] | None
     """The keys of the questions whose targets the model was trained on, or None if those are not known."""
     warnings: list[str] = field(default_factory=list)
+    placement: Placement | None = None
+    """If there is one, each row is asked once, with its list placed so."""
 
     def identity(self, variants: int | None) -> PredictionIdentity:
         """Returns what decides whether this job may resume another.
@@ -141,7 +147,7 @@ class PredictionJob:
                 records = iter(self._records(valid, seen))
                 for row in batch:
                     if isinstance(row, _PreparedRow):
-                        yield self._asked_row(row.question, next(records))
+                        yield self._asked_row(row, next(records))
                     else:
                         yield AskedRow(None, str(row))
                 advance(len(batch))
@@ -195,8 +201,13 @@ class PredictionJob:
         )
         return measure_label_bias(records, dict(zip(labels, proportions, strict=True)))
 
-    def _asked_row(self, question: Question, record: Record) -> AskedRow:
+    def _asked_row(self, row: _PreparedRow, record: Record) -> AskedRow:
+        question = row.question
         asked = AskedRow(record, None, question.place, seed_of(question.text))
+        first = record.variants[0]
+        if self.placement and first.responses and first.citations:
+            shown = shown_items(row.case.prompts[0].variant.question)
+            asked = asked._replace(renumbered_response=read_citations(first.responses[0], shown).renumbered)
         if question.request is None:
             return asked
         return asked._replace(
@@ -272,12 +283,18 @@ class PredictionJob:
         count = self.runner.variant_count(question)
         while True:
             try:
-                return _PreparedRow(question, self.runner.case(blind, *draw, count=count))
+                return self._placed(_PreparedRow(question, self.runner.case(blind, *draw, count=count)))
             except InvalidRow as error:
                 # A short text may have too few variants, and still has an answer.
                 count //= 2
                 if not count:
                     return error
+
+    def _placed(self, row: _PreparedRow) -> _PreparedRow:
+        if self.placement is None:
+            return row
+        question = kept_question(row.question, self.placement, self.runner.data.task)
+        return _PreparedRow(question, placed_case(self.runner, row.case, self.placement))
 
 
 def _without_prompts(record: Record) -> Record:

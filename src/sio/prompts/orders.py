@@ -113,6 +113,15 @@ def shuffled(question: Question, rng: random.Random) -> Question:
     )
 
 
+def allowed_order(question: Question, order: Sequence[int]) -> list[int]:
+    """Returns the order that follows `order` as far as the question's items or options may move."""
+    allowed = list(range(len(order)))
+    for group in _movable_groups(question):
+        for position, item in zip(group, sorted(group, key=order.index), strict=True):
+            allowed[position] = item
+    return allowed
+
+
 def _after(order: Sequence[int], arrange: Callable[[Sequence[int]], T]) -> Callable[[Sequence[int]], T]:
     """Adapts a function of the original items' order to items that have already been put in `order`."""
     return lambda new_order: arrange([order[index] for index in new_order])

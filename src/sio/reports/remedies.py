@@ -2,7 +2,7 @@
 
 import math
 
-from sio.evaluation.advice import title
+from sio.evaluation.advice import PLACEMENT_TITLES, title
 from sio.evaluation.remedies import AS_IS, BEST_ORDER
 from sio.evaluation.results import Evaluation
 from sio.reports.flips import list_order
@@ -52,6 +52,11 @@ def remedy_notes(evaluation: Evaluation) -> list[str]:
         notes.append(
             f"The best order is {list_order(remedies[BEST_ORDER].order or ())}{where}. For its figures, each "
             "half of the questions chose an order for the other."
+        )
+    if remedies.keys() & PLACEMENT_TITLES.keys():
+        notes.append(
+            "The placements take the order given as a ranking, with the best passage first. Each was asked "
+            "on labelled questions alone, and the intervals of their gains allow for trying several."
         )
     if "calibration" in remedies:
         notes.append(_calibration_note(evaluation))

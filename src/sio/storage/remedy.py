@@ -9,6 +9,9 @@ from sio.storage import StoredFile
 RemedyName = Literal["check", "vote"]
 """The remedies that start from the order given, so that an audit's records are enough to replay them."""
 LiveRemedyName = Literal["canonical", RemedyName]
+RankedPlacement = Literal["best_last", "best_at_ends", "top_3"]
+"""The placements that an audit compares. They take the order given as a ranking, with the best first."""
+Placement = Literal["canonical", RankedPlacement]
 
 
 class Calibration(BaseModel, allow_inf_nan=False):
@@ -25,6 +28,8 @@ class Calibration(BaseModel, allow_inf_nan=False):
 class SavedRemedy(StoredFile):
     name: RemedyName
     variants: int
+    placement: RankedPlacement | None = None
+    """Where the passages are put, in the one prompt that is asked."""
     calibration: Calibration | None = None
     model: str
     """The model that was audited. Its bias is no other model's."""

@@ -3,9 +3,10 @@
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from itertools import pairwise
+from typing import Any, NamedTuple, Self
 
 from sio.logs.lists.references import movable_options
 
@@ -110,6 +111,47 @@ class RequestList:
             for destination, source in zip(slots, self.slots[item], strict=True):
                 contents[destination] = source.read(self.body)
         return _filled(self.body, contents)
+
+    def shortened(self, count: int) -> Self | None:
+        """Returns the list with only its first items, or None if the rest cannot surely be cut out alone."""
+        slots = [slot for item_slots in self.slots for slot in item_slots]
+        if self.doubtful or len({slot.span is None for slot in slots}) > 1 or slots != sorted(slots):
+            return None
+        body = self._without_later_text(count) if slots[0].span else self._without_later_values(count)
+        if body is None:
+            return None
+        return replace(
+            self, body=body, items=self.items[:count], slots=self.slots[:count], markers=self.markers[:count]
+        )
+
+    def _without_later_text(self, count: int) -> dict[str, Any] | None:
+        """Cuts from the end of the last item that stays to the end of the list, so closing tags still match.
+
+        The items must be in one text, and what stands between them may differ only in the next marker.
+        """
+        path = self.slots[0][0].path
+        if any(slot.path != path for slots in self.slots for slot in slots):
+            return None
+        text = Slot(path).read(self.body)
+        spans = [[slot.span for slot in slots if slot.span] for slots in self.slots]
+        gaps = set()
+        for position, (before, after) in enumerate(pairwise(spans), 1):
+            gap = text[before[-1][1] : after[0][0]]
+            gaps.add("".join(gap.rsplit(self.markers[position], 1)) if self.markers else gap)
+        if len(gaps) > 1:
+            return None
+        return _filled(self.body, {Slot(path, (spans[count - 1][-1][1], spans[-1][-1][1])): ""})
+
+    def _without_later_values(self, count: int) -> dict[str, Any] | None:
+        """The items must be entries of one array. Messages are never dropped, since others may need them."""
+        parents = {slot.path[:-1] for slots in self.slots for slot in slots}
+        parent = Slot(parents.pop())
+        entries = parent.read(self.body)
+        if parents or parent.path == ("messages",) or not isinstance(entries, list):
+            return None
+        dropped = {slot.path[-1] for slots in self.slots[count:] for slot in slots}
+        kept = [entry for index, entry in enumerate(entries) if index not in dropped]
+        return _filled(self.body, {parent: kept})
 
     def _question_in(self, text: str) -> str:
         labels = list(_QUESTION_LABEL.finditer(text))

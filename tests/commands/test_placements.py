@@ -1,0 +1,184 @@
+"""Placements, on scripted models whose best placement is known: audited, and then deployed."""
+
+import json
+import logging
+import re
+
+import openai
+import pytest
+from logged import COLOURS, Recorded, colour_of, write_log
+
+import sio
+from sio.inference.placements import kept_list, placed_order
+from sio.logs import choose_list
+from sio.storage.remedy import SavedRemedy
+
+from scripted import asked, serving
+
+QUESTIONS = 24
+PASSAGES = 5
+PLACEMENTS = {"best_last", "best_at_ends", "top_3"}
+OPTIONS = {"answer": "span", "variants": 3, "controls": False}
+
+
+def rank_of(door):
+    """The retriever puts the right passage first for three doors in four, and otherwise second."""
+    return int(door % 4 == 0)
+
+
+def passages_for(door):
+    doors = [door + offset for offset in range(1, PASSAGES)]
+    doors.insert(rank_of(door), door)
+    return [f"Door {each} is {colour_of(each)}." for each in doors]
+
+
+def rows(labelled=True):
+    return [
+        {"question": f"What colour is door {door}?", "passages": passages_for(door)}
+        | ({"answer": colour_of(door)} if labelled else {})
+        for door in range(QUESTIONS)
+    ]
+
+
+def request(door):
+    listed = "\n".join(f"[{number}] {text}" for number, text in enumerate(passages_for(door), 1))
+    content = f"{listed}\n\nQuestion: What colour is door {door}?"
+    return {"model": "m", "messages": [{"role": "user", "content": content}], "temperature": 0}
+
+
+def source(kind, folder, labelled=True):
+    if kind == "rows":
+        return {"test_data": write_log(folder / "rows.jsonl", rows(labelled)), "reorder": "passages"}
+    targets = [{"target": colour_of(door)} if labelled else {} for door in range(QUESTIONS)]
+    records = [{"request": request(door)} | target for door, target in enumerate(targets)]
+    return {"requests": write_log(folder / "log.jsonl", records)}
+
+
+def read(body):
+    """Returns the door that is asked about, and each passage's number, door and colour."""
+    door = re.search(r"is door (\d+)", asked(body))[1]
+    return door, re.findall(r"\[(\d)\] Door (\d+) is (\w+)", asked(body))
+
+
+def reads_the_last(body):
+    number, _, colour = read(body)[1][-1]
+    return f"{colour} [{number}]"
+
+
+def is_distracted(body):
+    """It finds the right passage among three. In a longer list it takes the one in the middle."""
+    door, passages = read(body)
+    right = [passage for passage in passages if passage[1] == door]
+    number, _, colour = right[0] if len(passages) <= 3 else passages[len(passages) // 2]
+    return f"{colour} [{number}]"
+
+
+def reads_the_first(body):
+    number, _, colour = read(body)[1][0]
+    return f"{colour} [{number}]"
+
+
+def check_answers(answers, accuracy):
+    """Each answer must cite the passage that has its colour, in the caller's numbering."""
+    right = 0
+    for door, answer in enumerate(answers):
+        colour, number = re.fullmatch(r"(\w+) \[(\d)\]", answer).groups()
+        assert colour in COLOURS and colour in passages_for(door)[int(number) - 1]
+        right += colour == colour_of(door)
+    assert right / QUESTIONS == accuracy
+
+
+@pytest.mark.parametrize(
+    ("count", "order"), [(2, [1, 0]), (4, [1, 3, 2, 0]), (5, [0, 2, 4, 3, 1]), (6, [1, 3, 5, 4, 2, 0])]
+)
+def test_the_best_at_both_ends_is_the_order_of_long_context_reorder(count, order):
+    assert placed_order("best_at_ends", "abcdef"[:count]) == order
+
+
+def listed(item_format, count):
+    documents = [item_format.format(n=n, text=text) for n, text in enumerate(passages_for(1)[:count], 1)]
+    content = "Use these documents.\n\n" + "\n".join(documents) + "\n\nQuestion: What colour is door 1?"
+    return {"messages": [{"role": "user", "content": content}]}
+
+
+@pytest.mark.parametrize(
+    "item_format", ["[{n}] {text}", "Document {n}: {text}", '<document index="{n}">\n{text}\n</document>']
+)
+def test_a_request_cut_to_its_top_three_is_as_if_written_with_three(item_format):
+    assert kept_list(choose_list(listed(item_format, 5)), "top_3", "span").body == listed(item_format, 3)
+
+
+def test_a_list_is_not_cut_for_a_ranking_or_where_closing_tags_would_not_match():
+    numbered = choose_list(listed("[{n}] {text}", 5))
+    assert kept_list(numbered, "top_3", "ranking") is numbered
+    tagged = choose_list(listed("<doc{n}>{text}</doc{n}>", 5))
+    assert kept_list(tagged, "top_3", "span") is tagged
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["rows", "log"])
+@pytest.mark.parametrize(
+    ("script", "placement", "accuracy"), [(reads_the_last, "best_last", 0.75), (is_distracted, "top_3", 1)]
+)
+def test_the_advised_placement_is_deployed_as_audited(kind, script, placement, accuracy, tmp_path, caplog):
+    caplog.set_level(logging.INFO)
+    model = Recorded(script)
+    task = source(kind, tmp_path)
+    remedy = tmp_path / "audit" / "remedy.json"
+    with serving(model) as url:
+        audit = sio.evaluate("m", base_url=url, out=remedy.parent, **task, **OPTIONS)
+        assert f"At most {QUESTIONS} questions: {6 * QUESTIONS} calls" in caplog.text
+        assert len(model.bodies) == 6 * QUESTIONS
+        assert audit.remedies.keys() >= PLACEMENTS
+        assert audit.advice.remedy == SavedRemedy.read(remedy).placement == placement
+        assert f"accuracy from 0% to {accuracy:.0%}, in one model call" in audit.advice.reason
+        assert audit.remedies[placement].accuracy.value == audit.remedies[placement].gain.value == accuracy
+        assert audit.remedies[placement].flips.value is None
+        assert "The best passages at both ends" in (remedy.parent / "report.html").read_text()
+
+        model.bodies.clear()
+        client = sio.wrap(openai.OpenAI(base_url=url, api_key="none"), remedy)
+        replies = [client.chat.completions.create(**request(door)) for door in range(QUESTIONS)]
+        check_answers([reply.choices[0].message.content for reply in replies], accuracy)
+        assert len(model.bodies) == QUESTIONS
+        assert not any(reply.sio["review"] for reply in replies)
+        # PREDICT
+
+
+@pytest.mark.slow
+def test_no_placement_is_advised_where_none_helps(tmp_path):
+    with serving(reads_the_first) as url:
+        audit = sio.evaluate("m", base_url=url, out=tmp_path / "audit", **source("rows", tmp_path), **OPTIONS)
+    gains = {name: audit.remedies[name].gain.value for name in PLACEMENTS}
+    assert gains == {"best_last": -0.75, "best_at_ends": 0, "top_3": 0}
+    assert audit.advice.remedy == "check"
+    assert json.loads((tmp_path / "audit" / "remedy.json").read_text())["placement"] is None
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("script", "labelled"), [(reads_the_last, False), (lambda body: colour_of(int(read(body)[0])), True)]
+)
+def test_no_placement_is_asked_without_labels_or_an_effect_of_order(script, labelled, tmp_path):
+    model = Recorded(script)
+    with serving(model) as url:
+        audit = sio.evaluate("m", base_url=url, **source("log", tmp_path, labelled), **OPTIONS)
+    assert len(model.bodies) == 3 * QUESTIONS
+    assert not PLACEMENTS & {*audit.remedies, audit.advice.remedy}
+
+
+@pytest.mark.slow
+def test_a_cap_on_placements_changes_no_other_figure_and_the_audit_resumes(tmp_path):
+    model = Recorded(reads_the_last)
+    options = source("rows", tmp_path) | OPTIONS | {"out": tmp_path / "audit"}
+    with serving(model) as url:
+        without = sio.evaluate("m", base_url=url, max_calls=3 * QUESTIONS, **options)
+        assert not PLACEMENTS & without.remedies.keys()
+        capped = sio.evaluate("m", base_url=url, max_calls=10, **options)
+        assert len(model.bodies) == 3 * QUESTIONS + 9
+        assert capped.remedies["best_last"].gain.n == 3 and capped.advice.remedy not in PLACEMENTS
+        assert any("before the placements were compared" in warning for warning in capped.warnings)
+        whole = sio.evaluate("m", base_url=url, **options)
+    assert len(model.bodies) == 6 * QUESTIONS
+    assert whole.advice.remedy == "best_last"
+    assert (whole.metrics, whole.orders, whole.records) == (without.metrics, without.orders, without.records)
