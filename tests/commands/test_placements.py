@@ -1,6 +1,5 @@
 """Placements, on scripted models whose best placement is known: audited, and then deployed."""
 
-import json
 import logging
 import re
 
@@ -12,6 +11,7 @@ import sio
 from sio.inference.placements import kept_list, placed_order
 from sio.logs import choose_list
 from sio.storage.remedy import SavedRemedy
+from sio.support.errors import UserError
 
 from scripted import asked, serving
 
@@ -102,17 +102,23 @@ def listed(item_format, count):
 
 
 @pytest.mark.parametrize(
-    "item_format", ["[{n}] {text}", "Document {n}: {text}", '<document index="{n}">\n{text}\n</document>']
+    "item_format",
+    [
+        "[{n}] {text}",
+        "Document {n}: {text}",
+        "<doc{n}>{text}</doc{n}>",
+        '<document index="{n}">\n{text}\n</document>',
+    ],
 )
 def test_a_request_cut_to_its_top_three_is_as_if_written_with_three(item_format):
     assert kept_list(choose_list(listed(item_format, 5)), "top_3", "span").body == listed(item_format, 3)
 
 
-def test_a_list_is_not_cut_for_a_ranking_or_where_closing_tags_would_not_match():
+def test_a_list_is_not_cut_for_a_ranking_or_where_other_text_would_go_too():
     numbered = choose_list(listed("[{n}] {text}", 5))
     assert kept_list(numbered, "top_3", "ranking") is numbered
-    tagged = choose_list(listed("<doc{n}>{text}</doc{n}>", 5))
-    assert kept_list(tagged, "top_3", "span") is tagged
+    annotated = choose_list(listed("<p>{text}</p> Note {n}", 5), r"<p>.*?</p>")
+    assert len(annotated.items) == 5 and kept_list(annotated, "top_3", "span") is annotated
 
 
 @pytest.mark.slow
@@ -142,7 +148,45 @@ def test_the_advised_placement_is_deployed_as_audited(kind, script, placement, a
         check_answers([reply.choices[0].message.content for reply in replies], accuracy)
         assert len(model.bodies) == QUESTIONS
         assert not any(reply.sio["review"] for reply in replies)
-        # PREDICT
+
+        model.bodies.clear()
+        prediction = sio.predict("m", base_url=url, remedy=remedy, answer="span", **task)
+        check_answers(prediction.answers, accuracy)
+        assert prediction.accuracy.value == accuracy
+        assert len(model.bodies) == QUESTIONS
+
+        if kind == "rows":
+            with sio.Predictor("m", base_url=url, remedy=remedy, answer="span", **task) as predictor:
+                assert predictor(rows()[1]).answer == prediction.answers[1]
+        with pytest.raises(UserError, match="Leave --variants out"):
+            sio.predict("m", base_url=url, remedy=remedy, variants=2, **task)
+
+
+def test_canonical_makes_one_prompt_of_every_order_and_cites_as_each_row_does():
+    model = Recorded(reads_the_last)
+    orders = [passages_for(1), passages_for(1)[::-1]]
+    data = [{"question": "What colour is door 1?", "passages": passages} for passages in orders]
+    with serving(model) as url:
+        prediction = sio.predict(
+            "m", base_url=url, data=data, reorder="passages", answer="span", remedy="canonical"
+        )
+    [body] = model.bodies
+    _, door, colour = read(body)[1][-1]
+    numbers = [passages.index(f"Door {door} is {colour}.") + 1 for passages in orders]
+    assert prediction.answers == [f"{colour} [{number}]" for number in numbers]
+
+
+def test_canonical_sorts_demonstrations_and_a_judges_items():
+    model = Recorded(lambda body: "A")
+    demos = [{"text": f"demo {number}", "label": "AB"[number % 2]} for number in range(4)]
+    pairs = [{"question": "Which?", "a": a, "b": b} for a, b in [("tea", "milk"), ("milk", "tea")]]
+    with serving(model) as url:
+        options = {"base_url": url, "remedy": "canonical"}
+        for shown in (demos, demos[::-1]):
+            sio.predict("m", data=[{"text": "new"}], demos=shown, labels="A,B", **options)
+        assert model.bodies[0]["messages"] == model.bodies[1]["messages"]
+        answers = sio.predict("m", data=pairs, reorder="a,b", positions="A,B", **options).answers
+    assert sorted(answers) == ["A", "B"] and len(model.bodies) == 3
 
 
 @pytest.mark.slow
@@ -151,8 +195,7 @@ def test_no_placement_is_advised_where_none_helps(tmp_path):
         audit = sio.evaluate("m", base_url=url, out=tmp_path / "audit", **source("rows", tmp_path), **OPTIONS)
     gains = {name: audit.remedies[name].gain.value for name in PLACEMENTS}
     assert gains == {"best_last": -0.75, "best_at_ends": 0, "top_3": 0}
-    assert audit.advice.remedy == "check"
-    assert json.loads((tmp_path / "audit" / "remedy.json").read_text())["placement"] is None
+    assert audit.verdict.finding == "sensitive" and audit.advice.remedy not in PLACEMENTS
 
 
 @pytest.mark.slow

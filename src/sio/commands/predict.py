@@ -14,6 +14,7 @@ from sio.commands.prediction_setup import (
     adjusted_to_first_replies,
     as_audited,
     check_measured_on,
+    choose_placement,
     choose_remedy,
     default_variants,
     make_job,
@@ -74,8 +75,9 @@ def predict(
             and --base-url, the default is the one that each request names.
         out: The file to write: .csv, .tsv, .jsonl, .parquet or .xlsx.
         task: A built-in task, a task file, or a run or an export that brings its prompt.
-        remedy: `check` keeps the given order's answer, `vote` combines the orders, and an audit's remedy.json
-            does what that audit chose. The default is `check` for passages and tools, and otherwise `vote`.
+        remedy: `check` keeps the given order's answer, `vote` combines the orders, `canonical` asks once with
+            the list sorted, and an audit's remedy.json does what that audit chose. The default is `check` for
+            passages and tools, and otherwise `vote`.
         variants: How many orders each row is asked in. The default is 4, or one for each item up to 12, or 1
             with a run or an export. For a log it is 3.
         redraw: Draw the demonstrations and orders anew for each row, as an audit without --demos does.
@@ -106,6 +108,7 @@ def predict(
     model_config, task_flags = split_options(model, options)
     path = None if out is None else user_path(out)
     saved = read_saved_remedy(remedy, variants, calibrate)
+    placement = choose_placement(remedy, saved, variants, calibrate)
 
     choice = choose_task(model_config, task, task_flags)
     served = model_config.base_url is not None
@@ -114,7 +117,7 @@ def predict(
         rows, data, trained_on, announce = read_log(task_of_log, choice.provenance, served, path, limit, seed)
     else:
         rows, data, trained_on, announce = read_data(choice, saved, path, limit, seed)
-    variants = variants or default_variants(choice, saved)
+    variants = variants or default_variants(choice, saved, placement)
     config = runner_config(data, served, variants, max_new_tokens)
 
     with open_output(None if dry_run else path) as output:
@@ -128,7 +131,7 @@ def predict(
         )
         if saved:
             check_measured_on(saved, backend, seed)
-        job = make_job(backend, config, seed, redraw, rows, trained_on)
+        job = make_job(backend, config, seed, redraw, rows, trained_on, placement)
         job.warnings.extend(announce(job.runner.data))
         if data.task.shares and not calibrate:
             job.warnings.append("--class-mix changes no answer without --calibrate.")

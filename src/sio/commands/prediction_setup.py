@@ -16,7 +16,7 @@ from sio.data.writers import check_suffix
 from sio.evaluation.provenance import TrainingProvenance
 from sio.evaluation.task import TaskChoice
 from sio.inference.first_replies import adjustment_for, check_readable
-from sio.inference.remedies import Remedy, default_remedy_name, wording_digest
+from sio.inference.remedies import Remedy, default_remedy_name, order_may_inform, wording_digest
 from sio.inference.runner import Runner, config_for_log, default_config
 from sio.logs import LIST_NAMES
 from sio.prediction.job import PredictionJob
@@ -24,7 +24,7 @@ from sio.prediction.logged_rows import LoggedRows
 from sio.prediction.rows import InputRows, Rows
 from sio.prediction.task import complete_from_rows, for_prediction, trained_keys, with_one_draw
 from sio.storage.evaluation import RunnerConfig
-from sio.storage.remedy import RemedyName, SavedRemedy
+from sio.storage.remedy import LiveRemedyName, Placement, SavedRemedy
 from sio.support.errors import UserError
 from sio.support.files import user_path
 from sio.support.progress import log
@@ -46,11 +46,11 @@ class PredictionInput(NamedTuple):
 
 def read_saved_remedy(remedy: str | Path | None, variants: int | None, calibrate: bool) -> SavedRemedy | None:
     """Reads the remedy's file, if it is a file and not a name."""
-    if remedy is None or remedy in get_args(RemedyName):
+    if remedy is None or remedy in get_args(LiveRemedyName):
         return None
     if not user_path(remedy).is_file():
         raise UserError(
-            f"--remedy is {', '.join(get_args(RemedyName))} or an audit's remedy.json, not '{remedy}'."
+            f"--remedy is {', '.join(get_args(LiveRemedyName))} or an audit's remedy.json, not '{remedy}'."
         )
     saved = SavedRemedy.read(user_path(remedy))
     if calibrate:
@@ -63,6 +63,19 @@ def read_saved_remedy(remedy: str | Path | None, variants: int | None, calibrate
     return saved
 
 
+def choose_placement(
+    remedy: str | Path | None, saved: SavedRemedy | None, variants: int | None, calibrate: bool
+) -> Placement | None:
+    """Returns the remedy's placement, if it has one, and refuses the settings that need several orders."""
+    placement: Placement | None = saved.placement if saved else None
+    if remedy == "canonical":
+        placement = "canonical"
+    if placement and (calibrate or variants not in (None, 1)):
+        flag = "--calibrate" if calibrate else "--variants"
+        raise UserError(f"The remedy {remedy} asks one order. Leave {flag} out.")
+    return placement
+
+
 def choose_remedy(
     name: str | Path | None, saved: SavedRemedy | None, job: PredictionJob, encoder: str | None
 ) -> Remedy:
@@ -72,7 +85,7 @@ def choose_remedy(
     calibration = job.measure_calibration(encoder) if encoder else None
     task = job.runner.data.task
     default = "vote" if task.reorders_logged_demonstrations else default_remedy_name(task)
-    return Remedy(cast(RemedyName, name or default), calibration)
+    return Remedy(cast(LiveRemedyName, name or default), calibration)
 
 
 def check_measured_on(saved: SavedRemedy, backend: Backend, seed: int) -> None:
@@ -158,11 +171,13 @@ def _check_out(out: Path, task: Task, task_flags: Task) -> None:
         raise UserError(f"--out names a file to write, and {out} is not one.")
 
 
-def default_variants(choice: TaskChoice, saved: SavedRemedy | None) -> int | None:
-    """Returns the number of orders that a remedy's file or a trained model calls for, if either does."""
+def default_variants(
+    choice: TaskChoice, saved: SavedRemedy | None, placement: Placement | None
+) -> int | None:
+    """Returns the number of orders that a remedy or a trained model calls for, if either does."""
     if saved:
         return saved.variants
-    return 1 if choice.provenance else None
+    return 1 if placement or choice.provenance else None
 
 
 def runner_config(
@@ -188,11 +203,14 @@ def make_job(
     redraw: bool,
     rows: Rows,
     trained_on: set[str] | None,
+    placement: Placement | None,
 ) -> PredictionJob:
+    if placement not in (None, "canonical") and not order_may_inform(backend.data.task):
+        raise UserError("The remedy places passages, and this task has none. Name them with --reorder.")
     if not redraw:
         backend = backend.for_task(with_one_draw(backend.data, seed))
     runner = Runner(backend, backend.data, config, seed, purpose="prediction")
-    return PredictionJob(runner, rows, redraw, trained_on)
+    return PredictionJob(runner, rows, redraw, trained_on, placement=placement)
 
 
 def adjusted_to_first_replies(job: PredictionJob, limit_was_given: bool) -> PredictionJob:

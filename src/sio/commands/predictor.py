@@ -10,6 +10,7 @@ from sio.commands.options import log_task, split_options
 from sio.commands.prediction_setup import (
     adjusted_to_first_replies,
     check_measured_on,
+    choose_placement,
     choose_remedy,
     default_variants,
     make_job,
@@ -80,7 +81,8 @@ class Predictor:
             raise UserError("A Predictor answers rows. To answer single requests, use sio.wrap.")
         self._remedy_name = remedy
         self._saved = read_saved_remedy(remedy, variants, calibrate=False)
-        self._variants = variants or default_variants(self._choice, self._saved)
+        self._placement = choose_placement(remedy, self._saved, variants, calibrate=False)
+        self._variants = variants or default_variants(self._choice, self._saved, self._placement)
         self._max_new_tokens = max_new_tokens
         self._seed = seed
         self._judge = judge
@@ -126,7 +128,9 @@ class Predictor:
             check_measured_on(self._saved, backend, self._seed)
         is_served = self._model_config.base_url is not None
         config = runner_config(data, is_served, self._variants, self._max_new_tokens)
-        job = make_job(backend, config, self._seed, redraw=False, rows=rows, trained_on=None)
+        job = make_job(
+            backend, config, self._seed, redraw=False, rows=rows, trained_on=None, placement=self._placement
+        )
         for warning in announce(job.runner.data):
             log.warning(warning)
         job = job.with_runner(comparer=open_comparer(self._judge, self._model_config, None))

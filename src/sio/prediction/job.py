@@ -166,7 +166,7 @@ class PredictionJob:
         if isinstance(row, InvalidRow):
             raise row
         (record,) = self.runner.run([row.case])
-        return self._asked_row(question, record)
+        return self._asked_row(row, record)
 
     def check_calibratable(self) -> None:
         task = self.runner.data.task
