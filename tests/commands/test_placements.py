@@ -225,3 +225,17 @@ def test_a_cap_on_placements_changes_no_other_figure_and_the_audit_resumes(tmp_p
     assert len(model.bodies) == 6 * QUESTIONS
     assert whole.advice.remedy == "best_last"
     assert (whole.metrics, whole.orders, whole.records) == (without.metrics, without.orders, without.records)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("placement", sorted(PLACEMENTS))
+def test_a_local_model_is_given_the_placed_passages(base, placement, tmp_path):
+    remedy = tmp_path / "remedy.json"
+    SavedRemedy(name="check", variants=1, placement=placement, model="m", prompt="").write(remedy)
+    [row] = rows(labelled=False)[:1]
+    kept = row["passages"][:3] if placement == "top_3" else row["passages"]
+    placed = row | {"passages": [kept[index] for index in placed_order(placement, kept)]}
+    options = {"reorder": "passages", "answer": "text", "dry_run": True, "max_new_tokens": 4}
+    plan = sio.predict(base, data=[row], remedy=remedy, **options)
+    by_hand = sio.predict(base, data=[placed], variants=1, **options)
+    assert plan.examples == by_hand.examples

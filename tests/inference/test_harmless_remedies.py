@@ -70,7 +70,9 @@ def test_a_vote_over_passages_is_advised_only_where_labels_show_a_gain():
     assert "--remedy check" in audit(rows).advice.commands["predict"]
     unlabelled = [{"question": row["question"], "passages": row["passages"]} for row in rows]
     assert "--remedy check" in audit(unlabelled).advice.commands["predict"]
-    assert "--remedy vote" in audit([row | {"answer": "wrong"} for row in rows]).advice.commands["predict"]
+    # With another passage at the end too, no placement does in one call what the vote does.
+    outvoted = [row | {"passages": [*row["passages"], "other"], "answer": "wrong"} for row in rows]
+    assert "--remedy vote" in audit(outvoted).advice.commands["predict"]
 
 
 PAIRS = [{"question": f"Which {n}?", "a": f"better {n}", "b": f"worse {n}", "winner": "A"} for n in range(30)]
