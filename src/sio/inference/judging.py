@@ -19,7 +19,7 @@ _MAX_NEW_TOKENS = 256
 _SHARED_SETTINGS = {"device", "batch_tokens"}
 
 
-def open_comparer(judge: str | None, config: ModelConfig, cache: ResponseCache) -> Comparer:
+def open_comparer(judge: str | None, config: ModelConfig, cache: ResponseCache | None) -> Comparer:
     """Returns the comparer for a job.
 
     A judge is on the job's server if it has one, and is otherwise local.
