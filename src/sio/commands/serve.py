@@ -48,6 +48,7 @@ def serve(
         request_log = None if log is None else RequestLog(user_path(log))
         server = Proxy(upstream, settings, request_log).server(listener)
         address = upstream.url.copy_with(scheme="http", host=host, port=listener.getsockname()[1], path="/v1")
-        progress.log.info("Serving %s with the remedy %s at %s", upstream.url, settings.remedy.name, address)
+        name = settings.placement or settings.remedy.name
+        progress.log.info("Serving %s with the remedy %s at %s", upstream.url, name, address)
         with suppress(KeyboardInterrupt):  # uvicorn raises the signal again, once it has stopped
             server.run(sockets=[listener])
