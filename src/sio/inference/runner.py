@@ -157,7 +157,7 @@ class Runner:
         if not remaining:
             return
         controls = Controls(self, cases) if self.controls else None
-        batch_size = self._questions_per_batch(remaining[0]) * processes.count()
+        batch_size = self._questions_per_batch(remaining) * processes.count()
         with bar(title, len(cases), len(cases) - len(remaining)) as advance:
             for batch in _batches(cases, done, batch_size, pause_every):
                 shard = processes.shard(batch)
@@ -230,16 +230,17 @@ class Runner:
         last = self.request(case.prompts[-1], len(case.prompts) - 1, self.config.samples - 1)
         return self.model.has_reply(last, self.config.max_new_tokens)
 
-    def _questions_per_batch(self, case: Case) -> int:
+    def _questions_per_batch(self, cases: Sequence[Case]) -> int:
         if self.scores_labels:
             return (
                 _QUESTIONS_PER_BATCH_WITH_FIXED_DEMONSTRATIONS
                 if self.data.task.demos
                 else _QUESTIONS_PER_BATCH
             )
-        requests = len(self.prompts_with_repeats(case)) * self.config.samples
+        requests = len(self.prompts_with_repeats(cases[0])) * self.config.samples
         keeps_busy = self.backend.batch_size() // requests
-        return max(1, int(min(keeps_busy, self.backend.questions_that_fit(case.prompts))))
+        fit = min(self.backend.questions_that_fit(case.prompts) for case in cases)
+        return max(1, int(min(keeps_busy, fit)))
 
     def prompts_with_repeats(self, case: Case) -> list[Prompt]:
         """Returns the variants, and then for the control the first again in place of each of the others."""
