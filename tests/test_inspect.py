@@ -46,6 +46,7 @@ def knowing(messages):
     return "ANSWER: " + re.search(r"([A-Z])\) right", messages[-1].text)[1]
 
 
+@pytest.mark.slow
 def test_choices_move_and_the_target_moves_with_them(audited):
     orders = [["right", "b", "c"], ["a", "right", "c"], ["a", "b", "right"]]
     samples = [Sample(f"Q{n}", choices=own, target="ABC"[n]) for n, own in enumerate(orders)]

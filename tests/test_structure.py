@@ -24,6 +24,7 @@ def imported(path):
             yield from (name.name for name in node.names)
 
 
+@pytest.mark.slow
 def test_imports_point_down():
     layers, upward = LAYERS.split(), []
     for path in set(SOURCE.rglob("*.py")) - set(SOURCE.glob("__*__.py")):
@@ -33,6 +34,7 @@ def test_imports_point_down():
     assert not upward
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "code",
     [

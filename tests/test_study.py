@@ -290,6 +290,7 @@ def test_macro_f1_weighs_each_label_alike():
     assert mean_of("macro_f1", [labelled("aaab", "aaaa")]) == pytest.approx(3 / 7, abs=1e-5)
 
 
+@pytest.mark.slow
 def test_a_difference_is_paired_by_question_and_by_draw():
     targets = "ab" * 200
     better = "ab" * 180 + "ba" * 20

@@ -96,6 +96,7 @@ def test_our_gspo_loss_is_trls_on_the_same_tensors(model, tmp_path, monkeypatch)
     assert 0 < wanted.any(1).sum() < 4, "some responses must be clipped, and some not"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "lora", "tools"),
     [("qwen3", False, False), ("qwen3", True, False), ("qwen3", False, True), ("llama4", True, False)],

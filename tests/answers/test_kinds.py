@@ -159,6 +159,7 @@ def test_gold_solutions_are_rewritten_into_the_rewarded_format():
     assert MATH.grade(solution, answer).formatted and not MATH.grade("A: 1000", answer).formatted
 
 
+@pytest.mark.slow
 def test_the_checker_is_bounded_off_the_main_thread_and_recovers(monkeypatch):
     assert checker.verify("y+1", "1+y")
     monkeypatch.setattr(checker, "TIMEOUT_SECONDS", 0.5)

@@ -239,6 +239,7 @@ def test_a_prompt_that_the_server_cut_is_noticed(audit, server, tmp_path, usage,
     assert warned(evaluation, "dropped part of the prompt") == cut
 
 
+@pytest.mark.slow
 def test_no_request_is_paid_for_twice_and_the_warnings_survive(audit, server, tmp_path):
     paid, failed = Counter(), threading.Event()
 
@@ -269,6 +270,7 @@ def test_no_request_is_paid_for_twice_and_the_warnings_survive(audit, server, tm
     assert audit(**options).records == resumed.records and not server.requests
 
 
+@pytest.mark.slow
 def test_only_what_did_not_fit_is_asked_again_once_there_is_room(audit, server, tmp_path):
     expected = audit(controls=False).records
     server.fault = lambda body: asked(body) == expected[2].question and TOO_LONG
@@ -278,6 +280,7 @@ def test_only_what_did_not_fit_is_asked_again_once_there_is_room(audit, server, 
     assert again.records == expected and len(server.requests) == 4 and not warned(again, "did not fit")
 
 
+@pytest.mark.slow
 def test_another_model_does_not_get_the_stored_replies(audit, server, reviews, tmp_path):
     server.fault = lambda body: completion("good", reasoning="Hmm")
     audit(out=tmp_path)

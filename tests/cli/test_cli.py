@@ -11,6 +11,7 @@ from sio.prompts.question import Question, split_of
 from conftest import QUICK, review_rows, write_rows
 
 
+@pytest.mark.slow
 def test_the_main_job(cli, base, reviews, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     data = ["--data", reviews, "--shots", 3, "--labels", "bad,good"]
@@ -114,6 +115,7 @@ def test_two_demonstrations_have_two_orders(base, reviews, tmp_path):
     assert len(sio.evaluate(tmp_path, limit=1).records[0].variants) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("long", "code"), [(range(0, 200, 40), 0), (range(0, 200, 2), 2)])
 def test_a_few_rows_too_long_for_the_model_are_left_out_and_many_are_an_error(
     cli, base, tmp_path, long, code
@@ -192,6 +194,7 @@ def test_flags_override_a_recipe_with_several_tasks(base, reviews, sums, tmp_pat
     )
 
 
+@pytest.mark.slow
 def test_the_demo_tests_on_wording_it_never_trained_on(base, tmp_path, monkeypatch):
     monkeypatch.setattr(demo, "_SHORT_RUN", QUICK)
     assert len(sio.demo(tmp_path, model=base).pairs) == 75

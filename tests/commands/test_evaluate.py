@@ -150,6 +150,7 @@ def test_a_cut_short_evaluation_resumes_and_another_is_not_overwritten(base, rev
     assert sio.evaluate(base, **options, seed=1, overwrite=True).records != whole.records
 
 
+@pytest.mark.slow
 def test_a_run_brings_its_task_and_leaves_out_what_it_trained_on(base, run, reviews):
     assert (
         sio.evaluate(run, dry_run=True).examples

@@ -44,6 +44,7 @@ def trained_logits(family, run):
 def test_both_exports_are_the_trained_policy(family, reviews, tmp_path):
     base = tiny.save(tmp_path / "base", family)
     settings = QUICK | {"rollout.iterations": 2, "validation.questions": 2, "optimizer.learning_rate": 0.02}
+    settings["adapter.value_head"] = True  # Cohere has none by default
     run = sio.train(base, data=reviews, shots=3, settings=settings, out=tmp_path / "run").folder
     expected, original = trained_logits(family, run), AutoModelForCausalLM.from_pretrained(base)
     assert (logits(original) - expected).abs().max() > 0.1

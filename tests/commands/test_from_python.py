@@ -30,6 +30,7 @@ def test_raw_is_no_chat(base, reviews):
         sio.Task.of(raw=True, chat=True)
 
 
+@pytest.mark.slow
 def test_a_tilde_is_home_in_every_path(base, reviews, tmp_path, monkeypatch):
     home, here = tmp_path / "home", tmp_path / "here"
     shutil.copytree(base, home / "base")
@@ -84,6 +85,7 @@ class Page(HTMLParser):
         self.text += data
 
 
+@pytest.mark.slow
 def test_results_show_users_text_as_text_and_convert(tmp_path, monkeypatch):
     rows = [row | {"text": MARKUP + row["text"]} for row in DEMOS + review_rows(20)]
     job = {"demos": rows[:4], "test_data": rows[4:]}

@@ -58,6 +58,7 @@ def followed(cli, command):
         return [row["answer"] == row["label"] for row in csv.DictReader(file)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "prompt", [["--demos", "demos.jsonl", "--input", "text"], ["--prompt", "prompt.json"]]
 )
@@ -78,6 +79,7 @@ def test_the_command_gives_the_accuracy_that_was_promised(cli, prompt, script, r
     assert Evaluation.load("my audit").advice.commands == {"predict": command}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", [{"demos": "demos.jsonl"}, {"prompt": "prompt.json"}])
 def test_the_best_orders_file_is_that_variant_and_survives_its_own_audit(task):
     first = audit(fussy, test_data=ROWS, **task, out="out")
@@ -110,6 +112,7 @@ def test_a_task_files_wording_reaches_predict_in_the_best_order(cli):
     assert len(sent) == len(audited) + 24 and all(messages in audited for messages in sent)
 
 
+@pytest.mark.slow
 def test_every_remedy_is_what_predict_gives_on_a_local_model(base):
     write_rows(Path(ROWS), [row | {"label": row["label"][0]} for row in review_rows(30)])
     write_rows(Path("demos.jsonl"), [row | {"label": row["label"][0]} for row in DEMOS[:3]])

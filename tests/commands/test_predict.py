@@ -251,6 +251,7 @@ def test_free_answers_are_voted_on_and_keep_their_spelling(tmp_path):
         served(first_passage, prompt=None, data=data, reorder="passages", answer="span", calibrate=True)
 
 
+@pytest.mark.slow
 def test_calibration_takes_out_a_bias_and_costs_no_second_asking(reviews, tmp_path):
     calls, options = [], {"data": reviews, "limit": 40, "variants": 2, "out": tmp_path / "out.csv"}
     with serving(
@@ -268,6 +269,7 @@ def test_calibration_takes_out_a_bias_and_costs_no_second_asking(reviews, tmp_pa
         served(last_word, data=reviews, calibrate=True, variants=1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mix", [None, "bad=10%"])
 def test_calibration_keeps_a_true_skew(mix):
     rows = [{"text": f"{n} it is {w}", "label": w} for n, w in enumerate((["good"] * 9 + ["bad"]) * 10)]
@@ -303,6 +305,7 @@ def test_review_takes_the_doubtful_rows_and_reports_what_that_buys(cli, tmp_path
     assert cli("predict", *flags)[0] == 2
 
 
+@pytest.mark.slow
 def test_a_kill_costs_only_the_requests_under_way(tmp_path):
     own = review_rows(100)
     data, out = write_rows(tmp_path / "rows.jsonl", own + own[:20]), tmp_path / "out.csv"

@@ -21,6 +21,8 @@ for text, label in SHOWN:
     PROMPT += [{"role": "user", "content": text}, {"role": "assistant", "content": label}]
 ROWS = [{"text": row["text"]} for row in review_rows(5)]
 
+pytestmark = pytest.mark.slow
+
 
 def assert_answers_as_predict(predictor, prediction):
     for row, expected in zip(ROWS, prediction.to_pandas().to_dict("records"), strict=True):

@@ -36,6 +36,7 @@ def data_dir(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("recipe", "family"), [("paper-qwen3-4b", "qwen3"), ("paper-gemma-3-4b", "gemma3_multimodal")]
 )
@@ -50,6 +51,7 @@ def test_a_paper_recipe_runs_and_gives_its_three_tables(recipe, family, data_dir
     assert [row[0] for row in cases].count("Jaccard distance") == 2
 
 
+@pytest.mark.slow
 def test_a_dry_run_states_assumptions_tokens_and_memory(cli, base, data_dir):
     limits = [
         "--set=rollout.max_new_tokens=100",

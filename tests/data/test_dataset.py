@@ -233,6 +233,7 @@ def test_templates_are_strict_and_sandboxed(load, template):
         load(review_rows(), template=template)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "template",
     [

@@ -262,6 +262,7 @@ def test_a_folder_may_have_a_folder_for_each_split(tmp_path):
     assert (len(source.main), len(source.test), source.unread) == (2, 1, [])
 
 
+@pytest.mark.slow
 def test_a_hub_set_brings_label_names_and_its_withheld_test_split_is_skipped(tmp_path, monkeypatch):
     features = datasets.Features(
         text=datasets.Value("string"), label=datasets.ClassLabel(names=["bad", "good"])

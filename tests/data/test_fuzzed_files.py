@@ -7,11 +7,15 @@ import zipfile
 from contextlib import suppress
 from pathlib import Path
 
+import pytest
+
 from sio import Task, UserError
 from sio.data.dataset import load_task
 from sio.data.formats import read_table
 
 from conftest import write_rows
+
+pytestmark = pytest.mark.slow
 
 ROUNDS = int(os.environ.get("SIO_FUZZ_ROUNDS", 300))
 SAMPLES = sorted(path for path in (Path(__file__).parent / "cases").glob("*.*") if path.suffix != ".xlsx")

@@ -71,6 +71,7 @@ def test_what_cannot_be_read_one_way_is_refused(shape, message, tmp_path):
         load_task(Task(data=write(tmp_path / "a.jsonl", shape), shots=2))
 
 
+@pytest.mark.slow
 def test_options_are_scored_by_their_text_in_whatever_order_they_come(base, tmp_path):
     data = write(tmp_path / "a.jsonl", SHAPES["arc"])
     records = sio.evaluate(base, data=data, shots=0, noise="options", variants=3, limit=3).records

@@ -104,6 +104,7 @@ def test_other_apis_shapes_are_the_same_prompt_and_are_written_back_in_their_own
     assert list(best) == list(body) and sent(best, rows)[0][0]["messages"] == bodies[2]["messages"]
 
 
+@pytest.mark.slow
 def test_a_requests_fields_are_sent_or_named(rows, base):
     kept = {"tools": [TOOL], "response_format": {"type": "text"}, "top_p": 0.9, "stop": ["\n"], "seed": 7}
     kept |= {"temperature": 0.3, "max_completion_tokens": 9}
@@ -120,6 +121,7 @@ def test_a_requests_fields_are_sent_or_named(rows, base):
     assert "look_up" in local.records[0].variants[0].prompt
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("template", [VERBATIM, tiny.CHAT_TEMPLATE, "{{ mood }}" + VERBATIM])
 def test_a_chat_template_gets_the_file(rows, tmp_path, template):
     model = tiny.save(tmp_path, chat_template=template)
@@ -136,6 +138,7 @@ def test_a_chat_template_gets_the_file(rows, tmp_path, template):
     )
 
 
+@pytest.mark.slow
 def test_a_template_without_a_system_role_gets_a_warning(rows, tmp_path):
     model = tiny.save(
         tmp_path, chat_template=VERBATIM.replace("messages %}", "messages if m.role != 'system' %}")
@@ -279,7 +282,7 @@ def test_an_evaluation_resumes_without_its_file_and_notices_a_change(rows, tmp_p
     records = sio.evaluate(base, prompt=file, **job).records
     moved = file.rename(tmp_path / "moved.json")
     assert all(sio.evaluate(base, prompt=path, **job).records == records for path in (file, moved))
-    with pytest.raises(UserError, match=r"holds another evaluation: task\.prompt\.content\.0"):
+    with pytest.raises(UserError, match=r"holds another job: task\.prompt\.content\.0"):
         sio.evaluate(base, prompt=saved(tmp_path, [SYSTEM | {"content": "Other."}, *DEMOS]), **job)
 
 

@@ -55,8 +55,8 @@ def test_empty_and_odd_lines_are_rows_too(tmp_path):
 
 
 def test_the_sample_has_every_label_of_a_sorted_file_and_stays_small(tmp_path, monkeypatch):
-    monkeypatch.setattr(prediction_rows, "_SAMPLE", 10)
+    monkeypatch.setattr(prediction_rows, "_SAMPLE_ROWS", 10)
     path = tmp_path / "rows.csv"
     path.write_text("text,label\n" + "".join(f"r {n},l{n // 999}\n" for n in range(2000)))
-    sample = prediction_rows.Input(stream(path), None, None, 0).sample
+    sample = prediction_rows.InputRows(stream(path), None, None, 0).sample
     assert set(sample.texts("label")) == {"l0", "l1", "l2"} and len(sample.rows) < 300

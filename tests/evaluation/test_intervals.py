@@ -16,6 +16,7 @@ HARDEST = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", HARDEST)
 def test_intervals_hold_the_truth_and_equal_models_are_seldom_called_different(name):
     outcome = simulate(next(world for world in worlds() if world.name == name), trials=100)

@@ -35,6 +35,7 @@ def task(tmp_path):
     }
 
 
+@pytest.mark.slow
 def test_an_interval_counts_only_the_questions_with_a_target(task):
     write_rows(
         task["test_data"], [row if n < 5 else {"text": row["text"]} for n, row in enumerate(review_rows())]
@@ -46,6 +47,7 @@ def test_an_interval_counts_only_the_questions_with_a_target(task):
     assert "right on the 5 with a target" in evaluation_verdict(evaluation)
 
 
+@pytest.mark.slow
 def test_a_few_changed_questions_are_no_verdict(task):
     before, after = audit(lambda body: "?" if number(body) < 4 else truth(body), **task), audit(truth, **task)
     few, none = (sio.compare(old, after).metrics["accuracy"] for old in (before, after))

@@ -104,6 +104,7 @@ def sampled(rng, weights_by_variant, questions=40):
     ]
 
 
+@pytest.mark.slow
 def test_an_invariant_sampler_has_flips_and_is_rarely_called_sensitive():
     rng = random.Random(0)
     controls = [sampling_controls(sampled(rng, [[3, 2, 1]] * 2)) for _ in range(200)]

@@ -63,6 +63,7 @@ def test_label_bias_calls_for_calibration():
     assert 0 < own.flips.value < 0.1 < remedies["as_is"].flips.value
 
 
+@pytest.mark.slow
 def test_noise_calls_for_a_vote_whose_flips_are_measured():
     remedies, advice = studied(simulated(np.zeros(16), jitter=3))
     assert remedies[advice.remedy].passes == 8 and not remedies[advice.remedy].calibrated

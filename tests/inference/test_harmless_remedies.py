@@ -60,6 +60,7 @@ def test_a_retrievers_order_keeps_its_answer():
     assert predict(first_passage, remedy="vote", **options).accuracy.value == 0
 
 
+@pytest.mark.slow
 def test_a_vote_over_passages_is_advised_only_where_labels_show_a_gain():
     def audit(rows):
         with serving(first_passage) as url:
@@ -170,6 +171,7 @@ def test_a_bias_is_measured_once_and_forces_no_mix_on_new_rows(cli):
             sio.predict("m", **options | {"demos": demos("spam", "ham")})
 
 
+@pytest.mark.slow
 def test_the_advised_command_sends_the_prompts_that_were_audited(cli):
     sent = []
     rows = write_rows(Path("rows.jsonl"), messages(100, 100))

@@ -54,6 +54,7 @@ def job(request, model, tmp_path):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("deleted", [False, True])
 def test_a_finished_jobs_replies_are_used_again_only_on_request(job, model, deleted):
     assert job() == 1

@@ -119,6 +119,7 @@ WORDS = st.sampled_from(
 TEXTS = st.text(max_size=30) | st.lists(WORDS, max_size=12).map(" ".join)
 
 
+@pytest.mark.slow
 @given(TEXTS, TEXTS, TEXTS)
 def test_conflict_is_symmetric_and_no_text_conflicts_with_itself(question, first, second):
     assert has_conflict(ParsedPair(question, first, second)) == has_conflict(

@@ -43,6 +43,7 @@ def test_a_users_file_with_one_of_our_names(base, reviews, evaluation, tmp_path,
     assert {own: own.read_text() for own in tmp_path.rglob("[!.]*.*")} == {path: content}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("earlier", [False, True])
 @pytest.mark.parametrize("change", [{"controls": False}, {"dtype": "bfloat16"}])
 def test_what_changes_an_evaluations_figures_makes_it_another(base, reviews, tmp_path, change, earlier):
@@ -56,6 +57,7 @@ def test_what_changes_an_evaluations_figures_makes_it_another(base, reviews, tmp
         sio.evaluate(base, data=reviews, limit=2, out=tmp_path, **change)
 
 
+@pytest.mark.slow
 def test_borrowed_responses_that_have_changed_make_it_another(base, sums, tmp_path):
     options = {"data": sums, "shots": 2, "samples": 1, "max_new_tokens": 6, "limit": 1}
     sio.evaluate(base, **options, out=tmp_path / "lender")
@@ -75,6 +77,7 @@ def test_tensors_that_were_read_do_not_keep_their_file_mapped(run, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_a_record_of_another_prompt_is_not_resumed_from(base, reviews, tmp_path):
     whole = sio.evaluate(base, data=reviews, limit=2, out=tmp_path)
     records = tmp_path / "records.jsonl"

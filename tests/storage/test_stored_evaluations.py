@@ -47,6 +47,7 @@ def counting(calls):
     return lambda body: calls.append(body) or asked(body).split()[-1]
 
 
+@pytest.mark.slow
 def test_a_stored_run_gives_its_stored_evaluation(stored):
     comparison = sio.compare("evaluation", sio.evaluate("run", limit=3, variants=2))
     assert len(comparison.pairs) == 3
@@ -56,6 +57,7 @@ def test_a_stored_run_gives_its_stored_evaluation(stored):
             assert now.probabilities == pytest.approx(was.probabilities, abs=1e-4)
 
 
+@pytest.mark.slow
 def test_a_stored_evaluation_that_was_cut_short_goes_on(stored):
     whole = Evaluation.load("evaluation")
     # This one knew its model by the files' times, which a checkout does not keep.
@@ -79,6 +81,7 @@ def test_a_stored_evaluation_of_other_weights_is_not_resumed(stored):
         sio.evaluate("run", limit=3, variants=2, dtype="float32", out="evaluation")
 
 
+@pytest.mark.slow
 def test_a_stored_evaluation_has_the_figures_for_labels_that_came_later(stored):
     old = Evaluation.load("evaluation")
     change = sio.compare(old, old, old, out="comparison").metrics["balanced_accuracy"]
@@ -108,6 +111,7 @@ def test_a_stored_sampled_evaluation_opens_whole_and_is_not_sampled_again(stored
     assert again.records == old.records
 
 
+@pytest.mark.slow
 def test_a_half_done_audit_of_a_server_pays_only_for_the_rest(stored):
     calls = []
     settings = Path("half-done-served-evaluation/evaluation.json")
@@ -152,6 +156,7 @@ def test_a_later_format_is_named(stored):
         sio.compare("evaluation", "evaluation")
 
 
+@pytest.mark.slow
 def test_records_without_their_options_order_resume_beside_those_with_it(base, tmp_path):
     rows = [{"question": f"{n}?", "choices": ["red", f"{n}", "none"], "answer": "A"} for n in range(60)]
     data = write_rows(tmp_path / "a.jsonl", rows)

@@ -12,16 +12,16 @@ from sio import UserError
 
 from conftest import QUICK, QUICK_GENERATION, log, weights
 
+pytestmark = pytest.mark.slow
+
 EXAMPLE = Path(__file__).parents[2] / "examples" / "own_functions.py"
 
 
-@pytest.mark.slow
 def test_the_example_runs(base, capsys):
     runpy.run_path(EXAMPLE)["main"](base)
     assert "Validation Self-Inconsistency" in capsys.readouterr().out
 
 
-@pytest.mark.slow
 def test_a_function_is_the_same_by_name_as_passed(base, reviews, tmp_path):
     passed = runpy.run_path(EXAMPLE)
     (tmp_path / "mine.py").write_text(EXAMPLE.read_text())
@@ -60,7 +60,6 @@ def test_a_rule_reads_responses_and_targets_and_a_perturbation_spares_the_first_
     assert all(v.answers == [str(len(text)) for text in v.responses] for v in record.variants)
 
 
-@pytest.mark.slow
 def test_rewards_are_called_as_trl_calls_them(base, sums, tmp_path):
     calls = []
 

@@ -19,6 +19,8 @@ import tiny
 from conftest import DEVICES, NEEDS_GPU
 from oracle import Oracle, kl
 
+pytestmark = pytest.mark.slow
+
 OBJECTIVE = Objective(
     gspo=1.3, di=0.7, si=2.1, l2=0.01, off_label=0.4, clip_low=0.015, clip_high=0.02, weights="reward_aligned"
 )

@@ -33,12 +33,14 @@ def large(sums, tmp_path, monkeypatch, caplog):
     return {"model": tmp_path / "model", "data": sums, "shots": 2, "limit": 4, "dtype": "bfloat16"}
 
 
+@pytest.mark.slow
 def test_a_model_that_cannot_fit_is_refused_with_the_flag_that_helps(large, tmp_path):
     with pytest.raises(UserError, match=r"cannot fit.* has 48\.0 GiB.*--shard"):
         sio.train(**large, out=tmp_path / "run")
     assert not (tmp_path / "run" / "run.json").exists()
 
 
+@pytest.mark.slow
 def test_a_dry_run_gives_each_processs_memory(large, caplog, monkeypatch):
     def weights():
         return float(re.search(r"weights: ([\d.]+) GiB", caplog.text)[1])

@@ -50,6 +50,7 @@ def letter_of(prompt, text):
     return next(index for index, line in enumerate(lines) if line.split()[-1] == text)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["sio", "labelled"])
 @pytest.mark.parametrize("batch_tokens", [10_000, 10])
 def test_the_losses_are_over_items_and_not_letters(base, lettered, name, batch_tokens):

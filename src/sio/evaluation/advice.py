@@ -113,7 +113,10 @@ def _advice_on_collapse(verdict: Verdict, has_weights: bool) -> Advice:
         return Advice(
             remedy=TRAINING, reason=f"Check the prompt, then train or try a stronger model: {cause}"
         )
-    return Advice(remedy=NOTHING, reason=f"Check the prompt, then try a stronger model: {cause}")
+    reason = f"Check the prompt, then try a stronger model: {cause}"
+    if verdict.finding == "sensitive":
+        return Advice(remedy=CHECK, reason=f"{reason} Until then, use the remedy `check`. {_WHAT_CHECK_DOES}")
+    return Advice(remedy=NOTHING, reason=reason)
 
 
 def _advice_without_a_remedy(is_labelled: bool, has_weights: bool) -> Advice:
