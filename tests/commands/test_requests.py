@@ -325,12 +325,12 @@ def test_settings_that_do_not_suit_a_log_are_refused(options, message):
         audit(rag_model(0), rag_log(2), **options)
 
 
-def test_a_batch_file_given_as_rows_points_to_requests():
+def test_a_batch_file_given_as_test_data_is_read_as_a_log():
     batch = ROOT / "tests" / "data" / "real_world" / "logs.jsonl"
     with serving(lambda body: "billing") as url:
-        with pytest.raises(UserError, match="--requests"):
-            sio.evaluate("m", base_url=url, test_data=batch)
-        assert len(sio.evaluate(base_url=url, requests=batch).records) == 2
+        as_test_data = sio.evaluate("m", base_url=url, test_data=batch)
+        as_requests = sio.evaluate("m", base_url=url, requests=batch)
+    assert len(as_requests.records) == 2 and as_test_data.records == as_requests.records
 
 
 def test_every_request_of_a_log_gets_a_prediction():

@@ -1,8 +1,12 @@
 """Sorts the keywords that several commands share into the model's settings and the task's."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
+from sio.data.dataset import read_options_for
+from sio.data.prompt.envelopes import holds_a_request
+from sio.data.streaming import RowStream
 from sio.data.task import Task, build_task
 from sio.evaluation.task import TaskChoice
 from sio.inference.models import ModelConfig
@@ -25,9 +29,20 @@ def split_options(model: Any, options: Mapping[str, Any]) -> tuple[ModelConfig, 
 def log_task(choice: TaskChoice) -> Task | None:
     """Returns the chosen task if its questions come from a log, and otherwise None."""
     if choice.origin is None or not choice.candidates:
-        task = build_task(choice.requested, choice.flags)
+        task = _with_log_as_requests(build_task(choice.requested, choice.flags))
         return task if task.requests else None
     task = build_task(choice.candidates[0], choice.flags)
     if not task.requests:
         return None
     return choice.origin.check(build_task(choice.stored_task(), choice.flags), choice.flags)
+
+
+def _with_log_as_requests(task: Task) -> Task:
+    """Takes test data for a log if its rows are whole requests, and no flag says what else to reorder."""
+    lacks_demonstrations = task.shots and not (task.data or task.demos or task.prompt or task.requests)
+    if not (lacks_demonstrations and task.test_data and Path(task.test_data).is_file()):
+        return task
+    first_row = next(iter(RowStream(task.test_data, read_options_for(task))), None)
+    if first_row is None or not holds_a_request(first_row.record):
+        return task
+    return task.replace(requests=task.test_data, test_data=None)

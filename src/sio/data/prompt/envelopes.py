@@ -29,6 +29,12 @@ class UnwrappedRequest(NamedTuple):
     """The settings of an export that are no field of a chat request."""
 
 
+def holds_a_request(record: Any) -> bool:
+    """Whether a row is a line of a Batch file or a log, with a whole request under one of the usual keys."""
+    requests = (record.get(key) for key in _REQUEST_KEYS) if isinstance(record, Mapping) else ()
+    return any(isinstance(request, Mapping) and "messages" in request for request in requests)
+
+
 def unwrap(name: str, content: Any) -> UnwrappedRequest:
     """Separates the messages and the request's fields from whatever else the file holds."""
     _check_plain_json(name, content)
