@@ -71,7 +71,7 @@ class JobRunner:
             recipe=self.job.arm.recipe,
             settings=settings,
             seed=self.job.seed,
-            dtype=setup.dtype,
+            dtype=self.job.training_dtype,
             device=self.device,
             out=run_folder,
         )

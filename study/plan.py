@@ -72,6 +72,8 @@ class Arm(Settings):
     recipe: str | None = None
     set: dict[str, Any] = Field(default_factory=dict)
     """Settings over the recipe's, by dotted key."""
+    training_dtype: Literal["float32", "bfloat16"] | None = None
+    """The dtype to train in, if it is not the setup's. The evaluation always uses the setup's."""
     remedy: str | None = None
     """The arm's figures are those of this entry in `Evaluation.remedies`."""
     predict: dict[str, Any] | None = None
@@ -107,12 +109,16 @@ class StudyJob(Settings):
         return _key_of(self.model_dump(exclude_defaults=True))
 
     @property
+    def training_dtype(self) -> Literal["float32", "bfloat16"]:
+        return self.arm.training_dtype or self.setup.dtype
+
+    @property
     def training_key(self) -> str:
         """Jobs that evaluate the same trained model share this key, and so its run folder."""
         setup = self.setup
         fields: dict[str, Any] = {
             "model": setup.model,
-            "dtype": setup.dtype,
+            "dtype": self.training_dtype,
             "tasks": setup.train_on or [setup.task],
             "recipe": self.arm.recipe,
             "settings": self.arm.set,
