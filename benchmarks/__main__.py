@@ -6,6 +6,7 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from multiprocessing import get_context
 from pathlib import Path
+from statistics import median
 from tempfile import TemporaryDirectory
 
 import numpy as np
@@ -14,6 +15,7 @@ import torch
 from benchmarks import audit, growth, iteration, objective, one_row, sampling, scoring, serving
 from benchmarks.sizes import SIZES, BenchmarkSize, save_random_model
 from benchmarks.timing import Contender, Contenders, Timing, large_matmuls, measure
+from sio.support.tuning import limit_spinning
 
 _FLOAT_TOLERANCE = 1e-3
 
@@ -38,34 +40,39 @@ def _measure_in_new_process(contender: Contender, size: BenchmarkSize) -> Timing
         return pool.submit(measure, contender, size).result()
 
 
-def _run_benchmark(
-    contenders: Contenders, size: BenchmarkSize, throughput: float, only: Sequence[str] | None
-) -> None:
-    sio_timing = None
-    for name, contender in contenders.items():
-        if only and name not in only:
-            continue
-        try:
-            timing = _measure_in_new_process(contender, size)
-        except (ModuleNotFoundError, torch.OutOfMemoryError) as error:
-            print(f"  {name}: did not run: {error}", flush=True)
-            continue
-        print(f"  {name}: {_describe(timing, sio_timing, throughput)}", flush=True)
-        if name == "sio":
-            sio_timing = timing
+def _run_benchmark(contenders: Contenders, size: BenchmarkSize, throughput: float, rounds: int) -> None:
+    """The contenders take turns in each round, so that a drift in the machine's speed meets them all."""
+    timings: dict[str, list[Timing]] = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name in list(timings):
+            try:
+                timings[name].append(_measure_in_new_process(contenders[name], size))
+            except (ModuleNotFoundError, torch.OutOfMemoryError) as error:
+                print(f"  {name}: did not run: {error}", flush=True)
+                del timings[name]
+    for name, by_round in timings.items():
+        sio_by_round = None if name == "sio" else timings.get("sio")
+        print(f"  {name}: {_describe(by_round, sio_by_round, throughput)}", flush=True)
 
 
-def _describe(timing: Timing, sio_timing: Timing | None, throughput: float) -> str:
-    decimals = 1 if timing.seconds >= 1 else 4
+def _describe(by_round: Sequence[Timing], sio_by_round: Sequence[Timing] | None, throughput: float) -> str:
+    """Gives the median time, the highest peak, and the median and range of the ratios within a round."""
+    seconds = median(timing.seconds for timing in by_round)
+    timing = max(by_round, key=lambda timing: timing.peak_bytes)
+    decimals = 1 if seconds >= 1 else 4
     parts = [
-        f"{timing.seconds:,.{decimals}f} s",
+        f"{seconds:,.{decimals}f} s",
         f"peak {timing.peak_bytes / 1e9:.2f} GB, {timing.working_bytes / 1e9:.2f} working",
     ]
     if timing.flops:
-        parts.append(f"{timing.flops / timing.seconds / throughput:.0%} of matrix-multiply throughput")
-    if sio_timing is not None:
-        parts.append(f"{timing.seconds / sio_timing.seconds:.2f}x sio's time")
-    if sio_timing is not None and timing.result is not None:
+        parts.append(f"{timing.flops / seconds / throughput:.0%} of matrix-multiply throughput")
+    if sio_by_round is None:
+        return "; ".join(parts)
+
+    ratios = [peer.seconds / sio.seconds for peer, sio in zip(by_round, sio_by_round, strict=True)]
+    parts.append(f"{median(ratios):.2f}x sio's time ({min(ratios):.2f}x to {max(ratios):.2f}x)")
+    sio_timing = sio_by_round[0]
+    if timing.result is not None:
         are_integers = np.asarray(sio_timing.result).dtype.kind == "i"
         agrees = np.isclose(timing.result, sio_timing.result, rtol=0 if are_integers else _FLOAT_TOLERANCE)
         parts.append(f"{agrees.sum():,} of {agrees.size:,} results agree")
@@ -79,15 +86,17 @@ def _argument_parser() -> argparse.ArgumentParser:
     parser.add_argument("--sst2", type=Path, help="a folder with train.jsonl and test.jsonl, for the audits")
     parser.add_argument("--set", action="append", default=[], help="a count in sizes.py, as in orders=6")
     parser.add_argument("--passages", type=Path, help="JSON lines with question, passages and answers")
+    parser.add_argument("--mawps", type=Path, help="a folder with train.jsonl and test.jsonl of worked sums")
     parser.add_argument("--gguf", help="the model for llama.cpp, with {} in place of f32 and q8_0")
     parser.add_argument("--model", help="replaces the size's model")
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], help="replaces the size's dtype")
     parser.add_argument("--only", action="append", help="a contender to run; all by default")
+    parser.add_argument("--rounds", type=int, default=1, help="how many turns each contender gets")
     return parser
 
 
 def _size_from(args: argparse.Namespace) -> BenchmarkSize:
-    changes = {"sst2": args.sst2, "passages": args.passages, "gguf": args.gguf}
+    changes = {"sst2": args.sst2, "passages": args.passages, "mawps": args.mawps, "gguf": args.gguf}
     for assignment in args.set:
         name, count = assignment.split("=")
         changes[name] = int(count)
@@ -101,6 +110,7 @@ def _size_from(args: argparse.Namespace) -> BenchmarkSize:
 def main() -> None:
     parser = _argument_parser()
     args = parser.parse_args()
+    limit_spinning()  # as the `sio` command does, and for the peers too
     size = _size_from(args)
     benchmarks = all_benchmarks(size)
     if set(args.names) - set(benchmarks):
@@ -114,8 +124,10 @@ def main() -> None:
             size = replace(size, model=save_random_model(size, Path(folder)))
             torch.cuda.empty_cache()
         for name in args.names or benchmarks:
-            print(name if benchmarks[name] else f"{name}: needs --sst2 or --passages")
-            _run_benchmark(benchmarks[name], size, throughput, args.only)
+            print(name if benchmarks[name] else f"{name}: needs --sst2, --passages or --mawps")
+            chosen = args.only or benchmarks[name]
+            contenders = {key: contender for key, contender in benchmarks[name].items() if key in chosen}
+            _run_benchmark(contenders, size, throughput, args.rounds)
 
 
 if __name__ == "__main__":

@@ -23,9 +23,11 @@ from sio.model.packed.prefix_tree import packed_size
 from sio.model.policy import Policy
 from sio.model.prompt_encoder import TokenizedQuestion
 from sio.model.source import ModelSource
+from study.data import make_task
 
 _ANSWER_TOKENS = 16
-_PASSAGE_ORDERS = 4
+_WORKED_ANSWER_TOKENS = 64
+_GREEDY_ORDERS = 4
 _NOT_A_LABEL = -1
 
 
@@ -86,6 +88,23 @@ def _audit_passages(size: BenchmarkSize, folder: str) -> ServingScenario:
     with size.passages.open() as rows:
         file.write_text("".join(islice(rows, size.lists)))
     task = sio.Task(test_data=file, input="question", reorder="passages", target="answers", answer="span")
+    return _greedy_audit(replace(size, questions=size.lists), task, _ANSWER_TOKENS)
+
+
+def _audit_worked_answers(size: BenchmarkSize, folder: str) -> ServingScenario:
+    """The task is the study's: every question follows the same four worked solutions."""
+    fields = {
+        "test_data": "stepwise/test.jsonl",
+        "demos": "demonstrations/train.jsonl",
+        "input": "question",
+        "target": "solution",
+        "answer": "math",
+    }
+    task = make_task(fields, size.mawps, Path(folder))
+    return _greedy_audit(replace(size, questions=size.sums), task, _WORKED_ANSWER_TOKENS)
+
+
+def _greedy_audit(size: BenchmarkSize, task: sio.Task, new_tokens: int) -> ServingScenario:
     stop_ids = ModelSource(size.model).stop_ids()
 
     def checksum(response: Sequence[int]) -> int:
@@ -93,13 +112,21 @@ def _audit_passages(size: BenchmarkSize, folder: str) -> ServingScenario:
 
     def run_sio(model: Any, tokenizer: Any) -> list[int]:
         evaluation = sio.evaluate(
-            model, tokenizer=tokenizer, task=task, max_new_tokens=_ANSWER_TOKENS, controls=False
+            model,
+            tokenizer=tokenizer,
+            task=task,
+            limit=size.questions,
+            variants=_GREEDY_ORDERS,
+            samples=1,
+            temperature=0,
+            max_new_tokens=new_tokens,
+            controls=False,
         )
         variants = [variant for record in evaluation.records for variant in record.variants]
         return [checksum(variant.response_ids[0]) for variant in variants]
 
-    questions = tokenized_questions(replace(size, orders=_PASSAGE_ORDERS, questions=size.lists), task)
-    return ServingScenario(EngineRequests(_prompts(questions), _ANSWER_TOKENS), run_sio, checksum)
+    questions = tokenized_questions(replace(size, orders=_GREEDY_ORDERS), task)
+    return ServingScenario(EngineRequests(_prompts(questions), new_tokens), run_sio, checksum)
 
 
 def _sample_group(size: BenchmarkSize, folder: str) -> ServingScenario:
@@ -151,5 +178,6 @@ def benchmarks(size: BenchmarkSize) -> dict[str, Contenders]:
         "engines-audit": _contenders(_audit_labels) if size.sst2 else {},
         "engines-predict": _contenders(_predict_labels) if size.sst2 else {},
         "engines-passages": _contenders(_audit_passages) if size.passages else {},
+        "engines-math": _contenders(_audit_worked_answers) if size.mawps else {},
         "engines-sampling": _contenders(_sample_group),
     }

@@ -63,10 +63,13 @@ class BenchmarkSize:
     orders: int = 24
     lists: int = 50
     """The number of questions with a list of passages."""
+    sums: int = 48
+    """The number of questions with a worked answer."""
     questions: int = 200
     objective_tokens: tuple[int, ...] = (512, 2048, 20_480)
     sst2: Path | None = None
     passages: Path | None = None
+    mawps: Path | None = None
     gguf: str | None = None
 
     @property

@@ -12,7 +12,7 @@ from transformers.utils.logging import disable_progress_bar
 
 from benchmarks.sizes import BenchmarkSize
 from sio.model.packed.onednn import frozen_linear
-from sio.support.heap import keep_freed_memory
+from sio.support.tuning import keep_freed_memory
 
 _ENOUGH_SECONDS = 30
 _MAX_RUNS = 3

@@ -4,18 +4,21 @@ import math
 import random
 from collections import Counter
 from itertools import count, product
+from unittest.mock import Mock
 
 import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from sio import UserError
+from sio.backends import sampling
 from sio.backends.sampling import LocalSampler, SamplingRequest
 from sio.data.dataset import load_task
 from sio.data.task import Task
 from sio.model import hardware, merging
 from sio.model.packed import cuda_graph, prefix_cache
-from sio.model.packed.decoding import StaticDecodingAttention
+from sio.model.packed.decoding import DecodingAttention, StaticDecodingAttention
+from sio.model.packed.scoring import ScoringGroup, self_inconsistency
 from sio.model.prompt_encoder import PromptEncoder
 from sio.model.source import ModelSource
 
@@ -177,6 +180,79 @@ def test_a_cache_of_shared_prefixes_changes_no_response(family, prompt_encoder, 
     sampler = LocalSampler(policy, 4)
     expected = sampler.sample(asked, prompt_encoder, 6)
     assert sampler.sample(asked, prompt_encoder, 6, prefix_cache=cache) == expected
+
+
+def questions_after_demonstrations(samples=1, questions=6):
+    """Two orders of the same long opening, and questions of uneven length."""
+    rng = random.Random(3)
+    openings = [(first, *tiny.ids(rng, 40)) for first in (4, 5)]
+    endings = [tiny.ids(rng, 1 + length) for length in range(questions)]
+    prompts = [opening + ending for opening in openings for ending in endings]
+    return [
+        SamplingRequest(prompt, [1.0] * samples, range(10 * index, 10 * index + samples))
+        for index, prompt in enumerate(prompts[:-1])  # one slot stays empty
+    ]
+
+
+@pytest.mark.parametrize(("family", "lines"), [("llama", 2), ("qwen3", 2), ("gemma3", 11)])
+@pytest.mark.parametrize("samples", [1, 2])
+@torch.no_grad()
+def test_questions_that_share_a_line_of_the_grid_match_a_plain_loop(
+    family, lines, samples, prompt_encoder, monkeypatch
+):
+    """Gemma's sliding window keeps each prompt on a line of its own."""
+    monkeypatch.setattr(DecodingAttention, "cache_growth", 4)
+    spy = Mock(wraps=DecodingAttention)
+    monkeypatch.setattr(sampling, "DecodingAttention", spy)
+    policy = tiny.policy(family)
+    oracle = Oracle(family, policy)
+    asked = questions_after_demonstrations(samples)
+    expected = [
+        [plain_sample(oracle, prompt_encoder, request.prompt, 1.0, seed, 10) for seed in request.seeds]
+        for request in asked
+    ]
+    assert LocalSampler(policy, 64).sample(asked, prompt_encoder, 10) == expected
+    assert len(spy.call_args.args[1].line_tokens) == lines
+
+
+def test_a_batch_takes_more_responses_only_if_their_prompts_open_alike(prompt_encoder):
+    policy = tiny.policy("llama")
+    rng = random.Random(0)
+    unlike = [SamplingRequest(tiny.ids(rng, 45), [1.0], [seed]) for seed in range(11)]
+    sizes = []
+    policy.head.unembedding.register_forward_hook(lambda _, __, logits: sizes.append(len(logits)))
+    LocalSampler(policy, 4).sample(questions_after_demonstrations(), prompt_encoder, 1)
+    LocalSampler(policy, 4).sample(unlike, prompt_encoder, 1)
+    assert sizes == [11, 4, 4, 3]
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3"])
+def test_a_greedy_response_that_every_variant_wrote_is_scored_without_running_it_again(
+    family, prompt_encoder
+):
+    policy = tiny.policy(family)
+    rng = random.Random(0)
+    question = tiny.ids(rng, 30)
+    prompts = [(first, *question) for first in range(4, 24)]
+    asked = [SamplingRequest(prompt, [0.0], [0]) for prompt in prompts]
+    sampler = LocalSampler(policy, 64)
+    by_response = {}
+    for prompt, (response,) in zip(prompts, sampler.sample(asked, prompt_encoder, 3), strict=True):
+        by_response.setdefault(response.ids, []).append(prompt)
+    response, writers = max(by_response.items(), key=lambda entry: len(entry[1]))
+    agreeing = ScoringGroup(writers[:2], [response, response])
+    mixed = ScoringGroup(writers[:2], [response, (9, 8, 7)])
+    expected = self_inconsistency(policy, [agreeing, mixed], 100)
+    assert min(expected) > 0
+
+    with policy.backbone.holding(prompts):
+        sampler.sample(asked, prompt_encoder, 3)
+        tokens_run = []
+        embeddings = policy.model.get_input_embeddings()
+        embeddings.register_forward_hook(lambda _, args, __: tokens_run.append(args[0].numel()))
+        assert self_inconsistency(policy, [agreeing, mixed], 100) == pytest.approx(expected, rel=1e-3)
+    assert tokens_run == [2 * 3]
+    assert policy.backbone.decoded_states(writers[:2], response) is None
 
 
 def uneven_requests():

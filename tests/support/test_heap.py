@@ -7,7 +7,7 @@ import pytest
 
 LAYERS = """
 import resource
-from sio.support.heap import keep_freed_memory
+from sio.support.tuning import keep_freed_memory
 
 def layer():
     before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt

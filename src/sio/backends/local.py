@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from sio.backends import GenerationRequest, ModelIdentity, OnReply, Reply, ScoringBackend, ScoringRequest
-from sio.backends.sampling import LocalSampler, Sampler, SamplingRequest
+from sio.backends.sampling import SHARED_OPENING_FACTOR, LocalSampler, Sampler, SamplingRequest
 from sio.backends.vllm import VllmSampler
 from sio.data.dataset import TaskData
 from sio.losses import generalized_jsd
@@ -132,6 +132,8 @@ class LocalBackend(ScoringBackend):
         self.cache_prefixes = cache_prefixes
         self.batch_tokens = model.memory.batch_tokens
         self._prefix_cache: PrefixCache | None = None
+        self._demonstration_tokens: int | None = None
+        """How many tokens all questions share, over all of their variants."""
 
     def identity(self) -> ModelIdentity:
         source = self.model.source
@@ -150,14 +152,20 @@ class LocalBackend(ScoringBackend):
     def batch_size(self) -> int:
         if self.data.task.kind == "choice":
             return self.batch_tokens // _TOKENS_PER_QUESTION
-        return self.model.memory.sampling_rows if self.model.engine == "local" else VllmSampler.rows
+        if self.model.engine != "local":
+            return VllmSampler.rows
+        return self.model.memory.sampling_rows * (SHARED_OPENING_FACTOR if self.data.task.demos else 1)
 
     def questions_that_fit(self, prompts: Sequence[Prompt]) -> float:
         if self.model.device.type == "cuda" or self.model.engine != "local":  # their batches are fitted
             return math.inf
         # With half of the cache left for sampling, the prompts can be held, and so are run only once.
         capacity = cache_capacity(self.model.source.config, self.model.dtype, self.model.device)
-        return capacity / 2 / packed_size([prompt.ids for prompt in prompts])
+        if self._demonstration_tokens is None:
+            fixed = prompts if self.data.task.demos else ()
+            self._demonstration_tokens = packed_size(map(self._before_question, fixed))
+        shared = self._demonstration_tokens
+        return (capacity / 2 - shared) / max(1, packed_size([prompt.ids for prompt in prompts]) - shared)
 
     @contextmanager
     def in_use(self) -> Iterator[None]:

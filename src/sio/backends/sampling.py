@@ -21,12 +21,16 @@ from sio.model.merging import packed_for_decoding
 from sio.model.packed import cuda_graph
 from sio.model.packed.attention import KeysValues
 from sio.model.packed.decoding import DecodingAttention, StaticDecodingAttention
+from sio.model.packed.decoding_grid import DecodingGrid
 from sio.model.packed.prefix_cache import PrefixCache
-from sio.model.packed.prefix_tree import Branch, TokenIds
+from sio.model.packed.prefix_tree import Branch, TokenIds, packed_size
 from sio.model.policy import Policy
 from sio.model.prompt_encoder import PromptEncoder
 from sio.support.errors import UserError
 from sio.support.progress import log
+
+SHARED_OPENING_FACTOR = 3
+"""A batch takes this many times the usual responses, if their prompts share enough to need no more memory."""
 
 
 class SamplingRequest(NamedTuple):
@@ -65,6 +69,8 @@ class _Generation:
     rng: random.Random = field(init=False)
     tokens: list[int] = field(init=False)
     finished: bool = field(init=False)
+    states: list[Tensor] = field(init=False)
+    """The hidden state that predicted each token, where those are wanted for scoring."""
 
     def __post_init__(self) -> None:
         self.restart()
@@ -73,14 +79,19 @@ class _Generation:
         self.rng = random.Random(self.seed)
         self.tokens = []
         self.finished = False
+        self.states = []
 
 
 class LocalSampler:
-    """Samples up to `rows` responses at once, or fewer where their keys and values would not fit."""
+    """Samples `rows` responses at once, or fewer where their keys and values would not fit.
+
+    Prompts that open alike share most of their keys and values, so more of those go in the same memory.
+    """
 
     def __init__(self, policy: Policy, rows: int) -> None:
         self.policy = policy
         self.rows = rows
+        self._takes_more_rows = True
 
     @torch.no_grad()
     def sample(
@@ -108,12 +119,12 @@ class LocalSampler:
         self._decode_in_batches(
             [generation for generation in generations if len(generation.prompt) <= longest_packed],
             lambda batch: self._decode_packed(batch, prompt_encoder, max_new_tokens, prefix_cache),
-            lambda pending: self._count_that_fits(pending, max_new_tokens),
+            lambda pending: self._next_batch_size(pending, max_new_tokens),
         )
         self._decode_in_batches(
             [generation for generation in generations if len(generation.prompt) > longest_packed],
             lambda batch: self._decode_unpacked(batch, prompt_encoder, max_new_tokens),
-            len,
+            lambda pending: self.rows,
         )
 
         responses = []
@@ -125,11 +136,11 @@ class LocalSampler:
         self,
         pending: list[_Generation],
         decode: Callable[[list[_Generation]], None],
-        count_that_fits: Callable[[list[_Generation]], int],
+        batch_size: Callable[[list[_Generation]], int],
     ) -> None:
         """A batch that runs out of memory starts again at half the size, and later batches keep that size."""
         while pending:
-            batch = pending[: count_that_fits(pending[: self.rows])]
+            batch = pending[: batch_size(pending)]
             try:
                 decode(batch)
             except RuntimeError as error:
@@ -140,27 +151,51 @@ class LocalSampler:
                         f"Out of memory while sampling one response to a prompt of {len(batch[0].prompt)} "
                         "tokens. Shorten the prompts, lower the limit on new tokens, or use a smaller model."
                     ) from None
-                self.rows = len(batch) // 2
+                self.rows = min(self.rows, len(batch)) // 2 or 1
+                self._takes_more_rows = False
                 log.info(f"Sampling ran out of memory. It goes on with {self.rows} responses at a time.")
                 for generation in batch:
                     generation.restart()
             else:
                 pending = pending[len(batch) :]
 
-    def _count_that_fits(self, generations: list[_Generation], max_new_tokens: int) -> int:
-        """Returns how many of the first generations the KV cache has room for, and at least one."""
+    def _next_batch_size(self, pending: list[_Generation], max_new_tokens: int) -> int:
+        count, tokens = self._count_that_fits(pending[: self.rows], max_new_tokens)
+        larger_batch = pending[: SHARED_OPENING_FACTOR * count]
+        if len(larger_batch) == count or not (self._takes_more_rows and self._shares_openings):
+            return count
+        response_counts = Counter(generation.prompt for generation in larger_batch)
+        prompts = [np.array(prompt) for prompt in response_counts]
+        grid = DecodingGrid.by_opening(prompts, list(response_counts.values()))
+        takes_no_more = packed_size(response_counts) + grid.size(max_new_tokens) <= tokens
+        return len(larger_batch) if takes_no_more else count
+
+    def _count_that_fits(self, generations: list[_Generation], max_new_tokens: int) -> tuple[int, int]:
+        """Returns how many of the first generations the KV cache has room for, and the tokens that they take.
+
+        Each prompt counts as a line of the grid. One generation is always taken.
+        """
         capacity = self.policy.backbone.cache_capacity()
         counts: Counter[TokenIds] = Counter()
         longest_prompt = 0
         most_responses = 0
+        tokens = 0
         for taken, generation in enumerate(generations):
             counts[generation.prompt] += 1
             longest_prompt = max(longest_prompt, len(generation.prompt))
             most_responses = max(most_responses, counts[generation.prompt])
             # While the decoding grid is built, each prompt is held both there and in its prefix tree.
-            if len(counts) * (2 * longest_prompt + most_responses * max_new_tokens) > capacity:
-                return max(1, taken)
-        return len(generations)
+            with_this_one = len(counts) * (2 * longest_prompt + most_responses * max_new_tokens)
+            if with_this_one > capacity:
+                return max(1, taken), tokens
+            tokens = with_this_one
+        return len(generations), tokens
+
+    @property
+    def _shares_openings(self) -> bool:
+        """Whether a slot of the decoding grid may start with the end of its prompt."""
+        backbone = self.policy.backbone
+        return not (backbone.has_sliding_window or cuda_graph.is_enabled(backbone))
 
     def _decode_packed(
         self,
@@ -172,30 +207,49 @@ class LocalSampler:
         backbone = self.policy.backbone
         response_counts = Counter(generation.prompt for generation in batch)
         prefill = self._prefill if prefix_cache is None else prefix_cache.prefill
+        past, paths = prefill(response_counts)
         use_graph = cuda_graph.is_enabled(backbone)
+        grids = [DecodingGrid.by_prompt(paths, list(response_counts.values()))]
+        if self._shares_openings:
+            grids.append(DecodingGrid.by_opening(paths, list(response_counts.values())))
+        grid = min(grids, key=lambda grid: grid.size(max_new_tokens))
         attention: DecodingAttention
         forward: Callable[[Sequence[int], np.ndarray], Tensor]
         if use_graph:
-            attention = StaticDecodingAttention(*prefill(response_counts), list(response_counts.values()))
+            attention = StaticDecodingAttention(past, grid)
             forward = cuda_graph.GraphedDecoder(backbone, attention)
         else:
-            attention = DecodingAttention(*prefill(response_counts), list(response_counts.values()))
+            attention = DecodingAttention(past, grid)
             forward = partial(backbone.packed, attention=attention)
+        del past  # the grid has its own copy
+        # Held prompts are scored next. Greedy responses often agree, and then need not be run again.
+        keeps_states = backbone.holds(response_counts) and not any(one.temperature for one in batch)
 
+        running = batch
         with packed_for_decoding(self.policy, max_new_tokens):
             for step in range(max_new_tokens):
                 # The cache lacks each prompt's last token, so the first step runs that.
-                tokens = [generation.tokens[-1] if step else generation.prompt[-1] for generation in batch]
-                positions = np.array([len(generation.prompt) - 1 + step for generation in batch])
-                self._append_tokens(batch, forward(tokens, positions), prompt_encoder)
+                tokens = [generation.tokens[-1] if step else generation.prompt[-1] for generation in running]
+                positions = np.array([len(generation.prompt) - 1 + step for generation in running])
+                hidden = forward(tokens, positions)
+                if keeps_states:
+                    for generation, state in zip(running, hidden.clone(), strict=True):
+                        generation.states.append(state)
+                self._append_tokens(running, hidden, prompt_encoder)
 
-                keep = [not generation.finished for generation in batch]
+                keep = [not generation.finished for generation in running]
                 if not any(keep):
-                    return
-                if use_graph and 2 * sum(keep) > len(batch):  # idle rows cost less than a new capture
-                    keep = [True] * len(batch)
+                    break
+                if use_graph and 2 * sum(keep) > len(running):  # idle rows cost less than a new capture
+                    keep = [True] * len(running)
                 attention.advance(keep)
-                batch = list(compress(batch, keep))
+                running = list(compress(running, keep))
+
+        if keeps_states:
+            for generation in batch:
+                states = torch.stack(generation.states[: len(generation.tokens)])
+                backbone.keep_decoded_states((generation.prompt, tuple(generation.tokens)), states)
+                generation.states = []
 
     def _prefill(self, prompts: Collection[TokenIds]) -> tuple[KeysValues, list[np.ndarray]]:
         """Returns the prompts' keys and values, and each prompt's indices among them."""

@@ -9,14 +9,12 @@ import traceback
 
 from sio.cli.commands import app
 from sio.support.errors import UserError
-from sio.support.heap import keep_freed_memory
 from sio.support.progress import console, log, printable
+from sio.support.tuning import keep_freed_memory, limit_spinning
 
 _ENVIRONMENT = {
     "TRANSFORMERS_VERBOSITY": "error",
     "HF_HUB_VERBOSITY": "error",
-    # Left to spin, a thread that waits for another holds the core that one needs, if the cores are shared.
-    "OMP_WAIT_POLICY": "PASSIVE",
 }
 _EXIT_USER_ERROR = 2
 _EXIT_BUG = 3  # 1 is kept for a gate that failed
@@ -55,6 +53,7 @@ def main() -> None:
 def _set_up_process() -> None:
     for name, value in _ENVIRONMENT.items():
         os.environ.setdefault(name, value)
+    limit_spinning()
     keep_freed_memory()
     if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal may lack some of the data's characters
         sys.stdout.reconfigure(errors="backslashreplace")

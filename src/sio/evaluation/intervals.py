@@ -8,7 +8,7 @@ is the Clopper-Pearson interval, and on their paired differences the exact sign 
 from collections.abc import Hashable, Sequence
 
 import numpy as np
-from scipy.special import betaincinv
+import scipy  # it loads each submodule on first use, which keeps the start quick
 
 from sio.storage.figures import Estimate
 
@@ -88,8 +88,8 @@ def standard_error(values: Values, clusters: Clusters) -> float:
 
 def clopper_pearson(successes: float, trials: int, tail: float = TAIL) -> tuple[float, float]:
     """Returns the exact interval of a binomial proportion."""
-    low = betaincinv(successes, trials - successes + 1, tail) if successes else 0
-    high = betaincinv(successes + 1, trials - successes, 1 - tail) if successes < trials else 1
+    low = scipy.special.betaincinv(successes, trials - successes + 1, tail) if successes else 0
+    high = scipy.special.betaincinv(successes + 1, trials - successes, 1 - tail) if successes < trials else 1
     return float(low), float(high)
 
 

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
 import numpy as np
-from scipy.special import log_softmax, logsumexp, softmax
+import scipy  # it loads each submodule on first use, which keeps the start quick
 
 from sio.data.dataset import TaskData
 from sio.data.task import Task
@@ -78,7 +78,7 @@ def calibrated(variant: VariantRecord, index: int, calibration: Calibration) -> 
         shifts = calibration.label_shifts[index]
     labels = list(variant.probabilities or ())
     log_probs = label_log_probs(variant, labels) + [shifts.get(label, 0.0) for label in labels]
-    return dict(zip(labels, softmax(log_probs).tolist(), strict=True))
+    return dict(zip(labels, scipy.special.softmax(log_probs).tolist(), strict=True))
 
 
 def label_log_probs(variant: VariantRecord, labels: Sequence[str]) -> np.ndarray:
@@ -123,7 +123,8 @@ def matching(logits: np.ndarray, proportions: np.ndarray, rounds: int = 200) -> 
     """Returns the offsets that make `proportions` the rows' mean probabilities, by Sinkhorn's iteration."""
     offsets = np.zeros(len(proportions))
     for _ in range(rounds):
-        gap = np.log(proportions * len(logits)) - logsumexp(log_softmax(logits + offsets, 1), 0)
+        log_probs = scipy.special.log_softmax(logits + offsets, 1)
+        gap = np.log(proportions * len(logits)) - scipy.special.logsumexp(log_probs, 0)
         offsets += gap
         if np.abs(gap).max() < _SINKHORN_TOLERANCE:
             break

@@ -9,7 +9,7 @@ from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-from scipy.special import softmax
+import scipy  # it loads each submodule on first use, which keeps the start quick
 
 from sio.backends import ScoringBackend, ScoringRequest
 from sio.inference.meanings import merge_equivalent_answers
@@ -75,7 +75,7 @@ class Controls:
         def batched_against_alone() -> float:
             (alone,) = model.scorer.log_probs([request])[0]
             probabilities = dict.fromkeys(record.variants[0].probabilities or (), 0.0)
-            for label, probability in zip(list(probabilities), softmax(alone), strict=True):
+            for label, probability in zip(list(probabilities), scipy.special.softmax(alone), strict=True):
                 probabilities[prompt.variant.question.to_given(label) or label] += probability
             return jensen_shannon(np.array([_first_distribution(record), list(probabilities.values())]))
 

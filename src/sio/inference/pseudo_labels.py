@@ -14,7 +14,7 @@ from os.path import commonprefix
 from typing import NamedTuple, Self
 
 import numpy as np
-from scipy.special import log_softmax, softmax
+import scipy  # it loads each submodule on first use, which keeps the start quick
 
 from sio.inference.calibration import centred, matching, spread
 from sio.prompts.question import Question
@@ -131,7 +131,7 @@ def _constrained_softmax(logits: np.ndarray, known: Mapping[int, int], mix: np.n
     """Turns logits into responsibilities that respect the known labels and any given class proportions."""
     if mix is not None:
         logits = logits + matching(logits, mix, _SINKHORN_ROUNDS)
-    responsibilities = softmax(logits, 1)
+    responsibilities = scipy.special.softmax(logits, 1)
     for row, known_class in known.items():
         responsibilities[row] = 0
         responsibilities[row, known_class] = 1
@@ -183,7 +183,7 @@ def _cluster_log_probs(features: np.ndarray, responsibilities: np.ndarray) -> np
     directions = np.linalg.solve(covariance, means.T)
     log_likelihoods = features @ directions - (means * directions.T).sum(1) / 2
     log_sizes = np.log(class_sizes + _CLASS_SIZE_SMOOTHING * row_count / class_count)
-    log_probs = log_softmax(log_likelihoods / _CLUSTER_TEMPERATURE + log_sizes, 1)
+    log_probs = scipy.special.log_softmax(log_likelihoods / _CLUSTER_TEMPERATURE + log_sizes, 1)
     return np.logaddexp(log_probs, np.log(_OUTLIER_SHARE * (class_sizes + _EPSILON) / row_count))
 
 

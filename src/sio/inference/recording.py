@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple, TypeVar, cast, get_args
 
 import numpy as np
-from scipy.special import rel_entr, softmax
+import scipy  # it loads each submodule on first use, which keeps the start quick
 
 from sio.answers import spans
 from sio.answers.kinds import Grade, called_tool
@@ -87,7 +87,8 @@ def record_label_scores(data: TaskData, case: Case, log_probs: np.ndarray) -> Re
         likeliest = labels[row.argmax()]
         variant = _new_variant(prompt, [shown.to_given(likeliest)])
         variant.raw_answers = [likeliest] if case.question.positions else None
-        variant.probabilities = _in_given_order(shown, dict(zip(labels, softmax(row).tolist(), strict=True)))
+        probabilities = scipy.special.softmax(row).tolist()
+        variant.probabilities = _in_given_order(shown, dict(zip(labels, probabilities, strict=True)))
         variant.label_mass = float(np.exp(row).sum())
         variant.picked = _picked_position(prompt.variant, variant)
         variants.append(variant)
@@ -113,7 +114,7 @@ def add_target(data: TaskData, question: Question, case: Case, record: Record) -
 
 def jensen_shannon(probabilities: np.ndarray) -> float:
     """Returns the Jensen-Shannon divergence between the rows of a [variants, labels] array, in nats."""
-    return max(0.0, float(rel_entr(probabilities, probabilities.mean(0)).sum(-1).mean()))
+    return max(0.0, float(scipy.special.rel_entr(probabilities, probabilities.mean(0)).sum(-1).mean()))
 
 
 def _record(task: Task, case: Case, variants: list[VariantRecord]) -> Record:

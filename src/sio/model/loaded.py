@@ -92,26 +92,31 @@ class LoadedSource(ModelSource):
 
     def policy(self, device: torch.device, dtype: torch.dtype) -> Policy:
         """Returns the model as a policy, which may be used only inside `borrowed`."""
-        probe = torch.tensor([PROBE_TOKENS], device=device)
         with_adapters = next(
             (module for module in self._modules if isinstance(module, PeftModel)), self.model
         )
         with_adapters.eval()
-        with torch.no_grad():
-            expected = with_adapters(input_ids=probe, use_cache=False).logits
-            head = self.model.get_output_embeddings()
-            if not _is_plain_linear(head):
-                self.model.set_output_embeddings(_as_plain_linear(head, self.model))
-            logits = self.model(input_ids=probe, use_cache=False).logits
+        if with_adapters is not self.model or not _is_plain_linear(self.model.get_output_embeddings()):
+            self._unwrap(with_adapters, device, dtype)
+        for module in self._modules:
+            if type(module) is nn.Linear and "forward" in vars(module):
+                module.__class__ = _CustomForwardLinear
+        return Policy(self.model)
+
+    @torch.no_grad()
+    def _unwrap(self, with_adapters: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
+        """Makes the head a plain linear layer, and checks that the bare model then gives the same logits."""
+        probe = torch.tensor([PROBE_TOKENS], device=device)
+        expected = with_adapters(input_ids=probe, use_cache=False).logits
+        head = self.model.get_output_embeddings()
+        if not _is_plain_linear(head):
+            self.model.set_output_embeddings(_as_plain_linear(head, self.model))
+        logits = self.model(input_ids=probe, use_cache=False).logits
         if logits.shape != expected.shape or not relative_error(logits, expected) < probe_tolerance(dtype):
             raise UserError(
                 "This model's adapter adds to the prompt, or its head is not linear. sio can measure LoRA "
                 "and the like."
             )
-        for module in self._modules:
-            if type(module) is nn.Linear and "forward" in vars(module):
-                module.__class__ = _CustomForwardLinear
-        return Policy(self.model)
 
 
 class _CustomForwardLinear(nn.Linear):

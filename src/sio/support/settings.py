@@ -17,7 +17,9 @@ _MAX_DIFFERENCES_SHOWN = 4
 class Settings(BaseModel):
     """A group of settings, which cannot be changed once it is made. Unknown keys and NaN are refused."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True, defer_build=True
+    )
 
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:

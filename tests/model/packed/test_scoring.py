@@ -84,6 +84,23 @@ def test_labels_are_scored_whole(family):
         )
 
 
+@pytest.mark.parametrize("budget", [25, 60, 110, 10_000])
+def test_each_order_of_the_demonstrations_is_run_once_however_many_passes_its_questions_take(budget):
+    policy, rng = tiny.policy("llama"), random.Random(0)
+    openings = [(first, *tiny.ids(rng, 39)) for first in (4, 5, 6)]
+    questions = [(first, *tiny.ids(rng, 4)) for first in range(10, 18)]
+    prompts = [opening + question for opening in openings for question in questions]
+    labels = [(10, 1), (13, 1)]
+    expected = Oracle("llama", policy).label_log_probs(prompts, labels).detach()
+    seen = []
+    policy.model.get_input_embeddings().register_forward_hook(
+        lambda _, args, __: seen.append(args[0].numel())
+    )
+    log_probs = tiny.label_log_probs(policy, prompts, labels, budget)
+    torch.testing.assert_close(log_probs.double(), expected, atol=2e-4, rtol=0)
+    assert sum(seen) == 3 * (40 + 8 * (5 + 2))
+
+
 def test_each_prefix_is_computed_once():
     policy, rng = tiny.policy("llama"), random.Random(0)
     group = ScoringGroup(

@@ -73,6 +73,7 @@ class Backbone:
 
     Attributes:
         shares_prefixes: Whether tree attention is in use. `try_sharing_prefixes` turns it on.
+        has_sliding_window: Whether any layer has one. That is known once tree attention is in use.
         short: The length up to which a sequence counts as short. It is infinite except with LongRoPE, where
             one longer sequence changes the rotary frequencies of its whole row. So long and short sequences
             run in separate rows, and only short ones continue from a `PrefixCache`.
@@ -84,10 +85,12 @@ class Backbone:
         self.decoder = decoder_of(model)
         self.device: torch.device = model.device
         self.shares_prefixes = False
+        self.has_sliding_window = False
         self.short = _longrope_threshold(self.decoder.config)
         self.can_replay = True
         self._original_attention = self.decoder.config._attn_implementation
         self._held_cache: PrefixCache | None = None
+        self._decoded: dict[Pair, Tensor] = {}
         self._layers = layers_of(self.decoder)
 
     def plain(self, tokens: TokenIds) -> Tensor:
@@ -210,6 +213,18 @@ class Backbone:
                 yield
             finally:
                 self._held_cache = None
+                self._decoded = {}
+
+    def keep_decoded_states(self, pair: Pair, states: Tensor) -> None:
+        """Keeps the states that predicted a response's tokens, [T, H], for as long as its prompt is held."""
+        self._decoded[pair] = states
+
+    def decoded_states(self, prompts: Sequence[TokenIds], response: TokenIds) -> Tensor | None:
+        """Returns the kept states of a response, [prompts, T, H], if it was decoded after every prompt."""
+        pairs = [(prompt, response) for prompt in prompts]
+        if not all(pair in self._decoded for pair in pairs):
+            return None
+        return torch.stack([self._decoded[pair] for pair in pairs])
 
     def cache_capacity(self) -> float:
         """Returns how many more tokens' keys and values there is room for now."""
@@ -263,6 +278,7 @@ class Backbone:
         self.decoder.config._attn_implementation = IMPLEMENTATION
         try:
             cache = PrefixCache(self, [prompt for prompt, _ in _PROBE_PAIRS])
+            self.has_sliding_window = any(cache.windows)
             states, rows = self.states(_PROBE_PAIRS, cache)
             agrees = self._probe_is_conclusive(cache) and relative_error(states[rows], expected) < tolerance
         except (TypeError, KeyError, RuntimeError, AttributeError, ValueError, IndexError):

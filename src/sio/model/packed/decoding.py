@@ -1,25 +1,19 @@
 """The attention that is used while responses are sampled, one token of each response at a time.
 
 Each step's packed row holds the newest token of every unfinished response. The responses are arranged in a
-grid, with one line for each prompt and one *slot* for each of its responses:
-
-    prompt 0:  response  response  response
-    prompt 1:  response  (empty)   (empty)
-
-A prompt's keys are stored once for its whole line, and one batched matrix multiplication serves the grid.
+`DecodingGrid`, and one batched matrix multiplication serves all of its lines.
 """
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from sio.model.packed.attention import KeysValues
 from sio.model.packed.blocks import AttentionParams
+from sio.model.packed.decoding_grid import PADDING, DecodingGrid
 
-_PADDING = -1
 _SHRINK_AT = 0.75
 """The grid is rebuilt once the unfinished responses fit in this share of it."""
 
@@ -38,27 +32,24 @@ class DecodingAttention:
 
     Args:
         past: The keys and values of the prompts, packed as a prefix tree.
-        paths: For each prompt, the indices of its tokens in `past`.
-        response_counts: For each prompt, how many responses it has.
+        grid: Which of them each line and each slot starts with. A model with a sliding window needs slots
+            that start empty, since padding would fall inside the window.
     """
 
-    cache_growth = 64
+    cache_growth = 32
     """How many steps the responses' cache grows by when it is full."""
 
-    def __init__(self, past: KeysValues, paths: Sequence[np.ndarray], response_counts: Sequence[int]) -> None:
+    def __init__(self, past: KeysValues, grid: DecodingGrid) -> None:
         device = next(iter(past.values())).device
-        longest = max(map(len, paths))
-        # The prompts are padded on the left, so that a sliding window is the same slice of each.
-        padded_paths = [np.pad(path, (longest - len(path), 0), constant_values=_PADDING) for path in paths]
-        indices = torch.as_tensor(np.stack(padded_paths), device=device)
-        self.padding_mask = torch.where(indices == _PADDING, -torch.inf, 0.0)[:, None]
-        self.prompt_cache = {layer: cached[:, :, indices] for layer, cached in past.items()}
-        self.response_cache = {
-            layer: cached.new_zeros(*cached.shape[:3], max(response_counts), 0, cached.shape[-1])
-            for layer, cached in self.prompt_cache.items()
-        }
-        self.lines, self.slots = _grid_coordinates(torch.tensor(response_counts, device=device))
-        self.step = 0
+        line_tokens = torch.as_tensor(grid.line_tokens, device=device)
+        slot_tokens = torch.as_tensor(grid.slot_tokens, device=device)
+        self.padding_mask = _mask_of(line_tokens)[:, None]
+        self.slot_padding_mask = _mask_of(slot_tokens)[:, :, None]
+        self.prompt_cache = {layer: cached[:, :, line_tokens] for layer, cached in past.items()}
+        self.response_cache = {layer: cached[:, :, slot_tokens] for layer, cached in past.items()}
+        self.lines, self.slots = _grid_coordinates(torch.tensor(grid.response_counts, device=device))
+        self.step = slot_tokens.shape[2]
+        """Where the newest token goes in each slot."""
 
     def advance(self, keep: Sequence[bool]) -> None:
         """Ends a step. `keep` says which of its responses take part in the next one."""
@@ -102,10 +93,14 @@ class DecodingAttention:
         responses = self.response_cache[layer][..., : self.step + 1, :]
         prompts = self.prompt_cache[layer]
         if window is None:
-            return _VisibleCache(prompts, self.padding_mask, responses, 0)
+            return _VisibleCache(prompts, self.padding_mask, responses, self._response_mask())
         responses = responses[..., -window:, :]
         start = max(0, prompts.shape[3] + responses.shape[4] - window)
         return _VisibleCache(prompts[..., start:, :], self.padding_mask[..., start:], responses, 0)
+
+    def _response_mask(self) -> Tensor | int:
+        prefilled = self.slot_padding_mask.shape[3]
+        return nn.functional.pad(self.slot_padding_mask, (0, self.step + 1 - prefilled)) if prefilled else 0
 
     def _shrink_grid(self, live_lines: Tensor, response_counts: Tensor) -> None:
         lines, slots = _grid_coordinates(response_counts)
@@ -115,6 +110,9 @@ class DecodingAttention:
             self.response_cache[layer][:, :, lines, slots] = old[:, :, self.lines, self.slots]
             if len(live_lines) < len(self.padding_mask):
                 self.prompt_cache[layer] = self.prompt_cache[layer].index_select(2, live_lines)
+        old_mask = self.slot_padding_mask
+        self.slot_padding_mask = old_mask.new_zeros(*grid_shape, *old_mask.shape[2:])
+        self.slot_padding_mask[lines, slots] = old_mask[self.lines, self.slots]
         self.lines, self.slots = lines, slots
         self.padding_mask = self.padding_mask[live_lines]
 
@@ -122,13 +120,14 @@ class DecodingAttention:
 class StaticDecodingAttention(DecodingAttention):
     """Decoding attention whose tensors keep their shapes and addresses, so that a CUDA graph can replay it.
 
-    The step is a tensor, and what lies outside the window is masked instead of sliced away.
+    The step is a tensor, and what lies outside the window is masked instead of sliced away. The grid's
+    slots must start empty.
     """
 
     cache_growth = 256
 
-    def __init__(self, past: KeysValues, paths: Sequence[np.ndarray], response_counts: Sequence[int]) -> None:
-        super().__init__(past, paths, response_counts)
+    def __init__(self, past: KeysValues, grid: DecodingGrid) -> None:
+        super().__init__(past, grid)
         self.step_tensor = self.lines.new_zeros(1)
 
     def advance(self, keep: Sequence[bool]) -> None:
@@ -149,6 +148,10 @@ class StaticDecodingAttention(DecodingAttention):
         return _VisibleCache(
             prompts, self.padding_mask + mask[:prompt_length], responses, mask[prompt_length:]
         )
+
+
+def _mask_of(tokens: Tensor) -> Tensor:
+    return torch.where(tokens == PADDING, -torch.inf, 0.0)
 
 
 def _grid_coordinates(response_counts: Tensor) -> tuple[Tensor, Tensor]:

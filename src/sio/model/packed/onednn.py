@@ -32,9 +32,11 @@ def speed_up_linear_layers(model: nn.Module) -> None:
 def frozen_linear(weight: Tensor, bias: Tensor | None, inputs: Tensor) -> Tensor:
     """Applies a linear layer whose weight and bias need no gradient, by the faster library."""
     rows = inputs.shape[:-1].numel()
-    if _gains_from_onednn(weight) and rows <= _MAX_ROWS:
+    if rows > _MAX_ROWS or not _gains_from_onednn(weight):
+        return nn.functional.linear(inputs, weight, bias)
+    if inputs.requires_grad:
         return _FrozenLinear.apply(weight, bias, inputs)
-    return nn.functional.linear(inputs, weight, bias)
+    return onednn_linear(weight, bias, inputs).detach()  # a decoding step is too short to repay autograd
 
 
 def onednn_linear(weight: Tensor, bias: Tensor | None, inputs: Tensor) -> Tensor:

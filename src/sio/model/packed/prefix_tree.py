@@ -12,7 +12,7 @@ computes the same hidden states for this row as for the three sequences run one 
 """
 
 from bisect import bisect_left
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -89,6 +89,18 @@ def packed_size(sequences: Iterable[TokenIds]) -> int:
     """Returns how many tokens the sequences' prefix tree has, without building it."""
     neighbours = pairwise([(), *sorted(sequences)])
     return sum(len(sequence) - shared_length(previous, sequence) for previous, sequence in neighbours)
+
+
+def families(prompts: Sequence[TokenIds]) -> list[range]:
+    """Splits sorted prompts into runs in which each shares at least half of its tokens with the first.
+
+    Questions that follow the same demonstrations in the same order make such a run.
+    """
+    starts = [0]
+    for index, prompt in enumerate(prompts):
+        if 2 * shared_length(prompts[starts[-1]], prompt) < len(prompt):
+            starts.append(index)
+    return [range(start, stop) for start, stop in pairwise([*starts, len(prompts)])]
 
 
 def shared_length(a: TokenIds, b: TokenIds) -> int:

@@ -21,7 +21,7 @@ from sio.model.head import Head
 from sio.model.packed.attention_probe import Spans
 from sio.model.packed.backbone import Backbone, Ending, Pair
 from sio.model.packed.prefix_cache import PrefixCache
-from sio.model.packed.prefix_tree import TokenIds, shared_length
+from sio.model.packed.prefix_tree import TokenIds, families, shared_length
 from sio.model.policy import Policy
 
 T = TypeVar("T")
@@ -115,7 +115,14 @@ def _teacher_force_from_cache(
     def peak_cost(indices: Sequence[int]) -> int:
         return backbone.cost(prompts_of(indices)) + min(response_cost(parts_of(indices)), min_response_budget)
 
-    for indices in _split_by_budget(range(len(groups)), peak_cost, budget):
+    everything = range(len(groups))
+    if backbone.holds(prompts_of(everything)):  # they have no activations, so responses get the whole budget
+        held = backbone.prefixes(prompts_of(everything))
+        for parts in _split_by_budget(parts_of(everything), response_cost, budget):
+            yield _run_micro_batch(backbone, groups, parts, held)
+        return
+
+    for indices in _split_by_budget(everything, peak_cost, budget):
         cache = None
         response_budget = budget
         if backbone.shares_prefixes:
@@ -204,18 +211,34 @@ def score_with_states(
     """
     backbone = policy.backbone
     cases = sorted(set(asked))  # so that prompts with the same demonstrations fall in the same pass
-    first_prompt, last_prompt = cases[0][0], cases[-1][0]
-    common_length = 0
-    if backbone.shares_prefixes and openings is None:
-        common_length = shared_length(first_prompt[:-1], last_prompt[:-1])
+    prompts = [prompt for prompt, _ in cases]
+    finds_openings = backbone.shares_prefixes and openings is None
+    common_opening = _common_opening(prompts) if finds_openings else ()
+    costs = _added_costs(backbone, cases, common_opening, openings)
 
-    costs = _added_costs(backbone, cases, first_prompt[:common_length], openings)
-    passes = list(_split_by_budget(range(len(cases)), lambda run: sum(costs[index] for index in run), budget))
-    if common_length and len(passes) > 1:
-        # What all prompts open with, such as a long list of labels, runs only once.
-        openings = PrefixCache(backbone, [first_prompt[: common_length + 1]])
-    for indices in passes:
-        yield from _score_in_one_pass(policy, [cases[index] for index in indices], openings)
+    def cost(indices: Iterable[int]) -> int:
+        return sum(costs[index] for index in indices)
+
+    # A pass that ended inside a family would leave its opening to be run again by the next.
+    runs = list(_split_by_budget(families(prompts), lambda run: sum(map(cost, run)), budget))
+    if common_opening and len(runs) > 1:  # such as a long list of labels
+        openings = PrefixCache(backbone, [prompts[0][: len(common_opening) + 1]])
+    for run in runs:
+        passes = list(_split_by_budget(chain.from_iterable(run), cost, budget))
+        cache = openings
+        if finds_openings and len(passes) > 1:
+            (family,) = run
+            opening = _common_opening(prompts[family.start : family.stop])
+            if opening:
+                cache = PrefixCache(backbone, [prompts[family.start][: len(opening) + 1]])
+        for indices in passes:
+            yield from _score_in_one_pass(policy, [cases[index] for index in indices], cache)
+
+
+def _common_opening(prompts: Sequence[TokenIds]) -> TokenIds:
+    """Returns what all of the sorted prompts start with, short of any one's last token."""
+    shortest = min(map(len, prompts))
+    return prompts[0][: min(shortest - 1, shared_length(prompts[0], prompts[-1]))]
 
 
 def _added_costs(
@@ -267,13 +290,37 @@ def mean_divergence(
     counts = [Counter(map(tuple, group.responses)) for group in groups]
     distinct = [ScoringGroup(group.prompts, list(count)) for group, count in zip(groups, counts, strict=True)]
     means = [0.0] * len(groups)
-    for batch in teacher_force(policy.backbone, distinct, budget):
-        by_token = _token_divergences(policy.head, batch.hidden, divergence)
-        sums = sum_by_response(by_token, batch.responses).tolist()
-        group_indices = [part.group for part in batch.parts for _ in range(part.span.start, part.span.stop)]
-        for index, response, total in zip(group_indices, batch.responses, sums, strict=True):
+    for group_indices, responses, hidden in _response_states(policy.backbone, distinct, budget):
+        sums = sum_by_response(_token_divergences(policy.head, hidden, divergence), responses).tolist()
+        for index, response, total in zip(group_indices, responses, sums, strict=True):
             means[index] += total / len(response) * counts[index][response] / counts[index].total()
     return means
+
+
+def _response_states(
+    backbone: Backbone, groups: Sequence[ScoringGroup], budget: int
+) -> Iterator[tuple[list[int], list[TokenIds], Tensor]]:
+    """Yields responses in batches: each one's group, the responses, and their states, [N, T, H].
+
+    A response that every variant has just written is not run again, since decoding has computed its states.
+    """
+    unknown: dict[int, ScoringGroup] = {}
+    for index, group in enumerate(groups):
+        to_run = []
+        for response in group.responses:
+            decoded = backbone.decoded_states(group.prompts, response)
+            if decoded is None:
+                to_run.append(response)
+            else:
+                yield [index], [response], decoded
+        if to_run:
+            unknown[index] = ScoringGroup(group.prompts, to_run)
+    if not unknown:
+        return
+    indices = list(unknown)
+    for batch in teacher_force(backbone, list(unknown.values()), budget):
+        owners = [indices[group] for group, span in batch.parts for _ in range(span.start, span.stop)]
+        yield owners, batch.responses, batch.hidden
 
 
 def _token_divergences(head: Head, hidden: Tensor, divergence: Callable[[Tensor], Tensor]) -> Tensor:
