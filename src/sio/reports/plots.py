@@ -7,6 +7,9 @@ from typing import Any
 
 _COLOUR = "#2563eb"
 _SIZE_IN_INCHES = (4.2, 2.3)
+_MARGINS = {"left": 0.19, "right": 0.97, "bottom": 0.2, "top": 0.92}
+"""They leave room for the longest tick labels. Fitting them to each plot would double the time to draw it."""
+_EXPONENTS_WRITTEN_OUT = (-2, 4)
 _MAX_MARKED_POINTS = 25
 _MAX_POINTS = 1000
 _RATIO_FOR_LOG_SCALE = 30
@@ -44,13 +47,14 @@ def _plot(iterations: Sequence[int], values: Sequence[float], kept_iteration: in
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=_SIZE_IN_INCHES, layout="constrained")
-    axes = figure.subplots()
+    figure = Figure(figsize=_SIZE_IN_INCHES)
+    axes = figure.subplots(gridspec_kw=_MARGINS)
     marker = "o" if len(values) <= _MAX_MARKED_POINTS else ""
     axes.plot(iterations, values, color=_COLOUR, linewidth=1.2, marker=marker)
     axes.axvline(kept_iteration, color="grey", linewidth=1, linestyle="--")
     axes.set_xlabel("Iteration")
     axes.locator_params("x", integer=True)
+    axes.ticklabel_format(axis="y", scilimits=_EXPONENTS_WRITTEN_OUT)
     axes.spines[["top", "right"]].set_visible(False)
     if min(values) > 0 and max(values) > _RATIO_FOR_LOG_SCALE * min(values):
         axes.set_yscale("log")
