@@ -8,7 +8,9 @@ import pytest
 from logged import COLOURS, Recorded, colour_of, write_log
 
 import sio
+from benchmarks.live_servers import proxy_server
 from sio.inference.placements import kept_list, placed_order
+from sio.live.settings import read_settings
 from sio.logs import choose_list
 from sio.storage.remedy import SavedRemedy
 from sio.support.errors import UserError
@@ -142,12 +144,14 @@ def test_the_advised_placement_is_deployed_as_audited(kind, script, placement, a
         assert audit.remedies[placement].flips.value is None
         assert "The best passages at both ends" in (remedy.parent / "report.html").read_text()
 
-        model.bodies.clear()
-        client = sio.wrap(openai.OpenAI(base_url=url, api_key="none"), remedy)
-        replies = [client.chat.completions.create(**request(door)) for door in range(QUESTIONS)]
-        check_answers([reply.choices[0].message.content for reply in replies], accuracy)
-        assert len(model.bodies) == QUESTIONS
-        assert not any(reply.sio["review"] for reply in replies)
+        with proxy_server(url, read_settings(remedy)) as proxy_url:
+            wrapped = sio.wrap(openai.OpenAI(base_url=url, api_key="none"), remedy)
+            for client in (wrapped, openai.OpenAI(base_url=proxy_url, api_key="none")):
+                model.bodies.clear()
+                replies = [client.chat.completions.create(**request(door)) for door in range(QUESTIONS)]
+                check_answers([reply.choices[0].message.content for reply in replies], accuracy)
+                assert len(model.bodies) == QUESTIONS
+                assert not any(reply.sio["review"] for reply in replies)
 
         model.bodies.clear()
         prediction = sio.predict("m", base_url=url, remedy=remedy, answer="span", **task)

@@ -154,7 +154,8 @@ class LocalBackend(ScoringBackend):
             return self.batch_tokens // _TOKENS_PER_QUESTION
         if self.model.engine != "local":
             return VllmSampler.rows
-        return self.model.memory.sampling_rows * (SHARED_OPENING_FACTOR if self.data.task.demos else 1)
+        takes_more = self.data.task.demos and self.model.device.type == "cpu"
+        return self.model.memory.sampling_rows * (SHARED_OPENING_FACTOR if takes_more else 1)
 
     def questions_that_fit(self, prompts: Sequence[Prompt]) -> float:
         if self.model.device.type == "cuda" or self.model.engine != "local":  # their batches are fitted

@@ -85,13 +85,13 @@ class _Generation:
 class LocalSampler:
     """Samples `rows` responses at once, or fewer where their keys and values would not fit.
 
-    Prompts that open alike share most of their keys and values, so more of those go in the same memory.
+    Prompts that open alike share most of their keys and values, so a CPU takes more of those at once.
     """
 
     def __init__(self, policy: Policy, rows: int) -> None:
         self.policy = policy
         self.rows = rows
-        self._takes_more_rows = True
+        self._takes_more_rows = policy.device.type == "cpu"  # a GPU's rows are fitted to its memory
 
     @torch.no_grad()
     def sample(
