@@ -167,3 +167,21 @@ def test_the_sentence_around_a_span_is_found():
 )
 def test_a_refusal_gives_no_answer(text, is_refusal):
     assert declines(text) == is_refusal
+
+
+DEVELOPER = "Which company developed the game?"
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "differ"),
+    [
+        (DEVELOPER, "The game was developed by Core Design.", True),
+        ("Based on the passages, the game was developed by which company?", "It was Core Design.", True),
+        (DEVELOPER, "The game was developed by which company?", False),
+        (DEVELOPER, "company that developed the game", False),  # a rewritten search query
+        ("Which company developed the game? Was it Core Design?", "It was Core Design.", False),
+    ],
+)
+def test_asking_the_question_back_differs_from_answering_it(first, second, differ):
+    assert has_conflict(ParsedPair(DEVELOPER, first, second)) == differ
+    assert has_conflict(ParsedPair(DEVELOPER, second, first)) == differ

@@ -21,6 +21,7 @@ from sio.meaning.terms import (
     same_fact,
 )
 
+_CLOSING_MARKS = "\"'*) \n"
 _MANY_SHARED_WORDS = 3
 _SHARE_OF_CLAUSE = 2 / 3
 """A clause denies another that holds this share of its words."""
@@ -50,7 +51,28 @@ def has_conflict(pair: ParsedPair) -> bool:
         or _refills_sentence(first, second)
         or _swaps_facts(first, second)
         or _shares_no_fact(pair)
+        or _only_one_answers(pair)
     )
+
+
+def _only_one_answers(pair: ParsedPair) -> bool:
+    """Whether one text asks the question back, while the other answers it with a name or a number."""
+    if not pair.question:
+        return False
+    question = ParsedText(pair.question)
+    for echo, answer in ((pair.first, pair.second), (pair.second, pair.first)):
+        repeats_question = _is_question(echo) and question.words <= echo.words
+        if repeats_question and not _is_question(answer):
+            return not _adds_fact(echo, question) and _adds_fact(answer, question)
+    return False
+
+
+def _is_question(text: ParsedText) -> bool:
+    return text.text.rstrip(_CLOSING_MARKS).endswith("?")
+
+
+def _adds_fact(text: ParsedText, question: ParsedText) -> bool:
+    return not all(map(question.mentions, text.of_kind(*FACTS)))
 
 
 def _says_yes_and_no(first: ParsedText, second: ParsedText) -> bool:
