@@ -1,3 +1,4 @@
+import gc
 import itertools
 import json
 import random
@@ -38,6 +39,11 @@ QUICK_GENERATION = QUICK | {
     "optimizer.groups": 3,
     "optimizer.epochs": 2,
 }
+
+
+def pytest_collection_finish():
+    """The imported libraries hold millions of objects, which each full garbage collection would visit."""
+    gc.freeze()
 
 
 def write_rows(path, rows):

@@ -38,8 +38,10 @@ def serving(script):
     with short_pauses, _Server(("127.0.0.1", 0), _Handler) as server:
         server.script = script
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        yield f"http://127.0.0.1:{server.server_port}/v1"
-        server.shutdown()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}/v1"
+        finally:
+            server.shutdown()  # left running, its thread would spin on the closed socket
 
 
 def audit(script, **options):

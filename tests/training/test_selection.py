@@ -7,6 +7,7 @@ from sio.prompts.question import Question, split_of
 from sio.storage.run import Run
 from sio.training.selection import summarise_run
 
+import tiny
 from conftest import log, review_rows, write_rows
 
 
@@ -119,13 +120,18 @@ def rewards_bad(completions, **columns):
     return [10.0 * (turn["content"] == "bad") for (turn,) in completions]
 
 
+def favours_bad(posterior, ids, **other_views):
+    first_token = tiny.tokenizer().encode("bad", add_special_tokens=False)[0]
+    return -1000 * posterior[..., first_token].mean(0) * (ids == first_token)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("recipe", "settings"),
     [
         (None, {"optimizer.learning_rate": 0.02}),
         ("gspo", {"optimizer.learning_rate": 0.2, "rollout.rewards": rewards_bad}),
-        ("unlabelled", {"optimizer.learning_rate": 1.0}),
+        ("unlabelled", {"optimizer.learning_rate": 0.05, "objective.token_loss": favours_bad}),
     ],
     ids=["wrong labels", "a bad reward", "no labels"],
 )

@@ -58,6 +58,8 @@ def _plot(iterations: Sequence[int], values: Sequence[float], kept_iteration: in
     axes.spines[["top", "right"]].set_visible(False)
     if min(values) > 0 and max(values) > _RATIO_FOR_LOG_SCALE * min(values):
         axes.set_yscale("log")
+        axes.yaxis.set_major_formatter("{x:g}")  # the default typesets powers of ten, which is slow
+        axes.minorticks_off()
 
     buffer = io.BytesIO()
     with rc_context({"svg.hashsalt": "sio"}):  # the same run then gives the same file
