@@ -36,7 +36,7 @@ class DecodingAttention:
             that start empty, since padding would fall inside the window.
     """
 
-    cache_growth = 32
+    cache_growth = 64
     """How many steps the responses' cache grows by when it is full."""
 
     def __init__(self, past: KeysValues, grid: DecodingGrid) -> None:
@@ -50,6 +50,8 @@ class DecodingAttention:
         self.lines, self.slots = _grid_coordinates(torch.tensor(grid.response_counts, device=device))
         self.step = slot_tokens.shape[2]
         """Where the newest token goes in each slot."""
+        # A grid whose slots start with their questions has many more of them, so it grows in smaller steps.
+        self._growth = self.cache_growth // 4 if self.step else self.cache_growth
 
     def advance(self, keep: Sequence[bool]) -> None:
         """Ends a step. `keep` says which of its responses take part in the next one."""
@@ -66,7 +68,7 @@ class DecodingAttention:
     ) -> Tensor:
         if self.step == self.response_cache[layer].shape[4]:
             self.response_cache[layer] = nn.functional.pad(
-                self.response_cache[layer], (0, 0, 0, self.cache_growth)
+                self.response_cache[layer], (0, 0, 0, self._growth)
             )
         cache = self._update_cache(layer, keys_values, params.window)
         prompt_keys, prompt_values = cache.prompts
