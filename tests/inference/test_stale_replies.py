@@ -127,7 +127,9 @@ def test_replies_are_read_anew_under_another_answer_kind_and_gate(model, tmp_pat
 def test_a_local_models_replies_are_read_anew_without_loading_it(base, sums, tmp_path, monkeypatch):
     options = {"data": sums, "shots": 2, "samples": 2, "max_new_tokens": 6, "limit": 3, "out": tmp_path}
     first = sio.evaluate(base, **options)
-    (tmp_path / "records.jsonl").unlink()
+    records = tmp_path / "records.jsonl"
+    misread = [{**json.loads(line), "self_inconsistency": 0.5} for line in records.read_text().splitlines()]
+    write_rows(records, misread)
     monkeypatch.delattr("sio.model.source.ModelSource.policy")
     assert sio.evaluate(base, **options, reuse=True).records == first.records
 

@@ -80,6 +80,7 @@ class EvaluationFolder:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self._reads_replies_anew = False
 
     def read(self) -> tuple[EvaluationIdentity, list[Record], EvaluationFigures]:
         """Reads a finished evaluation."""
@@ -113,6 +114,7 @@ class EvaluationFolder:
     @contextmanager
     def claimed(self, asked: EvaluationIdentity, *, reuse: bool, overwrite: bool) -> Iterator[ResponseCache]:
         """Locks the folder for the evaluation that is `asked` for, and yields the replies that it may use."""
+        self._reads_replies_anew = reuse
         with locked(self.path):
             if self.identity() is None and not (self.path / CACHE).exists():
                 claim_folder(self.path)
@@ -133,8 +135,10 @@ class EvaluationFolder:
         if stored and identity.changes_from(stored):
             self._discard_results(identity)
         # A server's records cost nothing to make again from the cache, and its replies bring its warnings.
-        remake = identity.server and not cache.responses.is_empty()
-        records = [] if remake else self.records()
+        # Records also hold the comparer's verdicts, which must not pass for those of another comparer.
+        has_other_comparer = stored is not None and stored.comparer != identity.comparer
+        remake = identity.server or self._reads_replies_anew or has_other_comparer
+        records = [] if remake and not cache.responses.is_empty() else self.records()
         (self.path / METRICS).unlink(missing_ok=True)
         self.write_records(records)
         identity.write(self.path / SETTINGS)
