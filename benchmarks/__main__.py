@@ -40,16 +40,22 @@ def _measure_in_new_process(contender: Contender, size: BenchmarkSize) -> Timing
         return pool.submit(measure, contender, size).result()
 
 
-def _run_benchmark(contenders: Contenders, size: BenchmarkSize, throughput: float, rounds: int) -> None:
+def _run_benchmark(contenders: Contenders, size: BenchmarkSize, rounds: int) -> None:
     """The contenders take turns in each round, so that a drift in the machine's speed meets them all."""
     timings: dict[str, list[Timing]] = {name: [] for name in contenders}
+    throughputs = []
     for _ in range(rounds):
+        matmuls = _measure_in_new_process(large_matmuls, size)
+        throughputs.append(matmuls.flops / matmuls.seconds)
         for name in list(timings):
             try:
                 timings[name].append(_measure_in_new_process(contenders[name], size))
             except (ModuleNotFoundError, torch.OutOfMemoryError) as error:
                 print(f"  {name}: did not run: {error}", flush=True)
                 del timings[name]
+    # A dip in the machine's speed while the throughput was taken would flatter every share of it.
+    throughput = max(throughputs)
+    print(f"  Matrix-multiply throughput: {throughput / 1e9:,.0f} GFLOP/s")
     for name, by_round in timings.items():
         sio_by_round = None if name == "sio" else timings.get("sio")
         print(f"  {name}: {_describe(by_round, sio_by_round, throughput)}", flush=True)
@@ -116,9 +122,6 @@ def main() -> None:
     if set(args.names) - set(benchmarks):
         parser.error(f"the benchmarks are {', '.join(benchmarks)}")
 
-    matmuls = _measure_in_new_process(large_matmuls, size)
-    throughput = matmuls.flops / matmuls.seconds
-    print(f"Matrix-multiply throughput: {throughput / 1e9:,.0f} GFLOP/s")
     with TemporaryDirectory() as folder:
         if size.model is None:
             size = replace(size, model=save_random_model(size, Path(folder)))
@@ -127,7 +130,8 @@ def main() -> None:
             print(name if benchmarks[name] else f"{name}: needs --sst2, --passages or --mawps")
             chosen = args.only or benchmarks[name]
             contenders = {key: contender for key, contender in benchmarks[name].items() if key in chosen}
-            _run_benchmark(contenders, size, throughput, args.rounds)
+            if contenders:
+                _run_benchmark(contenders, size, args.rounds)
 
 
 if __name__ == "__main__":

@@ -8,8 +8,8 @@ from socket import socket
 
 import uvicorn
 from starlette.applications import Starlette
-from starlette.requests import Request
-from starlette.responses import JSONResponse
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from sio.live.planning import JsonObject
@@ -33,8 +33,12 @@ def completion_of(text: str) -> JsonObject:
 
 @contextmanager
 def scripted_server(script: Script) -> Iterator[str]:
-    async def respond(request: Request) -> JSONResponse:
-        return JSONResponse(await script(await request.json()))
+    async def respond(request: Request) -> Response:
+        try:
+            body = await request.json()
+        except ClientDisconnect:  # a benchmark may kill its client in the middle of a request
+            return Response()
+        return JSONResponse(await script(body))
 
     application = Starlette(routes=[Route("/v1/chat/completions", respond, methods=["POST"])])
     config = uvicorn.Config(application, log_config=None, ws="none", timeout_keep_alive=_KEEP_ALIVE_SECONDS)
