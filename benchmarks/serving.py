@@ -94,7 +94,7 @@ def _audit_passages(size: BenchmarkSize, folder: str) -> ServingScenario:
 def _audit_worked_answers(size: BenchmarkSize, folder: str) -> ServingScenario:
     """The task is the study's: every question follows the same four worked solutions."""
     fields = {
-        "test_data": "stepwise/test.jsonl",
+        "test_data": "test.jsonl",
         "demos": "demonstrations/train.jsonl",
         "input": "question",
         "target": "solution",

@@ -41,15 +41,9 @@ def make_task(fields: TaskFields, data_dir: Path, derived_dir: Path) -> sio.Task
     return sio.Task(**resolve_task_paths(resolve_task_paths(fields, derived_dir), data_dir))
 
 
-def one_step_per_line(rows: Sequence[DataRow]) -> Iterator[DataRow]:
-    """Puts each sum of a solution on a line of its own, where the gold response keeps it."""
-    for row in rows:
-        yield row | {"solution": row["solution"].replace(". ", "\n")}
-
-
 def fixed_demonstrations(rows: Sequence[DataRow]) -> Iterator[DataRow]:
     """Draws the worked solutions that are shown before every question."""
-    return one_step_per_line(random.Random(0).sample(rows, _DEMONSTRATIONS))
+    return iter(random.Random(0).sample(rows, _DEMONSTRATIONS))
 
 
 def weather_requests(rows: Sequence[DataRow]) -> Iterator[DataRow]:
@@ -89,7 +83,6 @@ def with_hard_distractors(
 _DERIVATIONS: Mapping[str, Callable[[Sequence[DataRow]], Iterator[DataRow]]] = {
     "demonstrations": fixed_demonstrations,
     "harder": with_hard_distractors,
-    "stepwise": one_step_per_line,
     "weather": weather_requests,
 }
 

@@ -141,8 +141,8 @@ def test_tuning_asks_the_validation_questions_and_keeps_their_clusters(base, tmp
         )
         write_rows(tmp_path / f"{name}.jsonl", rows)
     fields = {
-        "data": "stepwise/train.jsonl",
-        "test_data": "stepwise/test.jsonl",
+        "data": "train.jsonl",
+        "test_data": "test.jsonl",
         "demos": "demonstrations/train.jsonl",
         "input": "q",
         "target": "solution",

@@ -199,7 +199,18 @@ def test_a_unit_tells_answers_apart_only_when_it_is_the_mistake():
             "Worked answer: 1 + 2 = 3.\nThe answer is \\boxed{3}.",
         ),
         ("One more.\nThus, the answer is **3**, as shown.", "One more.\nThe answer is \\boxed{3}."),
-        ("1 + 2 = 3. The answer is 3.", "The answer is \\boxed{3}."),  # as stored runs have it
+        ("1 + 2 = 3. The answer is 3.", "1 + 2 = 3\nThe answer is \\boxed{3}."),
+        (
+            "1 + 0.5 = 1.5. 1.5 * 2 = 3. The answer is 3.",
+            "1 + 0.5 = 1.5\n1.5 * 2 = 3\nThe answer is \\boxed{3}.",
+        ),
+        ("1 + 1 = 2\n2 + 1 = 3. The answer is 3.", "1 + 1 = 2\n2 + 1 = 3\nThe answer is \\boxed{3}."),
+        ("1 + 2 = 3, so the final answer is 3.", "1 + 2 = 3\nThe answer is \\boxed{3}."),
+        (
+            "He eats 2. That leaves 3, and so the answer is 3.",
+            "He eats 2. That leaves 3\nThe answer is \\boxed{3}.",
+        ),
+        ("Therefore, the answer is 3.", "The answer is \\boxed{3}."),
     ],
 )
 def test_worked_answers(cell, solution):

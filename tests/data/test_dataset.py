@@ -272,17 +272,6 @@ def test_tasks_and_the_command_line_import_no_torch():
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
-@pytest.mark.parametrize(("between", "kept"), [(". ", False), ("\n", True)])
-def test_sums_that_a_gold_response_loses_are_warned_of(between, kept):
-    rows = [
-        {"question": f"{n} and 1?", "answer": f"{n} + 1 = {n + 1}{between}The answer is {n + 1}."}
-        for n in range(40)
-    ]
-    data = load_task(Task.of(data=rows, answer="math", shots=2))
-    assert all(("+ 1 =" in question.solution) == kept for question in data.train)
-    assert any("leaves out the sums" in warning for warning in data.warnings) != kept
-
-
 @pytest.mark.parametrize(("column", "rows_per_label"), [("label", 2), ("label", 5), ("team", 3)])
 def test_too_many_labels_never_pass_for_free_text(load, column, rows_per_label):
     def rows(label_count):

@@ -33,6 +33,7 @@ _SENTENCE_WITH_A_NUMBER = re.compile(
     r"(?:about|approximately|exactly|[a-zA-Z][a-zA-Z' ,\u2019]* [a-z]{2,})"  # but not `March 5`
     r" (?:\\\(|\\?\$)*+(?P<number>-?\d[\d,./]*+)(?:\\?[%$)])*(?P<unit>(?: [a-zA-Z' ]+)?)\.?"
 )
+_LEAD_IN_WORDS = frozenset(["", "and", "so", "then", "thus", "hence", "therefore", "the", "our", "final"])
 _CALCULATOR_NOTE = re.compile(r"<<[^<>]*>>")  # as in GSM8K
 
 
@@ -80,16 +81,25 @@ def boxed_solution(cell: str) -> str:
     if marker := _last_match(_MARKER, last_line):
         answer = _opening_answer(last_line[marker.end() :])
         before = last_line[: marker.start()]
-        sentences = before[: before.rfind(". ") + 1]
-        if marker[0] == "####":
-            steps += f"\n{before}"
-        elif any(map(str.isalpha, sentences)):  # keeping bare sums too would change MAWPS's digest
-            steps += f"\n{sentences}"
+        steps += f"\n{before if marker[0] == '####' else _working(before)}"
     elif steps:
         return cell
     else:
         answer = last_line
     return f"{steps.strip()}\nThe answer is \\boxed{{{answer.strip().rstrip('.')}}}.".lstrip()
+
+
+def _working(before_marker: str) -> str:
+    """Returns the steps on the answer's own line, without the words that only lead in to the answer."""
+    sentences, _, clause = before_marker.rpartition(". ")
+    words = clause.split()
+    while words and words[-1].strip(",*_").lower() in _LEAD_IN_WORDS:
+        words.pop()
+    last_step = " ".join(words).rstrip(",;:") if any(map(str.isdigit, clause)) else ""
+    if any(map(str.isalpha, sentences)):
+        return f"{sentences}. {last_step}"
+    # Between bare sums a full stop would read as a decimal point, so each gets a line.
+    return "\n".join([*sentences.split(". "), last_step]).strip()
 
 
 def _opening_answer(text: str) -> str:

@@ -43,7 +43,6 @@ class GoldReader:
         """A sentence for each target in which the answer kind finds no answer."""
         self.respelled: list[str] = []
         """The targets that were read as a label with another spelling."""
-        self._shortened: list[str] = []
         self._row_count = sum(len(table.rows) for table in tables)
         self._labels_by_cell = _labels_by_cell(task, tables)
         self._alias_columns: list[str] = []
@@ -130,11 +129,6 @@ class GoldReader:
         warnings = [f"{problem} It is used without a target." for problem in unreadable]
         if self.respelled:
             warnings.append(f"Stray spellings were read as their labels: {first_few(self.respelled)}.")
-        if self._shortened:
-            warnings.append(
-                f"The gold response leaves out the sums on the answer's line: {first_few(self._shortened)}. "
-                "To keep them, start a new line before the answer."
-            )
         labels = self.task.labels
         if not labels or self.task.positions or self.task.answer == "score":
             return warnings
@@ -161,8 +155,6 @@ class GoldReader:
         if not self.task.chat:  # in plain text, a blank line ends a response
             texts = [re.sub(r"\n\s*\n", "\n", text) for text in texts]
         golds = [Gold(*gold) for gold in map(self.answer_kind.gold, texts) if gold]
-        if self.task.answer == "math" and golds and _loses_sums(cell, golds[0].response):
-            self._shortened.append(question.place)
         if texts and not golds:
             # A stray one is a flaw in the data (MATH has empty boxes). More mean the wrong kind or column.
             self.unreadable.append(
@@ -248,11 +240,6 @@ def _arrange_citations(kind: AnswerKind, solution: str, question: Question, orde
     """Returns a free text's target and gold response, citing the same items once they are in `order`."""
     response = cite_as_shown(solution, question.as_shown(order, "text"))
     return Gold(kind.extract(response) or "", response)
-
-
-def _loses_sums(cell: str, response: str) -> bool:
-    """GSM8K's calculator notes, such as `<<2+2=4>>`, are dropped on purpose."""
-    return "=" in cell and "=" not in response and "<<" not in cell
 
 
 def _called_tool_indices(question: Question, target: str) -> list[int]:
