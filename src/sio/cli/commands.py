@@ -36,7 +36,7 @@ COMMANDS = {
     ),
     "export": Command("export", "Write a run as an ordinary Hugging Face model.", ("run",)),
     "grade": Command("grade", "Grade responses from anywhere, as evaluations and rewards do.", ("file",)),
-    "reproduce": Command("reproduce", "Run the paper's experiments, and print their tables.", ("recipe",)),
+    "reproduce": Command("reproduce", "Run a recipe's experiments, and print their tables.", ("recipe",)),
 }
 
 

@@ -1,24 +1,16 @@
-"""`sio reproduce` evaluates, trains and evaluates again for each of the experiments in a recipe."""
+"""`sio reproduce` runs the experiments in a recipe, and lays their results out as tables."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
-from typing import Any
 
-from pydantic import Field
-
-from sio.commands.compare import compare
-from sio.commands.evaluate import evaluate
-from sio.commands.train import train
+from sio.commands.experiments import Experimenter, Experiments, RunSettings
+from sio.data.dataset import read_options_for
+from sio.data.sources import read_source
 from sio.data.task import Task
-from sio.model.footprint import training_gigabytes
-from sio.model.source import ModelSource
-from sio.reports.paper import Pairs, cases_table, results_table
+from sio.reports.paper import Pairs, cases_table, method_differences_table, methods_table, results_table
 from sio.reports.tables import Table
 from sio.storage import StoredFile
-from sio.storage.evaluation import EvalConfig
-from sio.storage.run import Run
 from sio.support import processes
 from sio.support.errors import UserError
 from sio.support.files import user_path
@@ -30,22 +22,9 @@ _TABLES = "tables.json"
 _ORDER = "order"
 
 
-class Experiments(EvalConfig):
-    """A recipe's [reproduce] table says how the models are evaluated, and under which noises."""
-
-    questions: int = Field(200, ge=1)
-    controls: bool = False
-    """Whether to take the controls of `sio eval`, which the paper's tables do not have."""
-    noise_task: str | None = None
-    noises: tuple[str, ...] = ()
-    """Each is trained and tested on `noise_task`, in a run of its own."""
-    assumptions: tuple[str, ...] = ()
-    """What is assumed where the paper is silent."""
-
-
 @dataclass(frozen=True)
 class Reproduction:
-    """The paper's tables, each by its title."""
+    """The experiments' tables, each by its title."""
 
     tables: Mapping[str, Table]
     warnings: Sequence[str]
@@ -66,14 +45,14 @@ def reproduce(
     device: str = "auto",
     dry_run: bool = False,
 ) -> Reproduction:
-    """Run the paper's experiments, and return its tables with intervals. The same call again resumes.
+    """Run a recipe's experiments, and return their tables with intervals. The same call again resumes.
 
     Args:
-        recipe: paper-qwen3-4b, paper-gemma-3-4b, small-gsm8k, or a TOML file.
+        recipe: mawps, paper-qwen3-4b, paper-gemma-3-4b, small-gsm8k, or a TOML file.
         out: The folder to write.
         model: A model to use in place of the recipe's.
         data_dir: A folder that holds a folder for each task, in place of the hub.
-        settings: Overrides a setting of the recipe, by its dotted key.
+        settings: Overrides a setting of the recipe, and of each of its methods, by its dotted key.
         device: Where the model runs: cpu, cuda or cuda:N.
         dry_run: Show the plan, its size and its memory, and load no weights.
 
@@ -85,47 +64,84 @@ def reproduce(
     """
     if out is None and not dry_run:
         raise UserError("Say where the results go: --out DIR.")
-    recipe_fields = merge(
-        read_recipe(recipe), without_none(model=model and str(model)), unflatten_keys(settings or {})
-    )
-    experiments = Experiments.parse(recipe_fields.pop("reproduce", {}))
-    tasks_by_noise = _tasks_by_noise(Recipe.parse(recipe_fields).tasks, experiments, data_dir)
-    for noise, tasks in tasks_by_noise.items():
-        log.info(
-            "Run with %s variants on %s.", noise, ", ".join(str(task.name or task.data) for task in tasks)
-        )
+    overrides = merge(without_none(model=model and str(model)), unflatten_keys(settings or {}))
+    fields = merge(read_recipe(recipe), overrides)
+    overrides.pop("reproduce", None)
+    experiments = Experiments.parse(fields.pop("reproduce", {}))
+    shared = Recipe.parse(fields)
+    tasks = [with_data(task, data_dir, experiments.demonstration_rows) for task in shared.tasks]
+    if experiments.methods:
+        runs = _runs_by_method(fields, tasks, experiments, overrides)
+    else:
+        runs = _runs_by_noise(fields, tasks, experiments)
     for assumption in experiments.assumptions:
         log.info("Assumed: %s", assumption)
 
-    experimenter = _Experimenter(recipe_fields, experiments, device)
+    experimenter = Experimenter(shared, experiments, device)
     if out is None or dry_run:
-        return experimenter.plan(tasks_by_noise)
+        return Reproduction(experimenter.plan(runs), [])
     folder = user_path(out)
     if (folder / _TABLES).exists():  # someone else's file is refused now, and not after the runs
         _StoredTables.read(folder / _TABLES)
-    pairs_by_noise = {
-        noise: experimenter.run(tasks, folder / noise.replace(",", "-"))
-        for noise, tasks in tasks_by_noise.items()
-    }
-    tables = _paper_tables(pairs_by_noise, experiments)
+    if experiments.methods:
+        records = experimenter.compare_methods(runs, tasks[0], folder)
+        tables = {"Methods": methods_table(records), "Paired differences": method_differences_table(records)}
+    else:
+        pairs_by_noise = {
+            noise: experimenter.before_and_after(run, folder / noise.replace(",", "-"))
+            for noise, run in runs.items()
+        }
+        tables = _paper_tables(pairs_by_noise, experiments)
     stored = _StoredTables(tables=tables, warnings=experimenter.warnings)
     processes.on_main(lambda: stored.write(folder / _TABLES))
     return Reproduction(tables, experimenter.warnings)
 
 
-def _tasks_by_noise(
-    tasks: Sequence[Task], experiments: Experiments, data_dir: str | Path | None
-) -> dict[str, Sequence[Task]]:
-    """Returns the tasks of each training run, by the noise that it varies."""
+def with_data(task: Task, data_dir: str | Path | None, demonstration_rows: Sequence[int]) -> Task:
+    """Returns the task with its folder in `data_dir`, and with these rows as its demonstrations."""
     if data_dir is not None:
-        tasks = [task.replace(data=(user_path(data_dir) / str(task.name)).resolve()) for task in tasks]
+        task = task.replace(data=(user_path(data_dir) / str(task.name)).resolve())
+    if not task.sources:
+        raise UserError(f"Give the folder that holds {task.name}/ with the task's files: --data-dir DIR.")
+    if not demonstration_rows:
+        return task
+    tables = read_source(task.data, read_options_for(task)).main if task.data else []
+    rows = [row.cells for table in tables for row in table.rows]
+    for number in demonstration_rows:
+        if not 1 <= number <= len(rows):
+            raise UserError(
+                f"reproduce.demonstration_rows has {number}, and {task.name} has {len(rows)} rows."
+            )
+    return task.replace(demos=[rows[number - 1] for number in demonstration_rows])
+
+
+def _runs_by_method(
+    fields: RunSettings, tasks: Sequence[Task], experiments: Experiments, overrides: RunSettings
+) -> dict[str, RunSettings]:
+    if len(tasks) > 1:
+        raise UserError(f"reproduce.methods compares methods on one task, and the recipe has {len(tasks)}.")
+    runs: dict[str, RunSettings] = {}
+    for name, method in experiments.methods.items():
+        runs[name] = merge(fields, method, overrides, {"tasks": tasks})
+        Recipe.parse(runs[name])  # a mistake in the last method is refused before the first one trains
+    return runs
+
+
+def _runs_by_noise(
+    fields: RunSettings, tasks: Sequence[Task], experiments: Experiments
+) -> dict[str, RunSettings]:
     noise_tasks = [task for task in tasks if task.name == experiments.noise_task]
     if experiments.noises and not noise_tasks:
         raise UserError(f"reproduce.noise_task is '{experiments.noise_task}', and no task has that name.")
     tasks_by_noise = {_ORDER: tasks}
     for noise in experiments.noises:
         tasks_by_noise[noise] = [task.replace(noise=noise) for task in noise_tasks]
-    return tasks_by_noise
+    runs: dict[str, RunSettings] = {}
+    for noise, run_tasks in tasks_by_noise.items():
+        names = ", ".join(str(task.name or task.data) for task in run_tasks)
+        log.info("Run with %s variants on %s.", noise, names)
+        runs[noise] = {**fields, "tasks": run_tasks}
+    return runs
 
 
 def _paper_tables(
@@ -142,71 +158,3 @@ def _paper_tables(
         by_noise = {noise: pairs[name] for noise, pairs in pairs_by_noise.items()}
         tables[f"Table 3: noise, on {name}"] = results_table("Noise", by_noise)
     return tables
-
-
-class _Experimenter:
-    """Trains with one recipe, and evaluates with one set of settings."""
-
-    def __init__(self, recipe_fields: Mapping[str, Any], experiments: Experiments, device: str) -> None:
-        self.recipe_fields = recipe_fields
-        self.recipe = Recipe.parse(recipe_fields)
-        self.device = device
-        self.warnings: list[str] = []
-        self.evaluate = partial(
-            evaluate,
-            variants=experiments.variants,
-            samples=experiments.samples,
-            temperature=experiments.temperature,
-            max_new_tokens=experiments.max_new_tokens,
-            limit=experiments.questions,
-            controls=experiments.controls,
-            seed=self.recipe.seed,
-            dtype=self.recipe.dtype,
-            batch_tokens=self.recipe.memory.batch_tokens,
-            sampler=self.recipe.sampler.engine,
-            vllm=self.recipe.sampler.vllm,
-            device=device,
-        )
-
-    def run(self, tasks: Sequence[Task], folder: Path) -> dict[str, Pairs]:
-        """Trains on the tasks, and returns each one's records from before and after."""
-        run = folder / "run"
-        train(settings={**self.recipe_fields, "tasks": tasks}, device=self.device, out=run)
-        pairs_by_task: dict[str, Pairs] = {}
-        for task in Run(run).recipe.tasks:
-            before = folder / f"{task.name}-before"
-            after = folder / f"{task.name}-after"
-            self.evaluate(self.recipe.model, task=task, out=before)
-            self.evaluate(
-                run, task=task, out=after, responses_from=before if task.kind == "generation" else None
-            )
-            comparison = compare(before, after)
-            pairs_by_task[str(task.name)] = comparison.pairs
-            self.warnings += [f"{folder.name}, {task.name}: {warning}" for warning in comparison.warnings]
-        return pairs_by_task
-
-    def plan(self, tasks_by_noise: Mapping[str, Sequence[Task]]) -> Reproduction:
-        """Returns the size of each job and the memory that training needs, as tables."""
-        plans: dict[str, Any] = {}
-        for noise, tasks in tasks_by_noise.items():
-            plans[f"{noise}: train"] = train(settings={**self.recipe_fields, "tasks": tasks}, dry_run=True)
-            for task in tasks:
-                name = f"{noise}: {task.name}, before and again after"
-                plans[name] = self.evaluate(self.recipe.model, task=task, dry_run=True)
-
-        sizes = [["Job", "Questions", "Prompt tokens", "Responses", "Response tokens, at most"]]
-        for name, plan in plans.items():
-            counts = (plan.questions, plan.prompt_tokens, plan.responses, plan.response_tokens)
-            sizes.append([name, *(f"{count:,}" for count in counts)])
-
-        recipe = Recipe.parse(plans[f"{_ORDER}: train"].settings)
-        gigabytes = training_gigabytes(
-            ModelSource(recipe.model).config,
-            recipe.adapter,
-            recipe.memory,
-            max(plan.longest_prompt for plan in plans.values()),
-            recipe.rollout.max_new_tokens,
-            recipe.rollout.variants,
-        )
-        memory = [["Use", "GiB"], *([use, f"{size:.1f}"] for use, size in gigabytes.items())]
-        return Reproduction({"The plan": sizes, "Memory a process, estimated for bfloat16": memory}, [])

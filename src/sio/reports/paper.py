@@ -1,9 +1,12 @@
-"""This module lays comparisons out as the paper's Tables 1 to 3 do, and adds intervals."""
+"""This module lays comparisons out as the paper's Tables 1 to 3 do, or method by method, with intervals."""
 
 from collections.abc import Mapping, Sequence
+from itertools import combinations
 
 from sio.evaluation.metrics import METRICS, accuracy_difference, jaccard_distance
+from sio.reports.formatting import interval, number
 from sio.reports.tables import Table, changes_table
+from sio.storage.figures import Estimate
 from sio.storage.records import Record, VariantRecord
 
 Pairs = Sequence[tuple[Record, Record]]
@@ -18,6 +21,7 @@ _SHOWN_METRICS = (
     "top_answer_share",
     "unparsable_share",
 )
+_METHOD_METRICS = ("flip_rate", "accuracy", "worst_variant_accuracy", "self_inconsistency")
 
 
 def results_table(heading: str, sections: Mapping[str, Pairs]) -> Table:
@@ -39,14 +43,37 @@ def cases_table(pairs: Pairs) -> Table:
     for title, (before, after) in {"Best case": ranked[0], "Worst case": ranked[-1]}.items():
         table.append([title, before.question, ""])
         table.append(["Target", before.target or "", ""])
-        for number, variants in enumerate(zip(before.variants, after.variants, strict=True), 1):
-            table.append([f"Variant {number} answers", *map(_answer_set, variants)])
+        for place, variants in enumerate(zip(before.variants, after.variants, strict=True), 1):
+            table.append([f"Variant {place} answers", *map(_answer_set, variants)])
         for name, metric in {
             "Jaccard distance": jaccard_distance,
             "Accuracy difference": accuracy_difference,
         }.items():
             table.append([name, _two_decimals(metric(before)), _two_decimals(metric(after))])
     return table
+
+
+def methods_table(records: Mapping[str, Sequence[Record]]) -> Table:
+    """Returns a row of figures for each method."""
+    table = [["Method", *(METRICS[name].title for name in _METHOD_METRICS)]]
+    for method, method_records in records.items():
+        estimates = [METRICS[name].estimate(method_records) for name in _METHOD_METRICS]
+        table.append([method, *map(_with_interval, estimates)])
+    return table
+
+
+def method_differences_table(records: Mapping[str, Sequence[Record]]) -> Table:
+    """Returns each method's paired difference from each one before it. The records line up by question."""
+    table = [["Method", "Less", *(METRICS[name].title for name in _METHOD_METRICS)]]
+    for baseline, method in combinations(records, 2):
+        changes = [METRICS[name].change(records[baseline], records[method]) for name in _METHOD_METRICS]
+        table.append([method, baseline, *(_with_interval(change.difference) for change in changes)])
+    return table
+
+
+def _with_interval(estimate: Estimate) -> str:
+    bounds = interval(estimate)
+    return f"{number(estimate.value)} ({bounds})" if bounds else number(estimate.value)
 
 
 def _distance_or_worst(record: Record) -> float:

@@ -164,6 +164,8 @@ class TrainingJob:
         """The most tokens that each response to one of the question's prompts can have."""
         if tokenized.prompt_encoder.data.task.kind == "choice":
             return list(map(len, tokenized.labels))
+        if self.recipe.objective.needs("gold"):  # nothing is sampled, and a teacher has yet to answer
+            return [self.recipe.rollout.max_new_tokens if self.recipe.self_taught else len(tokenized.gold())]
         return [self.recipe.rollout.max_new_tokens] * self.recipe.rollout.samples
 
     def _begin(self, writer: RunWriter, manifest: Manifest, policy: Policy) -> None:

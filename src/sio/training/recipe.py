@@ -168,7 +168,11 @@ def read_recipe(name: str | Path, extended_by: tuple[Path, ...] = ()) -> dict[st
     path = find_toml(name, _SHIPPED, "recipe")
     if path.resolve() in extended_by:
         raise UserError(f"The recipe {path} extends itself.")
-    fields = read_toml(path)
+    return _with_named_files(read_toml(path), path, (*extended_by, path.resolve()))
+
+
+def _with_named_files(fields: dict[str, Any], path: Path, reading: tuple[Path, ...]) -> dict[str, Any]:
+    """Fills in what a table of the file at `path` names. `reading` are the recipes that are being read."""
 
     def locate(other: object) -> str | Path:
         sibling = path.parent / str(other)
@@ -183,7 +187,13 @@ def read_recipe(name: str | Path, extended_by: tuple[Path, ...] = ()) -> dict[st
     for table, key in (("rollout", "rewards"), ("objective", "token_loss")):
         if isinstance(fields.get(table), dict) and key in fields[table]:
             fields[table][key] = resolve_function_paths(fields[table][key], path.parent)
+    experiments = fields.get("reproduce")
+    methods = experiments.get("methods") if isinstance(experiments, dict) else None
+    if isinstance(methods, dict):
+        for name, method in methods.items():
+            if isinstance(method, dict):
+                methods[name] = _with_named_files(method, path, reading)
     if "extends" not in fields:
         return fields
-    parent = read_recipe(locate(fields.pop("extends")), (*extended_by, path.resolve()))
+    parent = read_recipe(locate(fields.pop("extends")), reading)
     return merge(parent, fields)
