@@ -22,6 +22,8 @@ from study.plan import TaskFields
 DataRow = dict[str, Any]
 
 _DEMONSTRATIONS = 4
+_MAX_WORDS_IN_A_PAIR = 80
+_LONG_LIST = 16
 _RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 _RETRIEVER = "intfloat/e5-small-v2"
 _PASSAGES_RETRIEVED = 24
@@ -49,6 +51,27 @@ def fixed_demonstrations(rows: Sequence[DataRow]) -> Iterator[DataRow]:
 def weather_requests(rows: Sequence[DataRow]) -> Iterator[DataRow]:
     """Keeps one intent, so that all rows share a schema."""
     return (row for row in rows if row["intent"] == "GetWeather")
+
+
+def short_pairs(rows: Sequence[DataRow]) -> Iterator[DataRow]:
+    """Keeps the pairs of responses that a small judge can read quickly."""
+    return (row for row in rows if row["words"] <= _MAX_WORDS_IN_A_PAIR)
+
+
+def with_longer_lists(rows: Sequence[DataRow]) -> Iterator[DataRow]:
+    """Fills each row's list up with passages of other rows that do not hold its answer."""
+    passages = sorted({passage for row in rows for passage in row["passages"]})
+    rng = random.Random(0)
+    for row in rows:
+        question = Question(row["question"], accepted=tuple(row["answers"]))
+        chosen = list(row["passages"])
+        for passage in rng.sample(passages, len(passages)):
+            if len(chosen) >= _LONG_LIST:
+                break
+            if passage not in chosen and not holds_answer(passage, question):
+                chosen.append(passage)
+        rng.shuffle(chosen)
+        yield row | {"passages": chosen, "gold": chosen.index(row["passages"][row["gold"]])}
 
 
 def with_hard_distractors(
@@ -83,6 +106,8 @@ def with_hard_distractors(
 _DERIVATIONS: Mapping[str, Callable[[Sequence[DataRow]], Iterator[DataRow]]] = {
     "demonstrations": fixed_demonstrations,
     "harder": with_hard_distractors,
+    "longer": with_longer_lists,
+    "short": short_pairs,
     "weather": weather_requests,
 }
 

@@ -70,6 +70,17 @@ def finds_the_item(monkeypatch):
     return read
 
 
+def test_lists_grow_in_turn_and_hold_as_many_more_questions(tmp_path):
+    questions = everything(task_of(tmp_path, rows(42), right_item="gold"))
+    shared = share_lists(questions, 2, random.Random(0), growths=(4, 2, 1))
+    lists = [list(group) for _, group in groupby(shared, key=lambda question: question.items)]
+    assert [(len(group), len(group[0].items)) for group in lists] == [(8, 12), (4, 6), (2, 3)] * 3
+    assert sorted(question.key for question in shared) == sorted(question.key for question in questions)
+    for question in shared:
+        holders = [place for place, item in enumerate(question.items) if item.endswith(f" {question.target}")]
+        assert holders == [question.right_item]
+
+
 @pytest.mark.parametrize("size", [3, 5])
 @pytest.mark.parametrize("fields", [{}, {"template": LIST_FIRST}])
 def test_questions_share_a_list_that_answers_each_of_them_once(tmp_path, size, fields):

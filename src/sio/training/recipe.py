@@ -1,7 +1,7 @@
 """A recipe holds every setting of a run. The defaults here are `sio`'s, on a choice task with labels."""
 
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
@@ -25,6 +25,8 @@ class RolloutConfig(Settings):
     """How many questions share one draw of demonstrations, and so the cost of reading it."""
     questions_per_list: int = Field(1, ge=1)
     """How many questions put their right items in one list, and so share the cost of reading it."""
+    list_growth: tuple[Annotated[int, Field(ge=1, le=64)], ...] = Field((1,), min_length=1)
+    """Shared lists take these multiples of a row's length in turn, with as many times the questions."""
     variants: int = Field(2, ge=1, le=5040)
     single_share: float = Field(0.0, ge=0, lt=1)
     """The share of the iterations, from the first, that take a single variant."""

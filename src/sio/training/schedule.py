@@ -83,8 +83,9 @@ class Schedule:
             if self._shares_lists:
                 # What a gold response ranks or cites would not be there in another list.
                 tied = {q.key for q in questions if gold_names_positions(prompt_encoder.data, q)}
+                rollout = self.recipe.rollout
                 questions = share_lists(
-                    questions, self.recipe.rollout.questions_per_list, rng_of(*seed), tied
+                    questions, rollout.questions_per_list, rng_of(*seed), tied, rollout.list_growth
                 )
             self._current_pass[prompt_encoder] = (number, questions)
         return questions

@@ -7,7 +7,8 @@ Where no single item answers, a list is shared only by questions that have those
 
 import random
 from collections.abc import Collection, Sequence
-from itertools import chain, zip_longest
+from dataclasses import dataclass, field
+from itertools import chain, cycle, zip_longest
 
 from sio.prompts.lists import Item, accepts_any_list, holds_answer, items_of, with_items, without_list
 from sio.prompts.orders import shuffled
@@ -17,47 +18,67 @@ _MAX_OPEN_GROUPS = 20
 """How many groups a question tries to join. Where most answers are the same, none would take it anyway."""
 
 
+@dataclass
+class _Group:
+    """The questions that share one list."""
+
+    capacity: int
+    growth: int = 1
+    """The list is this many times as long as the first question's."""
+    questions: list[Question] = field(default_factory=list)
+
+    def has_room(self) -> bool:
+        return len(self.questions) < self.capacity
+
+
 def share_lists(
-    questions: Sequence[Question], per_list: int, rng: random.Random, unshared: Collection[str] = ()
+    questions: Sequence[Question],
+    per_list: int,
+    rng: random.Random,
+    unshared: Collection[str] = (),
+    growths: Sequence[int] = (1,),
 ) -> list[Question]:
-    """Returns each question once, next to those that share its list. Keys in `unshared` keep their own."""
+    """Returns each question once, next to those that share its list. Keys in `unshared` keep their own.
+
+    The lists take each of `growths` in turn. One that is four times as long has four times the questions, so
+    a question costs about as many tokens in a list of any length.
+    """
     shared: list[Question] = []
-    for group in _group_questions(questions, per_list, unshared):
-        shared += _with_one_list(group, rng)
+    for group in _group_questions(questions, per_list, unshared, growths):
+        shared += _with_one_list(group.questions, group.growth, rng)
     return shared
 
 
 def _group_questions(
-    questions: Sequence[Question], per_list: int, unshared: Collection[str]
-) -> list[list[Question]]:
-    groups: list[list[Question]] = []
-    by_items: dict[object, list[Question]] = {}
-    open_groups: list[list[Question]] = []
-
-    def has_room(group: list[Question]) -> bool:
-        return len(group) < min(per_list, len(group[0].items))
-
+    questions: Sequence[Question], per_list: int, unshared: Collection[str], growths: Sequence[int]
+) -> list[_Group]:
+    groups: list[_Group] = []
+    by_items: dict[object, _Group] = {}
+    open_groups: list[_Group] = []
+    next_growths = cycle(growths)
     for question in questions:
         if question.key in unshared:
-            groups.append([question])
+            groups.append(_Group(capacity=1, questions=[question]))
         elif question.right_item is None:
             items = tuple(sorted(question.items)) if accepts_any_list(question) else question.key
-            if items not in by_items or len(by_items[items]) == per_list:
-                by_items[items] = []
+            if items not in by_items or not by_items[items].has_room():
+                by_items[items] = _Group(per_list)
                 groups.append(by_items[items])
-            by_items[items].append(question)
+            by_items[items].questions.append(question)
         else:
-            group = next((group for group in open_groups if _can_join(question, group)), [])
-            if not group:
+            group = next((group for group in open_groups if _can_join(question, group.questions)), None)
+            if group is None:
+                growth = next(next_growths)
+                group = _Group(growth * min(per_list, len(question.items)), growth)
                 groups.append(group)
                 open_groups.append(group)
-            group.append(question)
-            open_groups = list(filter(has_room, open_groups[-_MAX_OPEN_GROUPS:]))
+            group.questions.append(question)
+            open_groups = [group for group in open_groups[-_MAX_OPEN_GROUPS:] if group.has_room()]
     return groups
 
 
-def _with_one_list(group: Sequence[Question], rng: random.Random) -> list[Question]:
-    """Gives the questions a list as long as the first one's: their right items, and then their others."""
+def _with_one_list(group: Sequence[Question], growth: int, rng: random.Random) -> list[Question]:
+    """Gives the questions one list, of their right items and then their others."""
     first = group[0]
     if len(group) == 1:
         return [first]
@@ -65,7 +86,7 @@ def _with_one_list(group: Sequence[Question], rng: random.Random) -> list[Questi
         items = items_of(shuffled(first, rng))
         return [with_items(question, items) for question in group]
 
-    items = [*map(_right_item, group), *_distractors(group, rng)][: len(first.items)]
+    items = [*map(_right_item, group), *_distractors(group, rng)][: growth * len(first.items)]
     rng.shuffle(items)
     shared = [with_items(question, items, items.index(_right_item(question))) for question in group]
     # A question that comes before its list saves nothing by sharing, and its own distractors are harder.

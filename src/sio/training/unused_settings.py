@@ -71,7 +71,9 @@ def _reasons(recipe: Recipe) -> dict[str, str]:
     if not (recipe.self_taught and recipe.has_task("choice")):
         unused("teacher", "encoder", "rows", because="no choice task gets pseudo-labels")
     if not any(task.reorder for task in recipe.tasks):
-        unused("rollout", "questions_per_list", because="no task has items")
+        unused("rollout", "questions_per_list", "list_growth", because="no task has items")
+    if recipe.rollout.questions_per_list == 1:
+        unused("rollout", "list_growth", because="rollout.questions_per_list is 1")
 
     questions = recipe.rollout.questions * len(recipe.tasks)
     if recipe.optimizer.epochs == 1 and questions <= recipe.optimizer.groups:
