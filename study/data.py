@@ -12,7 +12,7 @@ import numpy as np
 
 import sio
 from sio.data.dataset import load_task
-from sio.data.task import resolve_task_paths
+from sio.data.task_files import resolve_task_paths
 from sio.prompts.lists import holds_answer
 from sio.prompts.question import Question, sample
 from sio.support.files import read_jsonl, write_jsonl

@@ -4,7 +4,7 @@ import pytest
 
 import sio
 from sio.data.dataset import load_task
-from sio.data.task import build_task
+from sio.data.task_files import build_task
 from sio.reports.formatting import number
 from sio.storage.run import Run
 from sio.support.files import read_jsonl

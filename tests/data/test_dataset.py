@@ -7,7 +7,7 @@ import pytest
 
 from sio import Task, UserError
 from sio.data.dataset import load_task, load_tasks
-from sio.data.task import build_task
+from sio.data.task_files import build_task
 from sio.prompts.question import Question, sample, split_of
 from sio.support.progress import log
 

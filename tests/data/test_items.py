@@ -11,7 +11,7 @@ import pytest
 from sio import Task, UserError
 from sio.data.dataset import load_task
 from sio.data.questions.items import MAX_ITEMS
-from sio.data.task import build_task
+from sio.data.task_files import build_task
 from sio.prompts.orders import shuffled
 from sio.prompts.question import Question
 from sio.prompts.variant import ShownQuestion

@@ -14,7 +14,8 @@ from sio.data.class_proportions import EVEN
 from sio.data.dataset import TaskData
 from sio.data.in_memory import is_in_memory
 from sio.data.prompt.writing import write_prompt
-from sio.data.task import Task, build_task
+from sio.data.task import Task
+from sio.data.task_files import build_task
 from sio.evaluation.advice import CHECK, PLACEMENT_TITLES, TRAINING, advise, leaves_flips
 from sio.evaluation.placements import PlacedRecords
 from sio.evaluation.remedies import AS_IS, BEST_ORDER, measure_calibration, mostly_scored, study_remedies

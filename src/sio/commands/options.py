@@ -7,7 +7,8 @@ from typing import Any
 from sio.data.dataset import read_options_for
 from sio.data.prompt.envelopes import holds_a_request
 from sio.data.streaming import RowStream
-from sio.data.task import Task, build_task
+from sio.data.task import Task
+from sio.data.task_files import build_task
 from sio.evaluation.task import TaskChoice
 from sio.inference.models import ModelConfig
 

@@ -19,7 +19,8 @@ from sio.commands.prediction_setup import (
     runner_config,
 )
 from sio.data.in_memory import plain_row
-from sio.data.task import Task, build_task
+from sio.data.task import Task
+from sio.data.task_files import build_task
 from sio.evaluation.task import TaskChoice, choose_task
 from sio.inference.judging import open_comparer
 from sio.inference.models import open_backend

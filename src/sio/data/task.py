@@ -1,12 +1,11 @@
 """A task says where its data is, how a row becomes a prompt, and how an answer is read.
 
-It comes from flags, from keywords in Python, or from a TOML file, and `build_task` lays one over another.
+It comes from flags, from keywords in Python, or from a TOML file, which `task_files` reads.
 """
 
 import builtins
 import io
 import re
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -19,17 +18,14 @@ from sio.data.prompt import PromptFile
 from sio.data.prompt.placeholders import as_jinja
 from sio.prompts.drawing import KINDS
 from sio.prompts.variant import PromptFormat
-from sio.support.functions import function_name, is_function, resolve_function_paths
-from sio.support.settings import Settings, find_toml, read_toml
+from sio.support.functions import function_name, is_function
+from sio.support.settings import Settings
 
 MAX_SHOTS = 1024
 IN_PROMPT = "<prompt>"
 """The value of `Task.demos` when the demonstrations are those of the prompt file."""
+SOURCE_FIELDS = ("data", "test_data", "demos")
 
-_BUILT_IN_TASKS = Path(__file__).parent / "builtin"
-_SOURCE_FIELDS = ("data", "test_data", "demos")
-_ROW_FIELDS = (*_SOURCE_FIELDS, "input", "template", "prompt")
-"""A task that has any of these is one for rows, and says nothing of how a log is read."""
 _NOISE_NAMES = tuple(name for kind in KINDS for name in kind.names)
 _NUMBERED_LABEL = re.compile(r"(?P<number>-?\d{1,9}) ?= ?(?P<label>.+)")
 _ZERO_SHOT_INSTRUCTIONS = {"json": "Answer with JSON.", "text": "Give only the answer."}
@@ -266,7 +262,7 @@ class Task(Settings):
     def _split_commas(cls, value: Any) -> Any:
         return [part.strip() for part in value.split(",")] if isinstance(value, str) else value
 
-    @field_validator(*_SOURCE_FIELDS, mode="before")
+    @field_validator(*SOURCE_FIELDS, mode="before")
     @classmethod
     def _locate_source(cls, value: Any) -> Any:
         """Makes a path absolute, so that a run finds its data from anywhere. Rows in memory get a name."""
@@ -324,78 +320,3 @@ def _name_or_function(value: object, names: tuple[str, ...]) -> str:
     if not is_function(value):
         raise ValueError(f"{value!r} is not {', '.join(names)} or file.py:function")
     return function_name(value)
-
-
-def read_task_file(name: str | Path) -> dict[str, Any]:
-    """Reads the settings of a task file, or of the built-in task of this name."""
-    path = find_toml(name, _BUILT_IN_TASKS, "task")
-    return {"name": path.stem, **resolve_task_paths(read_toml(path), path.parent)}
-
-
-def resolve_task_paths(fields: Mapping[str, Any], folder: Path) -> dict[str, Any]:
-    """Resolves the paths among a task's fields against the folder of the file that they were written in."""
-    resolved = dict(fields)
-    for key in ("answer", "noise"):
-        if key in fields:
-            resolved[key] = resolve_function_paths(fields[key], folder)
-    for key in (*_SOURCE_FIELDS, "prompt", "requests"):
-        if isinstance(fields.get(key), str) and (folder / fields[key]).exists():
-            resolved[key] = folder / fields[key]
-    return resolved
-
-
-def build_task(task: str | Path | Task | None, flags: Task) -> Task:
-    """Lays the fields that were set in `flags` over a task, a task file or a built-in task."""
-    if task is None:
-        fields = {}
-    elif isinstance(task, Task):
-        fields = task.model_dump(exclude_unset=True)
-    else:
-        fields = read_task_file(task)
-    for name in _superseded_fields(fields, flags):
-        fields.pop(name, None)
-    if isinstance(task, Task):
-        _update_inferred_labels(fields, task, flags)
-    return Task.parse(fields | flags.model_dump(exclude_unset=True))
-
-
-def _superseded_fields(fields: Mapping[str, Any], flags: Task) -> list[str]:
-    """Names the fields of a task that no longer apply once these flags are given."""
-    given = flags.model_fields_set
-    from_rows_to_log = flags.requests and any(map(fields.get, _ROW_FIELDS))
-    from_log_to_rows = (flags.data or flags.test_data) and fields.get("requests")
-    if from_rows_to_log or from_log_to_rows:
-        return [name for name in fields if name != "thinking"]
-    superseded = []
-    if "requests" in given and fields.get("requests") not in (None, flags.requests):
-        superseded.append("name")
-    if (
-        "list" in given
-        and fields.get("reorder") not in (None, (flags.list,))
-        and fields.get("list") != flags.list
-    ):
-        superseded += ["reorder", "positions", "labels", "label_numbers", "answer", "kind"]
-    if "data" in given:
-        superseded.append("test_data")
-    if "prompt" in given:  # a prompt file words the whole prompt
-        superseded += ["system", "instruction", "layout", "shots"]
-        if flags.template or fields.get("prompt"):
-            superseded += ["input", "template"]
-        superseded += [name for name in ("demos", "thinking") if getattr(flags, name)]
-    if "labels" in given:
-        superseded.append("label_numbers")
-    if "input" in given:
-        superseded.append("template")
-    if flags.kind == "choice":
-        superseded.append("answer")
-    return superseded
-
-
-def _update_inferred_labels(fields: dict[str, Any], task: Task, flags: Task) -> None:
-    """A stored task repeats its labels in its instruction and its positions in its labels. Both follow."""
-    given = flags.model_fields_set
-    if task.labels and task.instruction == task.default_instruction and given & {"labels", "positions"}:
-        fields.pop("instruction", None)
-    if "positions" in given and task.positions:
-        other_labels = [label for label in task.labels or () if label not in task.positions]
-        fields["labels"] = [*(flags.positions or ()), *other_labels] or None

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from sio.data.dataset import TaskData, load_task
-from sio.data.task import Task, build_task
+from sio.data.task import Task
+from sio.data.task_files import build_task
 from sio.evaluation.provenance import TrainingProvenance, open_provenance
 from sio.inference.models import ModelConfig
 from sio.storage.export import ExportFolder

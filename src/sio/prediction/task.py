@@ -7,7 +7,8 @@ from typing import NamedTuple
 from sio.data.dataset import TaskData, load_prompt, load_task
 from sio.data.questions.reading import QuestionReader
 from sio.data.tables import Row, Table
-from sio.data.task import Task, build_task
+from sio.data.task import Task
+from sio.data.task_files import build_task
 from sio.evaluation.provenance import TrainingProvenance
 from sio.evaluation.task import TaskChoice
 from sio.prediction.rows import InputRows

@@ -5,7 +5,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from sio.data.task import Task, read_task_file, resolve_task_paths
+from sio.data.task import Task
+from sio.data.task_files import read_task_file, resolve_task_paths
 from sio.model.settings import DEFAULT_ENCODER, AdapterConfig, Dtype, MemoryConfig, SamplerConfig
 from sio.storage.evaluation import EvalConfig
 from sio.support.errors import UserError

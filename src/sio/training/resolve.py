@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from sio.data.dataset import TaskData, load_tasks
-from sio.data.task import Task, build_task
+from sio.data.task import Task
+from sio.data.task_files import build_task
 from sio.evaluation.training_data import for_training
 from sio.model.tied_heads import is_served_tied
 from sio.prompts.drawing import default_variant_count

@@ -9,7 +9,7 @@ from typing import Any
 
 from sio.data import in_memory
 from sio.data.dataset import TaskData, load_tasks
-from sio.data.task import Task
+from sio.data.task import SOURCE_FIELDS, Task
 from sio.storage.run import Run
 from sio.support.errors import UserError
 from sio.support.functions import was_passed
@@ -22,8 +22,6 @@ from sio.training.unused_settings import describe_objective
 
 MACHINE_SETTINGS = {"memory", "sampler", "log_with"}
 """These do not change what is learnt, so they come from the present command and not from the folder."""
-
-_DATA_SOURCES = {"data", "test_data", "demos"}
 
 
 def resolve_stored(
@@ -85,7 +83,7 @@ def _with_named_terms(recipe: RecipeFields, requested: Mapping[str, Any]) -> Rec
 def _comparable(recipe: RecipeFields) -> dict[str, Any]:
     """What can be compared before anything is loaded. `RunWriter.check` compares the rest, afterwards."""
     settings = recipe.model_dump(mode="json", exclude={"model", "tasks", *MACHINE_SETTINGS})
-    return settings | {"tasks": [task.model_dump(include=_DATA_SOURCES) for task in recipe.tasks]}
+    return settings | {"tasks": [task.model_dump(include=set(SOURCE_FIELDS)) for task in recipe.tasks]}
 
 
 def _refuse_unrequested_code(recipe: RecipeFields, requested: Mapping[str, Any]) -> None:
