@@ -35,6 +35,27 @@ def test_the_default_recipe_suits_the_task(reviews, settings, task, wanted):
     assert resolved(None, reviews, settings, **task) == resolved(wanted, reviews, settings, **task)
 
 
+@pytest.mark.parametrize(
+    ("solution", "task", "settings", "wanted"),
+    [
+        ("N + 0 = N. The answer is N.", {"answer": "math"}, {}, "generation"),
+        ("Add nothing to get $\\boxed{N}$.", {"answer": "math"}, {}, "generation"),
+        ("Word N", {"answer": "text"}, {}, "generation"),
+        # Fine-tuning on bare answers would teach the model to skip its steps.
+        ("N", {"answer": "math"}, {}, "sio"),
+        ("$\\boxed{N}$", {"answer": "math"}, {}, "sio"),
+        ("N + 0 = N. The answer is N.", {"answer": "math", "thinking": True}, {}, "sio"),
+        ("N + 0 = N. The answer is N.", {"answer": "math"}, {"use_labels": False}, "sio"),
+        ("N + 0 = N. The answer is N.", {"answer": "math"}, {"rollout.rewards": len}, "sio"),
+    ],
+)
+def test_generation_is_fine_tuned_only_on_whole_responses(solution, task, settings, wanted):
+    rows = [{"question": f"{n}?", "answer": solution.replace("N", str(n))} for n in range(100)]
+    assert resolved(None, rows, settings, shots=2, **task) == resolved(
+        wanted, rows, settings, shots=2, **task
+    )
+
+
 def test_the_default_for_labels_has_the_settings_that_were_measured(reviews):
     measured = {"optimizer.learning_rate": 4e-3, "rollout.iterations": 113}
     assert resolved(None, reviews) == resolved("sft", reviews, measured)

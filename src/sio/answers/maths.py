@@ -33,6 +33,7 @@ _SENTENCE_WITH_A_NUMBER = re.compile(
     r"(?:about|approximately|exactly|[a-zA-Z][a-zA-Z' ,\u2019]* [a-z]{2,})"  # but not `March 5`
     r" (?:\\\(|\\?\$)*+(?P<number>-?\d[\d,./]*+)(?:\\?[%$)])*(?P<unit>(?: [a-zA-Z' ]+)?)\.?"
 )
+_ANSWER_OPENING = "The answer is "
 _LEAD_IN_WORDS = frozenset(["", "and", "so", "then", "thus", "hence", "therefore", "the", "our", "final"])
 _CALCULATOR_NOTE = re.compile(r"<<[^<>]*>>")  # as in GSM8K
 
@@ -86,7 +87,13 @@ def boxed_solution(cell: str) -> str:
         return cell
     else:
         answer = last_line
-    return f"{steps.strip()}\nThe answer is \\boxed{{{answer.strip().rstrip('.')}}}.".lstrip()
+    return f"{steps.strip()}\n{_ANSWER_OPENING}\\boxed{{{answer.strip().rstrip('.')}}}.".lstrip()
+
+
+def has_steps(solution: str) -> bool:
+    """Whether a result of `boxed_solution` says anything before its answer."""
+    opening = _BOX.split(solution, maxsplit=1)[0]
+    return any(map(str.isalnum, opening.removeprefix(_ANSWER_OPENING)))
 
 
 def _working(before_marker: str) -> str:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
+from sio.answers.maths import has_steps
 from sio.data.dataset import TaskData, load_tasks
 from sio.data.task import Task
 from sio.data.task_files import build_task
@@ -29,6 +30,7 @@ R = TypeVar("R", bound=RecipeFields)
 
 _DEFAULTS = Path(__file__).parent / "defaults"
 _QUESTIONS_INSPECTED = 100
+_WHOLE_RESPONSE_KINDS = ("text", "span", "meaning", "json", "tool")
 
 
 def resolve(
@@ -57,7 +59,7 @@ def resolve(
 
     layers = default_layers(tasks, checked.use_labels, checked.rewards_only)
     if name is None:
-        default = "sio" if checked.rewards_only else default_recipe(loaded, checked.use_labels)
+        default = default_recipe(loaded, checked)
         log.info("Recipe: %s.", default)
         layers.append(read_recipe(shipped(default)))
     merged = Recipe.parse(merge(*layers, requested, {"tasks": tasks}))
@@ -114,9 +116,12 @@ def default_layers(tasks: Sequence[Task], use_labels: bool, rewards_only: bool) 
     return [read_toml(_DEFAULTS / f"{layer}.toml") for layer, wanted in applies.items() if wanted]
 
 
-def default_recipe(loaded: Sequence[TaskData], use_labels: bool) -> str:
+def default_recipe(loaded: Sequence[TaskData], requested: RecipeFields) -> str:
     """The name of the recipe for this kind of task. docs/results.md has the comparisons that were made."""
     tasks = [data.task for data in loaded]
+    use_labels = requested.use_labels
+    if requested.rewards_only:
+        return "sio"
     if all(task.kind == "choice" and task.labels for task in tasks):
         if use_labels:
             return "classification"
@@ -129,6 +134,8 @@ def default_recipe(loaded: Sequence[TaskData], use_labels: bool) -> str:
         return "focused" if use_labels else "self-taught"
     if use_labels and all(task.answer == "json" for task in tasks):
         return "extraction"
+    if use_labels and not requested.rollout.rewards and all(map(_has_whole_responses, loaded)):
+        return "generation"
     return "sio"
 
 
@@ -257,6 +264,14 @@ def _answers_from_a_list(data: TaskData) -> bool:
     if data.task.answer in ("ranking", "score"):  # these are about the whole list
         return False
     return data.task.kind == "generation" and all(map(accepts_any_list, data.train[:_QUESTIONS_INSPECTED]))
+
+
+def _has_whole_responses(data: TaskData) -> bool:
+    """Whether the targets are all that the model should write, and not just the end of its reasoning."""
+    if data.task.answer != "math":
+        return data.task.kind == "generation" and data.task.answer in _WHOLE_RESPONSE_KINDS
+    solutions = [question.solution for question in data.train if question.solution]
+    return sum(map(has_steps, solutions)) > len(solutions) / 2
 
 
 def _rows_share_labels(data: TaskData) -> bool:
