@@ -6,11 +6,15 @@ import transformers as hf
 
 import sio
 from sio import Task, UserError
+from sio.commands.experiments import Experiments
+from sio.commands.reproduce import with_data
 from sio.data.dataset import load_task
 from sio.prompts.question import Question
+from sio.training.recipe import read_recipe
+from sio.training.resolve import resolve
 from study.__main__ import STUDY_DIR, run_study
 from study.baselines import Reranker
-from study.data import make_task, split_for_few_labels, with_hard_distractors
+from study.data import make_task, split_for_few_labels, with_hard_distractors, with_longer_lists
 from study.jobs import TRAINING_SECTIONS, counting_tokens
 from study.plan import Arm, Setup, StudyJob, StudyPlan
 from study.results import JobResult, JobScores, ResultStore
@@ -21,6 +25,7 @@ import tiny
 from conftest import review_rows, write_rows
 
 BRIEF = {"rollout.iterations": 1, "rollout.questions": 2, "optimizer.learning_rate": 0.02}
+MAWPS_TRAINING_ROWS = 1227
 ANY_SETUP = Setup(model="any", task={}, questions=8)
 
 
@@ -329,6 +334,22 @@ def test_a_table_averages_seeds_and_says_how_a_result_was_measured():
 
 
 @pytest.mark.slow
+def test_a_longer_list_keeps_its_passages_and_gains_none_that_holds_the_answer():
+    rows = [
+        {
+            "question": f"{n}?",
+            "passages": [f"noise {n}", f"row {n} has v{n % 2}"],
+            "answers": [f"v{n % 2}"],
+            "gold": 1,
+        }
+        for n in range(20)
+    ]
+    for row, longer in zip(rows, with_longer_lists(rows), strict=True):
+        assert len(set(longer["passages"])) == 16 and set(row["passages"]) < set(longer["passages"])
+        holders = [place for place, text in enumerate(longer["passages"]) if row["answers"][0] in text]
+        assert holders == [longer["gold"]]
+
+
 def test_the_shipped_tables_are_those_of_the_shipped_results(shipped):
     assert as_markdown(*shipped) == (STUDY_DIR / "tables.md").read_text()
 
@@ -337,6 +358,39 @@ def test_every_shipped_result_is_in_the_plan_with_its_notes(shipped):
     plan, results = shipped
     assert set(results) <= {job.key for _, job in plan.named_jobs()}
     assert {note for result in results.values() for note in result.notes} <= set(plan.notes)
+
+
+@pytest.mark.slow
+def test_the_recipe_mawps_trains_and_asks_as_the_math_table_was_measured(shipped, base, tmp_path):
+    (tmp_path / "mawps").mkdir()
+    for name, numbers in {"train": range(MAWPS_TRAINING_ROWS), "test": range(2000, 2010)}.items():
+        rows = ({"question": f"{n}?", "solution": f"The answer is {n}.", "group": n} for n in numbers)
+        write_rows(tmp_path / "mawps" / f"{name}.jsonl", rows)
+    plan, results = shipped
+    (comparison,) = [each for each in plan.comparisons if each.title == "Math: test questions"]
+    setup = comparison.setup
+    recipe = read_recipe("mawps")
+    experiments = Experiments.parse(recipe.pop("reproduce"))
+    assert ["Base model", *experiments.methods] == list(comparison.arms)
+    assert (recipe["model"], experiments.temperature, experiments.samples) == (setup.model, 0, 1)
+    for key in ("questions", "variants", "max_new_tokens", "dtype"):
+        assert getattr(experiments, key) == getattr(setup, key)
+
+    task = with_data(Task(**recipe["tasks"][0]), tmp_path, experiments.demonstration_rows)
+    ours, studys = load_task(task), load_task(make_task(setup.task, tmp_path, tmp_path / "derived"))
+    assert (ours.fingerprint(), ours.task.name) == (studys.fingerprint(), studys.task.name)
+    assert [shown.text for shown in ours.demonstration] == [shown.text for shown in studys.demonstration]
+
+    for name, method in experiments.methods.items():
+        measured = results[comparison.jobs(name)[0].key]
+        today, _ = resolve("sio", task, Task(), recipe, method)
+        assert today.dtype == measured.job.training_dtype
+        for section in TRAINING_SECTIONS:
+            settings = today.model_dump(mode="json")[section]
+            keys = settings.keys() & measured.settings[section].keys()
+            assert {key: settings[key] for key in keys} == {
+                key: measured.settings[section][key] for key in keys
+            }
 
 
 @pytest.mark.slow
