@@ -27,7 +27,8 @@ TASKS = {
     "own prompt": {
         "prompt": [*SYSTEM, *PROMPT, {"role": "user", "content": "{{ team }} wrote {x}: {{ text }}\n"}]
     },
-    "free text": {"shots": 2, "answer": "text"},
+    # After a step of fine-tuning the random model never stops, and sio reads no answer from a cut-off reply.
+    "free text": {"shots": 2, "answer": "text", "recipe": "sio"},
 }
 
 
