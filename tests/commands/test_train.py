@@ -12,8 +12,11 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import sio
 from sio import UserError
+from sio.data.dataset import load_task
+from sio.evaluation.training_data import for_training
 from sio.prompts.question import Question, split_of
 from sio.storage import locked
+from sio.storage.run import Run
 from sio.training import loop
 from sio.training.batch import Batch
 from sio.training.recipe import OptimizerConfig
@@ -239,6 +242,35 @@ def test_fine_tuning_on_a_generation_task_samples_nothing(base, sums, tmp_path):
 def test_settings_that_contradict_each_other_are_refused(base, reviews, options, cause):
     with pytest.raises(UserError, match=cause):
         sio.train(base, data=reviews, dry_run=True, **options)
+
+
+def clusters_with_no_validation(path, count):
+    """Writes two rows for each of `count` clusters that the hash puts in the training split."""
+    names = [f"shop {n}" for n in range(100) if split_of(Question(f"shop {n}")) == "train"][:count]
+    rows = [
+        {"text": f"{name} was {label}", "label": label, "shop": name}
+        for name in names
+        for label in ("good", "bad")
+    ]
+    return sio.Task(
+        data=write_rows(path, rows), input="text", target="label", cluster="shop", shots=0, noise="case"
+    )
+
+
+def test_a_tenth_of_the_clusters_validate_if_the_hash_gives_validation_none(base, tmp_path):
+    task = clusters_with_no_validation(tmp_path / "rows.jsonl", 20)
+    loaded = load_task(task)
+    assert not loaded.validation
+    run = sio.train(base, task=task, settings=QUICK, out=tmp_path / "run")
+    used = for_training(loaded, Run(run.folder).recipe)
+    assert (len(used.train), len(used.validation)) == (36, 4)
+    assert not {q.cluster for q in used.train} & {q.cluster for q in used.validation}
+
+
+def test_too_few_clusters_to_validate_on_are_named_as_the_cause(base, tmp_path):
+    task = clusters_with_no_validation(tmp_path / "rows.jsonl", 9)
+    with pytest.raises(UserError, match=r"0 to validate on\. Rows with one value of shop share a split"):
+        sio.train(base, task=task, recipe="unlabelled", dry_run=True)
 
 
 def test_a_run_with_no_response_to_train_on_stops(sums, tmp_path):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from sio.data.dataset import TaskData
 from sio.data.task import Task
-from sio.prompts.question import Question, sample
+from sio.prompts.question import Question, sample, sample_rank
 from sio.storage.run import StoredRecipe
 from sio.support.errors import UserError
 from sio.support.files import MAX_BYTES, file_digest
@@ -49,17 +49,37 @@ def for_training(data: TaskData, recipe: StoredRecipe) -> TaskData:
         moved = _sample_labelled_first(train, max(0, missing), recipe.seed)
         train = [question for question in train if question not in moved]
         validation = [*validation, *moved]
+    if not validation:  # by chance, the hash may give a small file's validation split nothing
+        train, validation = _hold_out_a_tenth(train, recipe.seed)
     train = _sample_labelled_first(train, recipe.limit, recipe.seed)
     validation = _sample_labelled_first(validation, validation_size, recipe.seed)
 
     if not train or not validation:
-        all_usable = usable(data.train) == data.train
-        advice = "Add rows." if all_usable else "Add rows with targets, or pass --no-labels."
+        advice = "Add rows."
+        if recipe.use_labels and labelled < len(questions):
+            advice = "Add rows with targets, or pass --no-labels."
+        elif data.task.cluster:
+            advice = (
+                f"Rows with one value of {data.task.cluster} share a split, so add rows with other values."
+            )
         raise UserError(
             f"{data.task.name} leaves {len(train)} questions to train on "
             f"and {len(validation)} to validate on. {advice}"
         )
     return replace(data, train=train, validation=validation)
+
+
+def _hold_out_a_tenth(questions: list[Question], seed: int) -> tuple[list[Question], list[Question]]:
+    """Returns the questions to train on and those to validate on. No cluster is divided between them."""
+
+    def cluster_of(question: Question) -> str:
+        return question.cluster or question.key
+
+    clusters = sorted(set(map(cluster_of, questions)), key=lambda cluster: sample_rank(cluster, seed))
+    held_out = set(clusters[: len(clusters) // 10])
+    train = [question for question in questions if cluster_of(question) not in held_out]
+    validation = [question for question in questions if cluster_of(question) in held_out]
+    return train, validation
 
 
 def _count_labelled(questions: Iterable[Question]) -> int:
