@@ -23,7 +23,6 @@ DataRow = dict[str, Any]
 
 _DEMONSTRATIONS = 4
 _MAX_WORDS_IN_A_PAIR = 80
-_LONG_LIST = 16
 _RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 _RETRIEVER = "intfloat/e5-small-v2"
 _PASSAGES_RETRIEVED = 24
@@ -58,7 +57,7 @@ def short_pairs(rows: Sequence[DataRow]) -> Iterator[DataRow]:
     return (row for row in rows if row["words"] <= _MAX_WORDS_IN_A_PAIR)
 
 
-def with_longer_lists(rows: Sequence[DataRow]) -> Iterator[DataRow]:
+def with_longer_lists(rows: Sequence[DataRow], length: int) -> Iterator[DataRow]:
     """Fills each row's list up with passages of other rows that do not hold its answer."""
     passages = sorted({passage for row in rows for passage in row["passages"]})
     rng = random.Random(0)
@@ -66,7 +65,7 @@ def with_longer_lists(rows: Sequence[DataRow]) -> Iterator[DataRow]:
         question = Question(row["question"], accepted=tuple(row["answers"]))
         chosen = list(row["passages"])
         for passage in rng.sample(passages, len(passages)):
-            if len(chosen) >= _LONG_LIST:
+            if len(chosen) >= length:
                 break
             if passage not in chosen and not holds_answer(passage, question):
                 chosen.append(passage)
@@ -106,7 +105,6 @@ def with_hard_distractors(
 _DERIVATIONS: Mapping[str, Callable[[Sequence[DataRow]], Iterator[DataRow]]] = {
     "demonstrations": fixed_demonstrations,
     "harder": with_hard_distractors,
-    "longer": with_longer_lists,
     "short": short_pairs,
     "weather": weather_requests,
 }

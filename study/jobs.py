@@ -20,7 +20,7 @@ from sio.prompts.question import Question, sample
 from sio.storage.run import Run
 from sio.support.files import read_text, write_jsonl, write_text
 from study.baselines import Reranker, k_means_labels, setfit_labels
-from study.data import FewLabelSplit, make_task, split_for_few_labels, unlabelled_rows
+from study.data import FewLabelSplit, make_task, split_for_few_labels, unlabelled_rows, with_longer_lists
 from study.plan import StudyJob, TaskFields
 from study.results import JobResult, JobScores
 from study.scores import score_evaluation, score_labels, score_remedy
@@ -105,11 +105,16 @@ class JobRunner:
         if setup.few_labels is not None:
             return self._task, self._few_label_split.test
         data = load_task(self._task)
-        if setup.split == "test":
-            return self._task, sample(data.test, setup.questions, _EVALUATION_SEED)
-        # An evaluation asks test questions, so the validation rows take their place.
-        task = self._tested_on(self._task, [dict(question.row) for question in data.validation], "validation")
-        return task, sample(data.validation, setup.questions, _EVALUATION_SEED)
+        questions = data.test if setup.split == "test" else data.validation
+        if setup.split == "test" and setup.list_length is None:
+            return self._task, sample(questions, setup.questions, _EVALUATION_SEED)
+
+        rows = [dict(question.row) for question in questions]
+        if setup.list_length is not None:
+            rows = list(with_longer_lists(rows, setup.list_length))
+        # An evaluation asks test questions, so these rows take their place.
+        task = self._tested_on(self._task, rows, setup.split)
+        return task, sample(load_task(task).test, setup.questions, _EVALUATION_SEED)
 
     def _evaluate(self, model: str | Path, task: sio.Task) -> Evaluation:
         setup = self.job.setup

@@ -60,6 +60,8 @@ class Setup(Settings):
     split: Literal["test", "validation"] = "test"
     questions: int
     """The most questions to evaluate on."""
+    list_length: int | None = None
+    """The evaluated questions' lists are filled up to this many passages. Training's stay as they are."""
     variants: int | None = None
     max_new_tokens: int | None = None
     controls: bool = False

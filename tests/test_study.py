@@ -344,7 +344,7 @@ def test_a_longer_list_keeps_its_passages_and_gains_none_that_holds_the_answer()
         }
         for n in range(20)
     ]
-    for row, longer in zip(rows, with_longer_lists(rows), strict=True):
+    for row, longer in zip(rows, with_longer_lists(rows, 16), strict=True):
         assert len(set(longer["passages"])) == 16 and set(row["passages"]) < set(longer["passages"])
         holders = [place for place, text in enumerate(longer["passages"]) if row["answers"][0] in text]
         assert holders == [longer["gold"]]
