@@ -165,7 +165,10 @@ def test_focus_on_the_right_item(family, batch_tokens, device):
     assert_matches(loss, gradients, rest + 0.8 * focus, oracle)
 
 
-@pytest.mark.parametrize(("family", "batch_tokens"), [("qwen3", 10_000), ("gpt2", 10_000), ("gemma3", 10)])
+@pytest.mark.parametrize(
+    ("family", "batch_tokens"),
+    [("qwen3", 10_000), ("gpt2", 10_000), ("gemma3", 10), ("lfm2", 10), ("qwen3_5", 10_000)],
+)
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("log", [False, True])
 def test_self_inconsistency_of_hidden_states(family, batch_tokens, device, log):
@@ -185,6 +188,25 @@ def test_self_inconsistency_of_hidden_states(family, batch_tokens, device, log):
     assert terms["hidden_si"] == pytest.approx(hidden.item(), rel=1e-4)
     rest = sum(oracle.gold_loss(*case, objective) for case in cases) / 3
     assert_matches(loss, gradients, rest + 3 * hidden, oracle)
+
+
+def test_activations_are_read_on_both_sides_of_longropes_original_context():
+    policy = tiny.policy("phi3")
+    objective = OBJECTIVE.replace(gspo=0, sft=1.4, hidden_si=3, focus=0.8)
+    rng = random.Random(0)
+    question = tiny.ids(rng, 5)
+    prompts = [tiny.ids(rng, length) + question for length in (tiny.SHORT_CONTEXT + 4, 12)]
+    gold = tiny.ids(rng, 3)
+    spans = [[(5, 9), (1, 4)], [(2, 6), (7, 11)]]
+    group = GoldGroup(prompts, gold)
+    group.term_inputs = [SharedEnding(tokens=len(question)), ItemSpans(by_variant=spans)]
+    loss, _, gradients = gradients_of(policy, Batch(policy, [group], objective, MemoryConfig()), objective)
+
+    oracle = Oracle("phi3", policy)
+    hidden = oracle.hidden_si(prompts, gold, len(question))
+    focus = sum(map(oracle.focus, prompts, spans)) / 2
+    expected = oracle.gold_loss(prompts, gold, objective) + 3 * hidden + 0.8 * focus
+    assert_matches(loss, gradients, expected, oracle)
 
 
 @pytest.mark.parametrize("family", ["gemma2", "granite"])

@@ -274,10 +274,11 @@ def test_where_no_item_answers_alone_the_lists_stay_as_they_are(base, tmp_path, 
 @pytest.mark.slow
 def test_a_model_whose_attention_cannot_be_read_stops_and_names_the_way_on(task, tmp_path, finds_the_item):
     options = {"model": tiny.save(tmp_path / "base", "lfm2"), "task": task, "out": tmp_path / "run"}
-    with pytest.raises(sio.UserError, match=r"--set objective\.focus=0 --set objective\.hidden_si=0"):
+    with pytest.raises(sio.UserError, match=r"train without: --set objective\.focus=0\.$"):
         sio.train(**options, settings=SMALL)
-    run = sio.train(**options, settings=SMALL | {"objective": {"focus": 0, "hidden_si": 0}})
+    run = sio.train(**options, settings=SMALL | {"objective": {"focus": 0}})
     assert len(log(run.folder, "step")) == 3
+    assert log(run.folder, "step")[-1]["hidden_si"] > 0
 
 
 def bridges():

@@ -171,12 +171,12 @@ class TrainingJob:
     def _begin(self, writer: RunWriter, manifest: Manifest, policy: Policy) -> None:
         if writer.exists():
             return
-        unsupported = [term.name for term in active_terms(self.recipe) if "activations" in term.needs]
-        if unsupported and not policy.backbone.can_capture_activations:
+        unsupported = [term.name for term in active_terms(self.recipe) if not term.supports(policy)]
+        if unsupported:
             flags = " ".join(f"--set objective.{name}=0" for name in unsupported)
             raise UserError(
-                f"The attention and hidden states of {self.source.base} cannot be read, and the recipe needs "
-                f"them for {' and '.join(unsupported)}. Choose another model, or train without: {flags}."
+                f"The recipe reads the model's layers for {' and '.join(unsupported)}, and the architecture "
+                f"of {self.source.base} does not allow that. Choose another model, or train without: {flags}."
             )
         writer.begin(manifest, self.source)
 

@@ -123,7 +123,7 @@ class RolloutCollector:
         for term in self.recipe.objective.terms:
             if not term.on:
                 continue
-            if "activations" in term.needs and not self.policy.backbone.can_capture_activations:
+            if not term.supports(self.policy):
                 continue  # a run cannot begin so, but one that is under way keeps the method that it had
             prepared = term.prepare(self.policy, questions, self.recipe.memory.batch_tokens)
             for inputs, term_input in zip(by_question, prepared, strict=True):

@@ -5,7 +5,7 @@ same methods.
 """
 
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
@@ -120,7 +120,7 @@ class Backbone:
                 [self.plain(prompt + response[:-1])[-len(response) :] for prompt, response in pairs]
             )
             return states, torch.arange(len(states), device=self.device)
-        is_long = [len(prompt) + len(response) - 1 > self.short for prompt, response in pairs]
+        is_long = [self._is_long(pair) for pair in pairs]
         if not any(is_long):
             return self._tree_states(pairs, prefixes)
         if all(is_long):
@@ -157,8 +157,12 @@ class Backbone:
         return states, torch.as_tensor(np.concatenate(rows) - tree.offset, device=self.device)
 
     @property
-    def can_capture_activations(self) -> bool:
-        return self.shares_prefixes and self.short == math.inf and bool(self._layers)
+    def can_capture_hidden_states(self) -> bool:
+        return bool(self._layers)
+
+    @property
+    def can_probe_attention(self) -> bool:
+        return self.shares_prefixes and bool(self._layers)
 
     def states_with_activations(
         self, pairs: Sequence[Pair], probed: Sequence[tuple[TokenIds, Spans]], endings: Sequence[Ending]
@@ -168,26 +172,66 @@ class Backbone:
         Returns the two results of `states`, then `AttentionProbe.masses` for the `probed` prompts, and then
         for each of the `endings` its hidden states in a few layers, [layers, pairs, tokens, H].
         """
-        branches = {(prompt, response): Branch((), prompt + response[:-1]) for prompt, response in pairs}
-        tree = PrefixTree(branches.values())
-        paths = {pair: tree.paths[branch] for pair, branch in branches.items()}
+        states: list[Tensor] = []
+        paths: dict[Pair, np.ndarray] = {}
+        masses: dict[int, Tensor] = {}
+        captured: dict[tuple[Pair, int], Tensor] = {}
+        wanted = [(pair, token_count) for ending_pairs, token_count in endings for pair in ending_pairs]
+        for row_pairs in self._pairs_by_row(pairs):
+            branches = {pair: Branch((), pair[0] + pair[1][:-1]) for pair in row_pairs}
+            tree = PrefixTree(branches.values())
+            row_paths = {pair: tree.paths[branch] for pair, branch in branches.items()}
 
-        attention = TreeAttention(tree)
-        probe = None
-        if probed:
-            prompt_paths = {prompt: path[: len(prompt)] for (prompt, _), path in paths.items()}
-            probed_paths = [(prompt_paths[prompt], spans) for prompt, spans in probed]
-            probe = AttentionProbe(attention, probed_paths, len(self._layers), self.device)
+            wanted_here = [(pair, token_count) for pair, token_count in wanted if pair in row_paths]
+            indices = [row_paths[pair][-token_count:] for pair, token_count in wanted_here]
+            with capture_hidden_states(self._layers, indices, self.device) as layer_states:
+                row_states, row_masses = self._run_probed(tree, row_paths, probed)
+            captured |= dict(zip(wanted_here, layer_states, strict=True))
+            masses |= row_masses
 
-        ending_indices = []
-        for ending_pairs, token_count in endings:
-            ending_indices.append(np.stack([paths[pair][-token_count:] for pair in ending_pairs]))
+            tokens_before = sum(map(len, states))
+            paths |= {pair: path + tokens_before for pair, path in row_paths.items()}
+            states.append(row_states)
 
-        with capture_hidden_states(self._layers, ending_indices, self.device) as layer_states:
-            states = self.packed(tree.tokens, tree.positions, probe or attention)
         rows = np.concatenate([paths[prompt, response][len(prompt) - 1 :] for prompt, response in pairs])
-        masses = probe.masses() if probe else []
-        return states, torch.as_tensor(rows, device=self.device), masses, layer_states
+        by_ending = [
+            torch.stack([captured[pair, token_count] for pair in ending_pairs], 1)
+            for ending_pairs, token_count in endings
+        ]
+        by_prompt = [masses[index] for index in range(len(probed))]
+        return torch.cat(states), torch.as_tensor(rows, device=self.device), by_prompt, by_ending
+
+    def _pairs_by_row(self, pairs: Sequence[Pair]) -> list[list[Pair]]:
+        """Groups the distinct pairs into the fewest rows that this architecture can run."""
+        distinct = list(dict.fromkeys(pairs))
+        if not self.shares_prefixes:
+            return [[pair] for pair in distinct]
+        short_pairs = [pair for pair in distinct if not self._is_long(pair)]
+        long_pairs = [pair for pair in distinct if self._is_long(pair)]
+        return [row_pairs for row_pairs in (short_pairs, long_pairs) if row_pairs]
+
+    def _is_long(self, pair: Pair) -> bool:
+        prompt, response = pair
+        return len(prompt) + len(response) - 1 > self.short
+
+    def _run_probed(
+        self, tree: PrefixTree, paths: Mapping[Pair, np.ndarray], probed: Sequence[tuple[TokenIds, Spans]]
+    ) -> tuple[Tensor, dict[int, Tensor]]:
+        """Returns one row's hidden states, and its prompts' masses by their indices in `probed`."""
+        if not self.shares_prefixes:
+            return self.plain(tuple(tree.tokens)), {}
+        attention = TreeAttention(tree)
+        prompt_paths = {prompt: path[: len(prompt)] for (prompt, _), path in paths.items()}
+        probed_paths = {
+            index: (prompt_paths[prompt], spans)
+            for index, (prompt, spans) in enumerate(probed)
+            if prompt in prompt_paths
+        }
+        if not probed_paths:
+            return self.packed(tree.tokens, tree.positions, attention), {}
+        probe = AttentionProbe(attention, list(probed_paths.values()), len(self._layers), self.device)
+        states = self.packed(tree.tokens, tree.positions, probe)
+        return states, dict(zip(probed_paths, probe.masses(), strict=True))
 
     def prefixes(self, prompts: Collection[TokenIds]) -> PrefixCache:
         """Returns a cache of the prompts: the one that `holding` keeps if it has them all, or a new one."""

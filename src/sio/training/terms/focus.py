@@ -36,12 +36,15 @@ class ItemSpans(TermInput):
 
 class Focus(Term):
     weight: float = Field(0.0, ge=0, alias="focus")
-    needs: ClassVar[frozenset[Need]] = frozenset({"right_item", "activations"})
+    needs: ClassVar[frozenset[Need]] = frozenset({"right_item"})
     auxiliary: ClassVar[bool] = True
     input_type: ClassVar[type[TermInput]] = ItemSpans
 
     def unused_because(self, recipe: Recipe) -> str | None:
         return None if any(task.reorder for task in recipe.tasks) else "no task has items"
+
+    def supports(self, policy: Policy) -> bool:
+        return policy.backbone.can_probe_attention
 
     def prepare(
         self, policy: Policy, questions: Sequence[TokenizedQuestion], batch_tokens: int

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, ClassVar
 
 from pydantic import Field
 
-from sio.training.terms.term import LossDict, Need, Term, TermInput
+from sio.training.terms.term import LossDict, Term, TermInput
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -40,7 +40,6 @@ class HiddenSi(Term):
     weight: float = Field(0.0, ge=0, alias="hidden_si")
     hidden_log: bool = False
     """Take the share's logarithm, so that halving it is worth the same in any task."""
-    needs: ClassVar[frozenset[Need]] = frozenset({"activations"})
     auxiliary: ClassVar[bool] = True
     input_type: ClassVar[type[TermInput]] = SharedEnding
 
@@ -52,6 +51,9 @@ class HiddenSi(Term):
         if all(task.positions or task.answer == "ranking" for task in recipe.tasks):
             return "a response that names a position should differ between orders"
         return None
+
+    def supports(self, policy: Policy) -> bool:
+        return policy.backbone.can_capture_hidden_states
 
     def prepare(
         self, policy: Policy, questions: Sequence[TokenizedQuestion], batch_tokens: int

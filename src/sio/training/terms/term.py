@@ -21,13 +21,12 @@ if TYPE_CHECKING:
     from sio.training.groups import TrainingGroup
     from sio.training.recipe import Recipe
 
-Need = Literal["gold", "reference", "right_item", "activations"]
+Need = Literal["gold", "reference", "right_item"]
 """What a term asks of the trainer:
 
 - `gold`: the gold response, in place of the model's samples.
 - `reference`: the base model's logits.
 - `right_item`: which item of each question's list holds its answer.
-- `activations`: attention weights or hidden states from inside the model.
 """
 
 LossDict = dict[str, "Tensor"]
@@ -117,6 +116,10 @@ class Term(Settings):
     def unused_because(self, recipe: Recipe) -> str | None:
         """The reason, if the term can have no effect under this recipe."""
         return None
+
+    def supports(self, policy: Policy) -> bool:
+        """Whether this model shows what the term reads from inside it."""
+        return True
 
     def prepare(
         self, policy: Policy, questions: Sequence[TokenizedQuestion], batch_tokens: int
