@@ -88,6 +88,26 @@ def test_the_scripts_ask_as_sio_does_and_keep_to_the_labels(name, script, tmp_pa
 
 
 @pytest.mark.slow
+def test_the_scripts_give_no_answer_for_a_reply_that_was_cut_off(base, reviews, script, tmp_path, capsys):
+    settings = SHORT | {"validation.max_new_tokens": 4}
+    run = sio.train(
+        base, data=reviews, shots=2, answer="text", settings=settings, out=tmp_path / "run"
+    ).folder
+    sio.export(run, out=tmp_path / "model")
+
+    local = script(tmp_path / "model", "run_transformers.py")
+    local["TASK"]["max_new_tokens"] = 2
+    assert local["answer"]("A fine film.") == ""
+    assert "cut off at max_new_tokens, which is 2." in capsys.readouterr().err
+
+    ask = script(tmp_path / "model", "run_server.py")["answer"]
+    for finish_reason, answer in [("length", ""), ("stop", "It is 12")]:
+        reply = {"message": {"content": "It is 12"}, "finish_reason": finish_reason}
+        with serving(lambda body, reply=reply: reply) as url:
+            assert ask("A fine film.", url) == answer
+
+
+@pytest.mark.slow
 def test_an_included_prompt_holds_no_path_and_says_when_its_demonstrations_are_gone(base, reviews, tmp_path):
     rows = [{"text": text, "label": label, "customer": "secret"} for text, label in SHOWN]
     demos = write_rows(tmp_path / "demos.jsonl", rows)

@@ -156,7 +156,7 @@ class SharedQuestions:
         if were_sampled and not (old.responses_from or new.responses_from):
             caveats.append(
                 "Self-Inconsistency was taken on each model's own responses. To compare on the same text, "
-                "evaluate with --responses-from."
+                "run sio eval with --responses-from."
             )
         return caveats
 

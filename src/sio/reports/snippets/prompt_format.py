@@ -96,6 +96,12 @@ def rows() -> Iterator[Row]:
         yield row if isinstance(row, str | dict) else line
 
 
+def cut_off() -> str:
+    """Says that a reply did not end, and returns an empty answer, since part of one could be wrong."""
+    print(f"The reply was cut off at max_new_tokens, which is {TASK['max_new_tokens']}.", file=sys.stderr)
+    return ""
+
+
 def show(answer: str) -> None:
     """Prints an answer on one line, as a JSON string if it has several."""
     print(json.dumps(answer, ensure_ascii=False) if "\n" in answer else answer, flush=True)

@@ -4,7 +4,7 @@ import json
 import sys
 from urllib.request import Request, urlopen
 
-from prompt_format import TASK, Row, choices, filled, rows, show, tools
+from prompt_format import TASK, Row, choices, cut_off, filled, rows, show, tools
 
 IS_CHAT = "messages" in TASK
 
@@ -20,6 +20,8 @@ def answer(row: Row, url: str, model: str | None = None) -> str:
     labels = [label.strip() for label in choices(row)]
     if labels and text not in labels:
         raise ValueError(f"The server did not keep to the labels, and said {text!r}.")
+    if not labels and choice.get("finish_reason") == "length":
+        return cut_off()
     return text
 
 

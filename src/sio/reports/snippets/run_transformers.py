@@ -5,7 +5,7 @@ import sys
 from typing import Any
 
 import torch
-from prompt_format import FOLDER, PROMPTS, TASK, Row, choices, filled, rows, show, tools
+from prompt_format import FOLDER, PROMPTS, TASK, Row, choices, cut_off, filled, rows, show, tools
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 IS_CHAT = "messages" in TASK
@@ -60,6 +60,9 @@ def _write_text(prompt: str) -> str:
     options = {} if IS_CHAT else {"stop_strings": TASK["stop"], "tokenizer": tokenizer}
     reply = _generate(prompt, max_new_tokens=TASK["max_new_tokens"], **options)
     text = tokenizer.decode([token for token in reply if token not in TASK["stop_token_ids"]])
+    has_ended = reply[-1] in TASK["stop_token_ids"] or (not IS_CHAT and TASK["end"] in text)
+    if not has_ended:
+        return cut_off()
     return (text if IS_CHAT else text.split(TASK["end"])[0]).strip()
 
 
