@@ -23,6 +23,7 @@ DataRow = dict[str, Any]
 
 _DEMONSTRATIONS = 4
 _MAX_WORDS_IN_A_PAIR = 80
+_MAX_WORDS_IN_A_TUNING_PAIR = 130
 _RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 _RETRIEVER = "intfloat/e5-small-v2"
 _PASSAGES_RETRIEVED = 24
@@ -55,6 +56,13 @@ def weather_requests(rows: Sequence[DataRow]) -> Iterator[DataRow]:
 def short_pairs(rows: Sequence[DataRow]) -> Iterator[DataRow]:
     """Keeps the pairs of responses that a small judge can read quickly."""
     return (row for row in rows if row["words"] <= _MAX_WORDS_IN_A_PAIR)
+
+
+def tuning_pairs(rows: Sequence[DataRow]) -> Iterator[DataRow]:
+    """Keeps slightly longer pairs whose instructions no short pair has. The short are too few to split."""
+    trained_on = {row["instruction"] for row in short_pairs(rows)}
+    unseen = (row for row in rows if row["instruction"] not in trained_on)
+    return (row for row in unseen if row["words"] <= _MAX_WORDS_IN_A_TUNING_PAIR)
 
 
 def with_longer_lists(rows: Sequence[DataRow], length: int) -> Iterator[DataRow]:
@@ -106,6 +114,7 @@ _DERIVATIONS: Mapping[str, Callable[[Sequence[DataRow]], Iterator[DataRow]]] = {
     "demonstrations": fixed_demonstrations,
     "harder": with_hard_distractors,
     "short": short_pairs,
+    "tuning": tuning_pairs,
     "weather": weather_requests,
 }
 

@@ -385,12 +385,24 @@ def test_the_recipe_mawps_trains_and_asks_as_the_math_table_was_measured(shipped
         measured = results[comparison.jobs(name)[0].key]
         today, _ = resolve("sio", task, Task(), recipe, method)
         assert today.dtype == measured.job.training_dtype
-        for section in TRAINING_SECTIONS:
-            settings = today.model_dump(mode="json")[section]
-            keys = settings.keys() & measured.settings[section].keys()
-            assert {key: settings[key] for key in keys} == {
-                key: measured.settings[section][key] for key in keys
-            }
+        assert_trains_as_measured(today, measured)
+
+
+def test_the_recipe_judge_has_the_settings_that_were_measured(shipped):
+    plan, results = shipped
+    (comparison,) = [each for each in plan.comparisons if each.title == "A judge in one call"]
+    (job,) = comparison.jobs("`judge`")
+    rows = [{"instruction": f"{n}?", "response_a": "a", "response_b": "b", "label": "A"} for n in range(60)]
+    task = Task(**job.setup.task | {"data": rows, "test_data": None})
+    today, _ = resolve(None, task, Task(), {"model": "any"}, {"use_labels": False})
+    assert_trains_as_measured(today, results[job.key])
+
+
+def assert_trains_as_measured(recipe, measured):
+    for section in TRAINING_SECTIONS:
+        settings = recipe.model_dump(mode="json")[section]
+        keys = settings.keys() & measured.settings[section].keys()
+        assert {key: settings[key] for key in keys} == {key: measured.settings[section][key] for key in keys}
 
 
 @pytest.mark.slow

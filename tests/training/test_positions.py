@@ -87,6 +87,27 @@ def test_the_losses_are_over_items_and_not_letters(base, lettered, name, batch_t
         assert 0 < (tensor.grad - gradient).norm() < 3e-4 * gradient.norm(), key
 
 
+@pytest.mark.slow
+def test_without_labels_a_judge_learns_the_base_models_pooled_verdict_and_not_its_own(base, lettered):
+    policy = tiny.policy("llama")  # its adapters are random, so it differs from the base model
+    recipe, questions, groups = roll_out(base, lettered, None, policy, use_labels=False)
+    losses = Batch(policy, groups, recipe.objective, MemoryConfig()).backward(1)
+
+    oracle = Oracle("llama", policy)
+    reference = Oracle("llama", tiny.Policy(tiny.model("llama")))
+    expected = 0
+    for tokenized in questions:
+        items = tokenized.question.items
+        letters = torch.tensor([[letter_of(prompt, item) for item in items] for prompt in tokenized.prompts])
+        student, teacher = (
+            model.label_log_probs(tokenized.ids, tokenized.labels).gather(1, letters).softmax(1)
+            for model in (oracle, reference)
+        )
+        verdict = teacher.mean(0) ** 16
+        expected += kl(verdict / verdict.sum(), student).mean()
+    assert losses["calibrated_di"] == pytest.approx(expected.item(), rel=1e-3)
+
+
 def test_a_fair_judge_has_no_loss_and_one_that_always_says_a_has(base, lettered):
     _, (tokenized, _), (group, _) = roll_out(base, lettered, "labelled", None)
     term = Objective()[SelfInconsistency]

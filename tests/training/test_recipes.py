@@ -15,7 +15,7 @@ def resolved(name, data, settings=(), **task):
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in shipped("sio").parent.glob("*.toml")))
 def test_every_shipped_recipe_keeps_its_own_settings(name, sums, reviews, tmp_path):
-    task, data = (None, reviews) if name in ("unlabelled", "sorted") else ("gsm8k", sums)
+    task, data = (None, reviews) if name in ("unlabelled", "sorted", "judge") else ("gsm8k", sums)
     if name == "self-taught":
         rows = ({"question": f"{n}?", "passages": ["a b", "c d"], "answer": "b"} for n in range(60))
         task, data = sio.Task(reorder="passages", answer="span"), write_rows(tmp_path / "rows.jsonl", rows)

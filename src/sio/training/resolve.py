@@ -125,7 +125,7 @@ def default_recipe(loaded: Sequence[TaskData], requested: RecipeFields) -> str:
     if all(task.kind == "choice" and task.labels for task in tasks):
         if use_labels:
             return "classification"
-        return "sorted" if all(map(_rows_share_labels, loaded)) else "unlabelled"
+        return "sorted" if all(map(_rows_share_labels, loaded)) else "judge"
     if use_labels and any(task.thinking for task in tasks):
         return "sio"  # fine-tuning on responses with no thought would teach the model to skip it
     if use_labels and all(task.answer == "ranking" for task in tasks):
