@@ -50,6 +50,13 @@ def letter_of(prompt, text):
     return next(index for index, line in enumerate(lines) if line.split()[-1] == text)
 
 
+def item_log_probs(oracle, tokenized):
+    items = tokenized.question.items
+    letters = torch.tensor([[letter_of(prompt, item) for item in items] for prompt in tokenized.prompts])
+    assert len(letters.unique(dim=0)) == 3
+    return oracle.label_log_probs(tokenized.ids, tokenized.labels).gather(1, letters)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["sio", "labelled"])
 @pytest.mark.parametrize("batch_tokens", [10_000, 10])
@@ -68,12 +75,7 @@ def test_the_losses_are_over_items_and_not_letters(base, lettered, name, batch_t
     expected = 0
     for tokenized in questions:
         items = tokenized.question.items
-        letters = torch.tensor([[letter_of(prompt, item) for item in items] for prompt in tokenized.prompts])
-        assert len(letters.unique(dim=0)) == 3
-        now, then = (
-            model.label_log_probs(tokenized.ids, tokenized.labels).gather(1, letters)
-            for model in (oracle, reference)
-        )
+        now, then = (item_log_probs(model, tokenized) for model in (oracle, reference))
         shares, right = now.softmax(1), items.index("good")
         if name == "labelled":
             expected += 10 * jsd(shares) + (-now[:, right] / len(tokenized.labels[0])).max()
@@ -97,12 +99,7 @@ def test_without_labels_a_judge_learns_the_base_models_pooled_verdict_and_not_it
     reference = Oracle("llama", tiny.Policy(tiny.model("llama")))
     expected = 0
     for tokenized in questions:
-        items = tokenized.question.items
-        letters = torch.tensor([[letter_of(prompt, item) for item in items] for prompt in tokenized.prompts])
-        student, teacher = (
-            model.label_log_probs(tokenized.ids, tokenized.labels).gather(1, letters).softmax(1)
-            for model in (oracle, reference)
-        )
+        student, teacher = (item_log_probs(model, tokenized).softmax(1) for model in (oracle, reference))
         verdict = teacher.mean(0) ** 16
         expected += kl(verdict / verdict.sum(), student).mean()
     assert losses["calibrated_di"] == pytest.approx(expected.item(), rel=1e-3)
