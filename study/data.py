@@ -59,7 +59,7 @@ def short_pairs(rows: Sequence[DataRow]) -> Iterator[DataRow]:
 
 
 def tuning_pairs(rows: Sequence[DataRow]) -> Iterator[DataRow]:
-    """Keeps slightly longer pairs whose instructions no short pair has. The short are too few to split."""
+    """Keeps slightly longer pairs with instructions of their own, as too few short ones can be spared."""
     trained_on = {row["instruction"] for row in short_pairs(rows)}
     unseen = (row for row in rows if row["instruction"] not in trained_on)
     return (row for row in unseen if row["words"] <= _MAX_WORDS_IN_A_TUNING_PAIR)

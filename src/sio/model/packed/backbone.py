@@ -178,7 +178,9 @@ class Backbone:
         captured: dict[tuple[Pair, int], Tensor] = {}
         wanted = [(pair, token_count) for ending_pairs, token_count in endings for pair in ending_pairs]
         for row_pairs in self._pairs_by_row(pairs):
-            branches = {pair: Branch((), pair[0] + pair[1][:-1]) for pair in row_pairs}
+            branches = {
+                (prompt, response): Branch((), prompt + response[:-1]) for prompt, response in row_pairs
+            }
             tree = PrefixTree(branches.values())
             row_paths = {pair: tree.paths[branch] for pair, branch in branches.items()}
 

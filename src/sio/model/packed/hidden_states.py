@@ -20,13 +20,13 @@ def capture_hidden_states(
 ) -> Iterator[list[Tensor]]:
     """Watches the packed row that is run inside the block, and yields a list that is filled on leaving it.
 
-    For each array of indices into the row, the list gets a tensor [captured layers, *array's shape, H].
+    For each array of indices into the row, the list gets a tensor [captured layers, indices, H].
     """
     captured: list[Tensor] = []
     if not token_indices:
         yield captured
         return
-    all_indices = torch.as_tensor(np.concatenate(token_indices, axis=None), device=device)
+    all_indices = torch.as_tensor(np.concatenate(token_indices), device=device)
     by_layer = []
 
     def capture(layer: nn.Module, inputs: object, output: Tensor | tuple[Tensor, ...]) -> None:
@@ -38,6 +38,4 @@ def capture_hidden_states(
         for depth in sorted(depths):
             hooks.enter_context(layers[depth - 1].register_forward_hook(capture))
         yield captured
-    pieces = torch.stack(by_layer).split([indices.size for indices in token_indices], 1)
-    for piece, indices in zip(pieces, token_indices, strict=True):
-        captured.append(piece.unflatten(1, indices.shape))
+    captured.extend(torch.stack(by_layer).split([len(indices) for indices in token_indices], 1))
