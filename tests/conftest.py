@@ -67,10 +67,10 @@ def free_port():
         return free.getsockname()[1]
 
 
-def torchrun(*arguments, program=("-m", "sio")):
+def torchrun(*arguments, program=("-m", "sio"), stderr=None):
     launcher = ["torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
     command = [sys.executable, "-m", *launcher, f"--master-port={free_port()}", *program, *arguments]
-    subprocess.run([*command, "--dtype=float32", "--device=cpu"], check=True, timeout=600)
+    subprocess.run([*command, "--dtype=float32", "--device=cpu"], check=True, timeout=600, stderr=stderr)
 
 
 def review_rows(count=200):

@@ -1,5 +1,6 @@
 """Training on two real processes, with the base sharded. A launch is costly, so each does several jobs."""
 
+import atexit
 import json
 import os
 import signal
@@ -43,8 +44,18 @@ def length_reward(completion_ids, **_):
     return [len(ids) for ids in completion_ids]
 
 
+def gloo_threads():
+    return sum("gloo" in name.read_text() for name in Path("/proc/self/task").glob("*/comm"))
+
+
 def work(folder, launch):
     """This runs in each process. It reports what the process held and did."""
+
+    @atexit.register  # first, so it runs last
+    def write_report():
+        report["gloo_threads_at_exit"] = gloo_threads()
+        (folder / f"report-{os.environ['RANK']}.json").write_text(json.dumps(report))
+
     jobs = json.loads((folder / "jobs.json").read_text())
     report = {"layer_calls": 0, "held_bytes": 0}
     forward, backward, steps = ShardedLayers._forward, Batch.backward, count()
@@ -74,7 +85,7 @@ def work(folder, launch):
         patch.setattr(onednn, "_HAS_AVX512", True)  # this route keeps its weight for the backward pass
         patch.setattr(onednn, "_MIN_WEIGHT_ELEMENTS", 0)
         sio.train(**jobs.pop("unequal"), out=folder / "unequal", device="cpu", dtype="float32")
-    (folder / f"report-{os.environ['RANK']}.json").write_text(json.dumps(report))
+    report["gloo_threads"] = gloo_threads()
     for name, options in jobs.items():
         sio.train(**options, out=folder / name, device="cpu", dtype="float32")
 
@@ -117,7 +128,7 @@ def two(jobs, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", str(Path(__file__).parents[1]), prepend=os.pathsep)
         with pytest.raises(subprocess.CalledProcessError):
-            torchrun(folder, "first", program=[__file__])
+            torchrun(folder, "first", program=[__file__], stderr=subprocess.DEVNULL)
         assert read_state(folder / "unequal" / "state.safetensors")[0].steps == KILLED_AT_STEP
         torchrun(folder, "second", program=[__file__])
     return folder
@@ -144,6 +155,12 @@ def test_the_processes_did_unequal_work_and_each_held_about_half_of_the_base(job
     assert min(step["groups"] for step in log(two / "unequal", "step")) == 1  # so one process had none
     whole = (Path(jobs["unequal"]["model"]) / "model.safetensors").stat().st_size
     assert all(0.5 * whole < report["held_bytes"] < 0.6 * whole for report in (first, second))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="The threads are counted in /proc.")
+def test_no_thread_of_gloo_is_left_to_abort_a_finished_run(two):
+    for report in reports(two):
+        assert report["gloo_threads"] > report["gloo_threads_at_exit"] == 0
 
 
 def test_a_sharded_run_exports_as_any_other(two, tmp_path):

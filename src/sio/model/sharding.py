@@ -13,7 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.utils.module_tracker import ModuleTracker
 from transformers import PreTrainedModel
@@ -42,7 +42,7 @@ class ShardedLayers:
 
     def __init__(self, model: PreTrainedModel, device: torch.device) -> None:
         model.requires_grad_(False)
-        mesh = init_device_mesh(device.type, (processes.count(),))
+        mesh = processes.device_mesh(device)
         self._agreeing = processes.cpu_group()  # so that agreeing never waits for a GPU
         self._gathered: int | None = None
         self._shards: list[Any] = []

@@ -4,6 +4,7 @@ Every function also works in a single process, so callers need no special case f
 """
 
 import atexit
+import gc
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -16,6 +17,7 @@ from sio.support.errors import UserError
 
 if TYPE_CHECKING:
     import torch
+    from torch.distributed.device_mesh import DeviceMesh
 
 T = TypeVar("T")
 
@@ -53,10 +55,14 @@ def join(device: "torch.device") -> "torch.device":
 
 
 def _leave() -> None:
-    """Gloo's threads may abort the process if they are still there when the interpreter shuts down."""
+    """Gloo's threads may abort the process if they are still there when the interpreter shuts down.
+
+    They end only when nothing refers to their group any more.
+    """
     dist = _distributed()
     if dist:
         dist.destroy_process_group()
+        gc.collect()
 
 
 def _distributed() -> Any:
@@ -83,6 +89,16 @@ def is_main() -> bool:
 def cpu_group() -> Any:
     """Returns a new group of all the processes, for tensors on the CPU."""
     return _distributed().new_group(backend="gloo", timeout=_COLLECTIVE_TIMEOUT)
+
+
+def device_mesh(device: "torch.device") -> "DeviceMesh":
+    """Returns all the processes' devices, in the form that FSDP takes."""
+    from torch.distributed.device_mesh import init_device_mesh
+
+    mesh = init_device_mesh(device.type, (count(),))
+    # torch's caches never let go of a mesh, so the mesh must let go of its group for `_leave` to end it.
+    atexit.register(mesh._pg_registry.clear)
+    return mesh
 
 
 @contextmanager
