@@ -25,7 +25,7 @@ from logged import (
 
 import sio
 from sio import UserError
-from sio.data.dataset import load_log
+from sio.data.requests.loading import load_log
 from sio.evaluation.results import Evaluation
 
 from scripted import serving

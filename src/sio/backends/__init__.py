@@ -12,7 +12,7 @@ from typing import ClassVar, Literal, NamedTuple
 import numpy as np
 from pydantic import BaseModel
 
-from sio.data.dataset import TaskData
+from sio.data.task_data import TaskData
 from sio.model.packed.prefix_tree import TokenIds
 from sio.prompts.question import Question
 from sio.prompts.variant import Prompt, Variant

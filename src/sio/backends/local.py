@@ -15,7 +15,7 @@ from torch import Tensor
 from sio.backends import GenerationRequest, ModelIdentity, OnReply, Reply, ScoringBackend, ScoringRequest
 from sio.backends.sampling import SHARED_OPENING_FACTOR, LocalSampler, Sampler, SamplingRequest
 from sio.backends.vllm import VllmSampler
-from sio.data.dataset import TaskData
+from sio.data.task_data import TaskData
 from sio.losses import generalized_jsd
 from sio.model.footprint import fit_batch_sizes
 from sio.model.hardware import choose_device, choose_dtype, memory_advice

@@ -11,9 +11,10 @@ from typing import Any
 
 from sio.commands.next_steps import AuditCall, with_advice, without_secrets, write_advised_files
 from sio.commands.options import log_task, split_options
-from sio.data.dataset import TaskData, load_log
 from sio.data.prompt import prompt_for_resume
+from sio.data.requests.loading import load_log
 from sio.data.task import Task
+from sio.data.task_data import TaskData
 from sio.evaluation.audit import Audit, AuditOutcome, StoppingRule
 from sio.evaluation.gates import Requirement, parse_requirements
 from sio.evaluation.placements import PlacementOutcome
@@ -112,7 +113,7 @@ def evaluate(
         raise UserError(f"--margin is a share from {_MIN_MARGIN} to under {_MAX_MARGIN}, such as 0.05. Or 0.")
     if limit is not None and limit < 1:
         raise UserError("--limit must be at least 1.")
-    folder = None if out is None else EvaluationFolder(user_path(out))
+    folder = None if out is None else EvaluationFolder(user_path(out), reuse)
     stored = folder.identity() if folder and (reuse or not overwrite) else None
     options["prompt"] = prompt_for_resume(options.get("prompt"), [stored.task.prompt] if stored else [])
     model_config, task_flags = split_options(model, options)
@@ -155,7 +156,7 @@ def evaluate(
         audit.announce_cost(None)
         return audit.plan()
 
-    with backend.in_use(), _response_cache(folder, audit.identity, reuse, overwrite) as cache:
+    with backend.in_use(), _response_cache(folder, audit.identity, overwrite) as cache:
         audit.announce_cost(cache)
         limit_was_given = max_new_tokens is not None or "max_new_tokens" in data.task.sampling
         try:
@@ -260,13 +261,13 @@ def _eval_config(
 
 @contextmanager
 def _response_cache(
-    folder: EvaluationFolder | None, identity: EvaluationIdentity, reuse: bool, overwrite: bool
+    folder: EvaluationFolder | None, identity: EvaluationIdentity, overwrite: bool
 ) -> Iterator[ResponseCache]:
     """Yields the folder's cache to the main process, and a temporary one to any other."""
     with ExitStack() as stack:
         caches = []
         if folder is not None:
-            claim = folder.claimed(identity, reuse=reuse, overwrite=overwrite)
+            claim = folder.claimed(identity, overwrite=overwrite)
             processes.on_main(lambda: caches.append(stack.enter_context(claim)))
         yield caches[0] if caches else stack.enter_context(open_cache(None))
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, NamedTuple, get_args
 
-from sio.data.dataset import TaskData
 from sio.data.task import Task
+from sio.data.task_data import TaskData
 from sio.evaluation.provenance import RunProvenance, without_questions
 from sio.inference.models import without_long_demonstrations
 from sio.model.tied_heads import is_served_tied

@@ -11,10 +11,10 @@ from sio.backends import Backend
 from sio.backends.server import ServerBackend
 from sio.commands.options import TASK_FLAGS
 from sio.data.class_proportions import EVEN
-from sio.data.dataset import TaskData
 from sio.data.in_memory import is_in_memory
 from sio.data.prompt.writing import write_prompt
 from sio.data.task import Task
+from sio.data.task_data import TaskData
 from sio.data.task_files import build_task
 from sio.evaluation.advice import CHECK, PLACEMENT_TITLES, TRAINING, advise, leaves_flips
 from sio.evaluation.placements import PlacedRecords

@@ -8,10 +8,12 @@ from typing import NamedTuple, cast, get_args
 
 from sio.answers.kinds import make_answer_kind
 from sio.backends import Backend
-from sio.data.dataset import TaskData, load_log, read_options_for
+from sio.data.dataset import read_options_for
 from sio.data.invalid_rows import first_few
+from sio.data.requests.loading import load_log
 from sio.data.streaming import RowStream
 from sio.data.task import Task
+from sio.data.task_data import TaskData
 from sio.data.writers import check_suffix
 from sio.evaluation.provenance import TrainingProvenance
 from sio.evaluation.task import TaskChoice

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from sio.data.dataset import TaskData
 from sio.data.prompt import prompt_for_resume
 from sio.data.task import Task
+from sio.data.task_data import TaskData
 from sio.evaluation.metrics import METRICS
 from sio.evaluation.results import HEADLINE, Plan
 from sio.inference.models import MachineConfig

@@ -1,15 +1,12 @@
-"""Loads a task's rows as questions, in four disjoint splits: demonstration, train, validation and test."""
+"""Loads a task's rows as questions, and puts each in its split."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
-from pathlib import Path
+from collections.abc import Sequence
+from dataclasses import replace
 
-from sio.answers.kinds import AnswerKind, LabelKind, make_answer_kind
+from sio.answers.kinds import make_answer_kind
 from sio.data.class_proportions import proportions_by_label
 from sio.data.formats import ReadOptions
-from sio.data.in_memory import is_in_memory
 from sio.data.invalid_rows import first_few
 from sio.data.prompt.reading import demonstrations, prompt_warnings
 from sio.data.questions.column_names import (
@@ -23,121 +20,18 @@ from sio.data.questions.inference import infer
 from sio.data.questions.reading import QuestionReader
 from sio.data.questions.target_column import target_cells
 from sio.data.questions.templates import names_in
-from sio.data.requests.describing import describe_log
-from sio.data.requests.questions import check_suits_a_log, infer_for_log, read_questions, target_warnings
-from sio.data.requests.sampling import LogSample, sample_log
-from sio.data.sources import DataSource, read_demonstrations, read_source
+from sio.data.requests.loading import load_log, read_sample, split_log
+from sio.data.sources import DataSource, default_name, read_demonstrations, read_source
 from sio.data.tables import Table
 from sio.data.task import IN_PROMPT, MAX_SHOTS, Task
-from sio.prompts.drawing import Rendered, distinct_variants, draw_demonstrations
+from sio.data.task_data import TaskData
 from sio.prompts.question import Question, split_of
-from sio.prompts.variant import Variant
-from sio.support import functions
 from sio.support.errors import UserError
 from sio.support.files import bulk_reading
-from sio.support.progress import log
-from sio.support.seeds import digest
 
-_MAX_LABELS_SHOWN = 20
 _MAX_NAMES_SHOWN = 100
 _MIN_ROWS_PER_LABEL = 5
 """With fewer rows than this for each label, a label that occurs once is no surprise."""
-
-
-@dataclass(frozen=True)
-class TaskData:
-    """A task with its questions, by split."""
-
-    task: Task
-    """The task, with nothing left to infer."""
-    answer_kind: AnswerKind
-    demonstration: list[Question]
-    train: list[Question]
-    validation: list[Question]
-    test: list[Question]
-    warnings: list[str]
-    notes: Sequence[str] = ()
-    """How the files were read: their rows, and whatever was not used."""
-    answer_was_inferred: bool = False
-    """Whether `task.answer` was inferred. It is False if the user, a task file or a stored run stated it."""
-    log: LogSample | None = None
-    """The requests that the questions were made from, if they are from a log."""
-
-    @cached_property
-    def strata(self) -> list[list[Question]]:
-        """The demonstrations grouped by label, in an order that does not depend on the file's."""
-        strata: dict[str | None, list[Question]] = {}
-        for question in sorted(self.demonstration, key=lambda question: question.key):
-            label = question.target if self.task.labels else None
-            strata.setdefault(label, []).append(question)
-        return list(strata.values())
-
-    def answer_kind_for(self, question: Question) -> AnswerKind:
-        """Returns the answer kind with this question's options or positions as its labels."""
-        if not question.positions:
-            return LabelKind(question.options) if question.options else self.answer_kind
-        other_labels = [label for label in self.task.labels or () if label not in (self.task.positions or ())]
-        labels = (*question.positions, *other_labels)
-        return make_answer_kind(self.task.answer or "label", labels)
-
-    def variants(
-        self, question: Question, count: int, draw: object, render: Callable[[Variant], Rendered]
-    ) -> dict[Rendered, Variant]:
-        """Returns `count` variants of the question, keyed by their rendering.
-
-        `draw` seeds the demonstrations and their orders, so questions with one draw share prompt prefixes.
-        """
-        first = Variant.of(self.task.frame, self.shown(draw), question)
-        return distinct_variants(first, self.task.noise, count, draw, render)
-
-    def shown(self, draw: object) -> list[Question]:
-        """Returns the demonstrations of one draw. Fixed demonstrations are the same in every draw."""
-        if self.task.demos:
-            return self.demonstration
-        return draw_demonstrations(self.strata, self.task.shots, draw)
-
-    def fingerprint(self) -> str:
-        """Returns a digest of the questions, their splits and the user's functions. Runs store it."""
-        splits = (self.demonstration, self.train, self.validation, self.test)
-        rows = [sorted(map(_fingerprint_fields, split)) for split in splits]
-        return digest(rows, *functions.fingerprint(self.task.functions))
-
-    def announce(self) -> None:
-        """Logs how the data was read, so that a misreading is seen before any time is spent."""
-        lines = [self._summary(), *self.notes]
-        if self.task.prompt:
-            lines += self.task.prompt.notes
-        if self.train or not self.log:
-            lines.append(
-                f"Splits: {len(self.demonstration)} demonstration, {len(self.train)} train, "
-                f"{len(self.validation)} validation, {len(self.test)} test"
-            )
-        log.info("\n".join(lines))
-        for warning in self.warnings:
-            log.warning(warning)
-
-    def _summary(self) -> str:
-        task = self.task
-        counts = Counter(q.target for q in (*self.demonstration, *self.train, *self.validation, *self.test))
-        labels = [f"{label} ({counts[label]})" for label in task.labels or ()]
-        if self.log:
-            targets = counts.total() - counts[None]
-            return f"{task.name}: a log; answers read as {task.answer}; requests with a target: {targets:,}"
-        facts = {
-            "input": "from the template" if task.template is not None else ", ".join(task.input or ()),
-            "prompt from": task.prompt and task.prompt.name,
-            "options in": ", ".join(task.choices or ()),
-            "items in": ", ".join(task.reorder or ()),
-            "right item in": task.right_item,
-            "clusters by": task.cluster,
-            "target": task.target or "none",
-            "labels": first_few(labels, ", ", _MAX_LABELS_SHOWN),
-            "answers read as": None if task.answer == "label" else task.answer,
-            "questions with several accepted answers:": sum(bool(q.accepted) for q in self.train + self.test),
-            "questions with no target:": task.target and counts[None],
-        }
-        details = "; ".join(f"{name} {value}" for name, value in facts.items() if value)
-        return f"{task.name}: {task.kind} task; {details}"
 
 
 @bulk_reading()
@@ -147,7 +41,7 @@ def load_task(task: Task, rows: Sequence[Table] | None = None) -> TaskData:
     `rows`, if given, take the place of the task's data.
     """
     if task.requests:
-        return _split(load_log(task))
+        return split_log(load_log(task))
     if task.list:
         raise UserError("--list is for a log, with --requests. Name a file's list with --reorder COLUMN.")
     if task.data is None and task.test_data is None:
@@ -200,40 +94,9 @@ def load_task(task: Task, rows: Sequence[Table] | None = None) -> TaskData:
     )
 
 
-def load_log(task: Task, size: int | None = None, seed: int = 0, keeps_media: bool = False) -> TaskData:
-    """Loads a log's requests, or a seeded random sample of `size` of them, all as test questions."""
-    check_suits_a_log(task)
-    return _from_sample(task, sample_log(task, size, seed, keeps_media))
-
-
 def reloaded(data: TaskData, task: Task) -> TaskData:
     """Loads the same questions under another kind of answer. A log is not read again."""
-    return load_task(task) if data.log is None else _from_sample(task, data.log)
-
-
-def _from_sample(stated: Task, sample: LogSample) -> TaskData:
-    task = infer_for_log(stated, sample)
-    questions, target_errors = read_questions(task, sample, sample.requests)
-    return TaskData(
-        task.replace(name=task.name or _default_name(task.requests or "")),
-        make_answer_kind(task.answer or "text", task.labels or ()),
-        demonstration=[],
-        train=[],
-        validation=[],
-        test=questions,
-        warnings=[*sample.left_out, *target_warnings(target_errors)],
-        notes=describe_log(sample),
-        answer_was_inferred=stated.answer is None,
-        log=sample,
-    )
-
-
-def _split(data: TaskData) -> TaskData:
-    """Splits a log's questions for training. A request brings its own demonstrations, so none is kept."""
-    splits: dict[str, list[Question]] = {"train": [], "validation": [], "test": []}
-    for question in data.test:
-        splits.get(split_of(question), splits["train"]).append(question)
-    return replace(data, train=splits["train"], validation=splits["validation"], test=splits["test"])
+    return load_task(task) if data.log is None else read_sample(task, data.log)
 
 
 def load_prompt(task: Task, rows: Sequence[Table]) -> TaskData:
@@ -375,18 +238,12 @@ def _check_enough_demonstrations(task: Task, table: Table, questions: Sequence[Q
 
 def _complete(task: Task, reader: QuestionReader) -> Task:
     """Gives an inferred task its default name and instruction."""
-    task = task.replace(name=task.name or _default_name(task.data or task.test_data or ""))
+    task = task.replace(name=task.name or default_name(task.data or task.test_data or ""))
     if task.class_mix is not None:
         proportions_by_label(task.class_mix, task.labels or ())  # it refuses proportions of other labels
     if task.instruction is None:
         return task.replace(instruction="" if reader.has_tools else task.default_instruction)
     return task
-
-
-def _default_name(source: str) -> str:
-    path = Path("rows" if is_in_memory(source) else source)
-    stem = Path(path.name.removesuffix(".gz")).stem
-    return path.parent.name if stem in ("train", "test", "validation", "data") else stem
 
 
 def _has_targets(task: Task, tables: Sequence[Table]) -> bool:
@@ -432,12 +289,3 @@ def _unshown_text_warnings(stated: Task, reader: QuestionReader, table: Table) -
     if not unshown:
         return []
     return [f"The model is not shown the text in {', '.join(unshown)}. To show it, use --input."]
-
-
-def _fingerprint_fields(question: Question) -> tuple[str, ...]:
-    """Stored runs hold a digest of these, so they cannot change. A plain question has only the first two."""
-    fields = (question.text, question.solution or "")
-    if question.request:
-        return (*fields, digest(question.request.body))
-    extras = (question.tools, question.system, question.history, question.accepted, question.right_item)
-    return (*fields, repr(extras)) if question.items or any(extras) else fields

@@ -73,6 +73,13 @@ def read_demonstrations(source: str, options: ReadOptions) -> Table:
     return splits["train"][0]
 
 
+def default_name(source: str) -> str:
+    """Names a task after its file, or after the folder if the file is named for a split."""
+    path = Path("rows" if is_in_memory(source) else source)
+    stem = Path(path.name.removesuffix(".gz")).stem
+    return path.parent.name if stem in ("train", "test", "validation", "data") else stem
+
+
 def _read_rows_from_python(source: str, options: ReadOptions, name: str) -> TablesBySplit:
     splits = read_in_memory(source)
     tables = {}

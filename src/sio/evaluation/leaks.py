@@ -13,8 +13,8 @@ from contextlib import suppress
 from itertools import chain, combinations, islice
 from typing import NamedTuple
 
-from sio.data.dataset import TaskData
 from sio.data.tables import cell_text
+from sio.data.task_data import TaskData
 from sio.prompts.question import Question, format_options, key_of
 from sio.support.seeds import digest
 

@@ -13,9 +13,10 @@ from pathlib import Path
 
 from sio.answers.kinds import make_answer_kind
 from sio.data import in_memory
-from sio.data.dataset import TaskData, load_prompt, load_task, load_tasks
+from sio.data.dataset import load_prompt, load_task, load_tasks
 from sio.data.prompt.reading import demonstrations
 from sio.data.task import IN_PROMPT, Task
+from sio.data.task_data import TaskData
 from sio.evaluation.leaks import (
     HashedKeys,
     HashedRows,

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from sio.data.dataset import TaskData
+from sio.data.task_data import TaskData
 from sio.evaluation.leaks import reordered_demonstrations
 from sio.evaluation.provenance import UNKNOWN_ROWS, TrainingProvenance
 from sio.prompts.question import Question, sample

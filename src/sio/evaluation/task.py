@@ -5,8 +5,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from sio.data.dataset import TaskData, load_task
+from sio.data.dataset import load_task
 from sio.data.task import Task
+from sio.data.task_data import TaskData
 from sio.data.task_files import build_task
 from sio.evaluation.provenance import TrainingProvenance, open_provenance
 from sio.inference.models import ModelConfig

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
-from sio.data.dataset import TaskData
 from sio.data.task import Task
+from sio.data.task_data import TaskData
 from sio.prompts.question import Question, sample, sample_rank
 from sio.storage.run import StoredRecipe
 from sio.support.errors import UserError

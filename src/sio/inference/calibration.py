@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import scipy  # it loads each submodule on first use, which keeps the start quick
 
-from sio.data.dataset import TaskData
 from sio.data.task import Task
+from sio.data.task_data import TaskData
 from sio.storage.records import Record, VariantRecord
 from sio.storage.remedy import Calibration
 

@@ -6,8 +6,8 @@ from functools import partial
 from sio.answers.kinds import AnswerKind
 from sio.backends import Backend, GenerationRequest
 from sio.backends.server import ServerBackend
-from sio.data.dataset import TaskData
 from sio.data.task import Task
+from sio.data.task_data import TaskData
 from sio.inference.calls import CachedModel
 from sio.inference.models import ModelConfig, open_backend
 from sio.meaning import Comparer, JudgeComparer, LocalComparer

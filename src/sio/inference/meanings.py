@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from itertools import combinations
 
 from sio.answers.kinds import AnswerKind
-from sio.data.dataset import TaskData
+from sio.data.task_data import TaskData
 from sio.meaning import Comparer, GradedText, TextPair, group_by_meaning
 from sio.prompts.lists import accepts_any_list, without_list
 from sio.prompts.question import Question

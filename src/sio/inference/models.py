@@ -14,8 +14,8 @@ from pydantic import Field, model_validator
 from sio.backends import Backend, ModelIdentity
 from sio.backends.server import ServerBackend
 from sio.backends.server.endpoint import Endpoint
-from sio.data.dataset import TaskData
 from sio.data.invalid_rows import are_few, first_few
+from sio.data.task_data import TaskData
 from sio.model.settings import Dtype, Engine, MemoryConfig, SamplerConfig
 from sio.storage.run import Run
 from sio.support.errors import UserError

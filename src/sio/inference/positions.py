@@ -6,7 +6,7 @@ Their text rightly changes with the order, so their Self-Inconsistency is neithe
 from collections.abc import Iterable, Sequence
 
 from sio.answers.citations import read_citations
-from sio.data.dataset import TaskData
+from sio.data.task_data import TaskData
 from sio.inference.recording import grade, shown_items
 from sio.prompts.question import Question
 from sio.prompts.variant import Prompt

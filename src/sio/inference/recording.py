@@ -11,8 +11,8 @@ from sio.answers import spans
 from sio.answers.kinds import Grade, called_tool
 from sio.answers.references import NO_ITEMS, ShownItems
 from sio.backends import Reply
-from sio.data.dataset import TaskData
 from sio.data.task import Task
+from sio.data.task_data import TaskData
 from sio.prompts.question import Question
 from sio.prompts.variant import Prompt, ShownQuestion, Variant
 from sio.storage.records import Form, Record, VariantRecord

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import NamedTuple
 
-from sio.data.dataset import TaskData
 from sio.data.task import Task
+from sio.data.task_data import TaskData
 from sio.inference.calibration import calibrated
 from sio.inference.voting import MERGED_FORMS, Ballot, ballot_of, ballots_to_outrun, ballots_to_settle, vote
 from sio.storage.records import Record

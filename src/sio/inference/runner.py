@@ -11,9 +11,9 @@ from functools import cached_property
 from typing import Literal
 
 from sio.backends import Backend, GenerationRequest, Reply, ScoringBackend, ScoringRequest
-from sio.data.dataset import TaskData
 from sio.data.requests.sampling import LogSample
 from sio.data.task import Task
+from sio.data.task_data import TaskData
 from sio.inference.calls import CachedModel
 from sio.inference.controls import Controls
 from sio.inference.meanings import accept_equivalent_answers, merge_equivalent_answers

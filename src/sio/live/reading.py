@@ -9,8 +9,8 @@ from typing import NamedTuple, cast, get_args
 from sio.answers.thoughts import after_thought
 from sio.backends.server.completion import ChatCompletion
 from sio.backends.server.label_probabilities import answer_probability, label_probabilities
-from sio.data.dataset import TaskData
 from sio.data.task import Task
+from sio.data.task_data import TaskData
 from sio.inference.meanings import merge_equivalent_answers
 from sio.live.answer_format import AnswerFormat, UnreadableReply, infer_format
 from sio.live.planning import JsonObject, Order, RequestPlan

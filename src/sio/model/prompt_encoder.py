@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from sio.answers.calls import NO_TOOL, canonical_calls
 from sio.answers.json_values import canonical_json
-from sio.data.dataset import TaskData
+from sio.data.task_data import TaskData
 from sio.model.chat_template import ChatTemplate
 from sio.model.packed.prefix_tree import TokenIds, shared_length
 from sio.model.source import ModelSource

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from sio.answers.thoughts import after_thought
-from sio.data.dataset import TaskData
 from sio.data.tables import fold_name
+from sio.data.task_data import TaskData
 from sio.data.writers import OutputTable
 from sio.inference.remedies import Outcome, Remedy
 from sio.inference.voting import Ballot

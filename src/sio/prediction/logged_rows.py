@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from sio.data.dataset import TaskData
 from sio.data.requests.questions import read_questions
 from sio.data.requests.sampling import HAS_MEDIA, ListedRequest, lists_to_reorder
 from sio.data.tables import StreamedRow, cell_text
+from sio.data.task_data import TaskData
 from sio.data.writers import check_fits
 from sio.evaluation.provenance import TrainingProvenance
 from sio.logs import LoggedRequest, SkippedRequest, read_log

@@ -7,11 +7,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from sio.data.dataset import TaskData
 from sio.data.questions.reading import QuestionReader
 from sio.data.questions.targets import MAX_LABELS
 from sio.data.streaming import RowStream, StreamedRow
 from sio.data.tables import Row, Table, cell_text, fold_name
+from sio.data.task_data import TaskData
 from sio.data.writers import check_fits
 from sio.prompts.question import Question
 from sio.support.errors import InvalidRow, UserError

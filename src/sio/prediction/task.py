@@ -4,10 +4,11 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import NamedTuple
 
-from sio.data.dataset import TaskData, load_prompt, load_task
+from sio.data.dataset import load_prompt, load_task
 from sio.data.questions.reading import QuestionReader
 from sio.data.tables import Row, Table
 from sio.data.task import Task
+from sio.data.task_data import TaskData
 from sio.data.task_files import build_task
 from sio.evaluation.provenance import TrainingProvenance
 from sio.evaluation.task import TaskChoice

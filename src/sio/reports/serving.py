@@ -6,11 +6,11 @@ from importlib.resources import files
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from sio.data.dataset import TaskData
 from sio.data.prompt.placeholders import as_jinja
 from sio.data.questions import templates
 from sio.data.questions.column_names import names_in_message, templated_messages
 from sio.data.task import Task
+from sio.data.task_data import TaskData
 from sio.prompts.message_template import MESSAGE_BREAK
 from sio.prompts.question import Question
 from sio.prompts.variant import SEPARATOR, Variant, fold_system

@@ -76,11 +76,14 @@ class EvaluationIdentity(StoredFile, JobIdentity):
 
 
 class EvaluationFolder:
-    """Records are appended as they come. metrics.json is written last, and marks the folder as finished."""
+    """Records are appended as they come. metrics.json is written last, and marks the folder as finished.
 
-    def __init__(self, path: Path) -> None:
+    With `reuse`, the records are made again from the stored replies, which may now be read in another way.
+    """
+
+    def __init__(self, path: Path, reuse: bool = False) -> None:
         self.path = path
-        self._reads_replies_anew = False
+        self._reuse = reuse
 
     def read(self) -> tuple[EvaluationIdentity, list[Record], EvaluationFigures]:
         """Reads a finished evaluation."""
@@ -112,19 +115,18 @@ class EvaluationFolder:
         return records
 
     @contextmanager
-    def claimed(self, asked: EvaluationIdentity, *, reuse: bool, overwrite: bool) -> Iterator[ResponseCache]:
+    def claimed(self, asked: EvaluationIdentity, *, overwrite: bool) -> Iterator[ResponseCache]:
         """Locks the folder for the evaluation that is `asked` for, and yields the replies that it may use."""
-        self._reads_replies_anew = reuse
         with locked(self.path):
             if self.identity() is None and not (self.path / CACHE).exists():
                 claim_folder(self.path)
             with open_cache(self.path / CACHE) as cache:
                 migrations.upgrade_replies(self.path, cache.responses.update, cache.metadata.update)
-                if overwrite and not reuse:
+                if overwrite and not self._reuse:
                     self._discard_results(asked)
                     cache.clear()
                 else:
-                    self._check_resumable(asked, cache, reuse)
+                    self._check_resumable(asked, cache)
                 # This is the task as the data alone gives it, before any reply has shown the answer kind.
                 cache.metadata.update({"identity": asked.model_dump(mode="json")})
                 yield cache
@@ -137,7 +139,7 @@ class EvaluationFolder:
         # A server's records cost nothing to make again from the cache, and its replies bring its warnings.
         # Records also hold the comparer's verdicts, which must not pass for those of another comparer.
         has_other_comparer = stored is not None and stored.comparer != identity.comparer
-        remake = identity.server or self._reads_replies_anew or has_other_comparer
+        remake = identity.server or self._reuse or has_other_comparer
         records = [] if remake and not cache.responses.is_empty() else self.records()
         (self.path / METRICS).unlink(missing_ok=True)
         self.write_records(records)
@@ -150,7 +152,7 @@ class EvaluationFolder:
     def write_records(self, records: Sequence[Record]) -> None:
         write_jsonl(self.path / RECORDS, (record.model_dump(exclude_defaults=True) for record in records))
 
-    def _check_resumable(self, asked: EvaluationIdentity, cache: ResponseCache, reuse: bool) -> None:
+    def _check_resumable(self, asked: EvaluationIdentity, cache: ResponseCache) -> None:
         fields = cache.metadata.get("identity")
         stored = self.identity() if fields is None else EvaluationIdentity.model_validate(fields)
         if stored is None or (cache.responses.is_empty() and not self.records()):
@@ -160,7 +162,7 @@ class EvaluationFolder:
         # A higher token limit only finishes the replies that were cut off.
         limit = max(stored.protocol.max_new_tokens, asked.protocol.max_new_tokens)
         stored.protocol = stored.protocol.replace(max_new_tokens=limit)
-        check_resumable(self.path, stored, asked, cache.finished, reuse)
+        check_resumable(self.path, stored, asked, cache.finished, self._reuse)
 
     def _discard_results(self, identity: EvaluationIdentity) -> None:
         names = [METRICS, REPORT, RECORDS, REMEDY]

@@ -7,9 +7,9 @@ from importlib.metadata import version
 import torch
 
 from sio.backends.local import LocalModel
-from sio.data.dataset import TaskData
 from sio.data.in_memory import save_in_run
 from sio.data.invalid_rows import leave_out
+from sio.data.task_data import TaskData
 from sio.data.used_columns import used_columns
 from sio.evaluation.leaks import row_of
 from sio.evaluation.results import Plan

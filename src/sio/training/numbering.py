@@ -9,7 +9,7 @@ from random import Random
 
 from sio.answers.citations import cite_as_shown
 from sio.answers.references import ShownItems
-from sio.data.dataset import TaskData
+from sio.data.task_data import TaskData
 from sio.inference.positions import has_numbered_items
 from sio.inference.recording import shown_items
 from sio.model.prompt_encoder import TokenizedQuestion

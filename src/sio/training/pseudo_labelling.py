@@ -10,8 +10,8 @@ from scipy.special import log_softmax
 
 from sio.backends.local import LocalModel
 from sio.data.class_proportions import describe_proportions
-from sio.data.dataset import TaskData
 from sio.data.invalid_rows import first_few
+from sio.data.task_data import TaskData
 from sio.inference.pseudo_labels import Embeddings, estimated_proportions, pseudo_label
 from sio.model.packed.prefix_tree import TokenIds, shared_length
 from sio.model.packed.scoring import score_with_states

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from sio.data.dataset import TaskData
+from sio.data.task_data import TaskData
 from sio.prompts.lists import accepts_any_list, holds_answer, without_list
 from sio.prompts.question import Question
 from sio.support.errors import UserError

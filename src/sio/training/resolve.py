@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from sio.answers.maths import has_steps
-from sio.data.dataset import TaskData, load_tasks
+from sio.data.dataset import load_tasks
 from sio.data.task import Task
+from sio.data.task_data import TaskData
 from sio.data.task_files import build_task
 from sio.evaluation.training_data import for_training
 from sio.model.tied_heads import is_served_tied

@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from sio.data import in_memory
-from sio.data.dataset import TaskData, load_tasks
+from sio.data.dataset import load_tasks
 from sio.data.task import SOURCE_FIELDS, Task
+from sio.data.task_data import TaskData
 from sio.storage.run import Run
 from sio.support.errors import UserError
 from sio.support.functions import was_passed

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from sio.backends.local import LocalModel
 from sio.backends.sampling import SamplingRequest
-from sio.data.dataset import TaskData
+from sio.data.task_data import TaskData
 from sio.model.packed.prefix_tree import TokenIds, shared_length
 from sio.model.packed.scoring import ScoringGroup, response_log_probs
 from sio.model.prompt_encoder import PromptEncoder

@@ -18,7 +18,7 @@ from sio.backends.server.logged import body_to_send, ends_as_intended, with_fres
 from sio.backends.server.truncation import PromptSize
 from sio.backends.server.usage import CallLimitReached, ServerUsage, TokenUsage
 from sio.backends.server.workers import run_concurrently
-from sio.data.dataset import TaskData
+from sio.data.task_data import TaskData
 from sio.prompts.question import Question
 from sio.prompts.variant import SEPARATOR, Prompt, Variant
 from sio.support.errors import UserError
