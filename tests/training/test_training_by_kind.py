@@ -25,7 +25,7 @@ from sio.training.schedule import Schedule
 
 import tiny
 from conftest import QUICK_GENERATION, log, write_rows
-from oracle import Oracle, kl
+from oracle import Oracle
 
 ITEMS = ["best", "fair", "poor", "worst"]
 TEMPLATE = "{% for item in items %}[{{ loop.index }}] {{ item }}\n{% endfor %}What is {{ name }}?"
@@ -172,36 +172,6 @@ def test_rankings_are_fine_tuned_by_default_and_refused_without_labels(base, tmp
     run = sio.train(base, task=task, settings=QUICK_GENERATION, out=tmp_path / "run")
     assert all(step["sft"] > 0 for step in log(run.folder, "step"))
     assert run.before["self_inconsistency"] is run.after["self_inconsistency"] is None
-
-
-@pytest.mark.parametrize("batch_tokens", [10_000, 10])
-def test_mixed_fine_tuning_and_directed_consistency_match_their_formulas(base, tmp_path, batch_tokens):
-    policy = tiny.policy("llama")
-    sampler = Writes(lambda prompt: ["blue" if "[1] best" in prompt else "red", "grey"])
-    objective = {"gspo": 0, "di": 0, "l2": 0, "si": 2, "towards_correct": True, "sft_mix": 0.5}
-    task = task_of(tmp_path, "text", "blue")
-    recipe, questions, groups = roll_out(
-        base, task, "sio", policy, sampler, Replay(1, {}), objective=objective
-    )
-    losses = Batch(policy, groups, recipe.objective, MemoryConfig(batch_tokens=batch_tokens)).backward(1)
-
-    oracle = Oracle("llama", policy)
-    expected = 0
-    for position, (tokenized, group) in enumerate(zip(questions, groups, strict=True)):
-        gold = tokenized.gold()
-        expected -= 0.5 * oracle.label_log_probs([tokenized.ids[position % 3]], [gold])[0, 0] / len(gold)
-        weights = torch.tensor([1.0 + ("[1] best" in prompt.text) for prompt in tokenized.prompts])
-        for response in group.responses:
-            shares = torch.stack(
-                [oracle.logits("posterior", ids, response).softmax(-1) for ids in tokenized.ids]
-            )
-            mixture = (shares.detach() * weights[:, None, None]).sum(0) / weights.sum()
-            expected += 2 * kl(shares, mixture).mean() / len(group.responses)
-    assert any(len(set(group.correct_counts)) > 1 for group in groups)
-    assert recipe.objective.total(losses) == pytest.approx(expected.item(), rel=1e-4)
-    wanted = torch.autograd.grad(expected, list(oracle.trained.values()))
-    for (key, tensor), gradient in zip(policy.trainable().items(), wanted, strict=True):
-        assert (tensor.grad - gradient).norm() < 3e-4 * gradient.norm(), key
 
 
 @pytest.mark.parametrize(("kind", "is_measured"), [("ranking", False), ("text", True)])

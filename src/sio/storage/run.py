@@ -138,7 +138,6 @@ class StoredGroup(BaseModel):
     gold: int | None = None
     gold_share: float | None = None
     """Only a `ChoiceGroup` has one."""
-    correct_counts: list[int] = []
     positional: bool = False
     spoken: list[list[int]] | None = None
     """The group's `label_of_answer`."""

@@ -116,7 +116,6 @@ class MicroBatchObjective:
             temperatures=self.temperatures,
             logprob_grads=self._per_token(logprob_grads),
             di_weights=self._per_token([group.di_weights[:, span] for group, span in self.parts]),
-            correct_shares=self._per_token([group.correct_shares()[:, span] for group, span in self.parts]),
         )
 
     def _activation_losses(self, scale: float) -> list[tuple[LossDict, float]]:

@@ -28,7 +28,7 @@ _TERM_NAMES = {input_type: name for name, input_type in _INPUT_TYPES.items()}
 class TrainingGroup(ScoringGroup):
     kind: ClassVar[Literal["sampled", "choice", "gold"]]
     gold: int | None = None
-    """The index of the right answer, or in a sampled group that of the replayed gold response."""
+    """The index of the right answer, where the responses are known beforehand."""
     gold_share: float | None = None
 
     def __init__(
@@ -51,8 +51,6 @@ class TrainingGroup(ScoringGroup):
         self.old = torch.zeros_like(self.scored, dtype=torch.float64)
         """[N, responses]: the log-probs of the policy that made the rollout, filled in before any step."""
         self.di_weights = torch.full_like(self.old, 1 / len(prompts))
-        self.correct_counts = [0] * len(prompts)
-        """How many of the responses that were sampled under each variant are correct."""
 
     def term_input(self, kind: type[Input]) -> Input | None:
         return next((prepared for prepared in self.term_inputs if isinstance(prepared, kind)), None)
@@ -78,11 +76,6 @@ class TrainingGroup(ScoringGroup):
         """Each response's share of the losses on tokens, where responses are labels and not answers."""
         return self.shares() if self.label_of_answer is None else self._equal_shares()
 
-    def correct_shares(self) -> Tensor:
-        """[N, responses]: each variant's share of the correct samples, after one is added to each."""
-        counts = torch.tensor(self.correct_counts, dtype=torch.float64) + 1
-        return (counts / counts.sum())[:, None].expand_as(self.old)
-
     def advantages(self) -> Tensor:
         return group_advantages(self.rewards, self.shares())
 
@@ -106,7 +99,6 @@ class TrainingGroup(ScoringGroup):
             supervised=self.kind == "gold",
             gold=self.gold,
             gold_share=self.gold_share,
-            correct_counts=self.correct_counts,
             positional=self.positional,
             spoken=None if self.label_of_answer is None else self.label_of_answer.tolist(),
             term_inputs={_TERM_NAMES[type(prepared)]: prepared.model_dump() for prepared in self.term_inputs},
@@ -198,10 +190,8 @@ def restore_group(stored: StoredGroup) -> TrainingGroup:
         group = SampledGroup(
             stored.prompts, stored.responses, stored.rewards, drawn_under, stored.temperatures
         )
-        group.gold = stored.gold
     group.old = torch.tensor(stored.old, dtype=torch.float64)
     group.di_weights = torch.tensor(stored.di_weights, dtype=torch.float64)
-    group.correct_counts = stored.correct_counts or group.correct_counts
     group.positional = stored.positional
     group.label_of_answer = torch.tensor(stored.spoken) if stored.spoken else None
     group.term_inputs = [_INPUT_TYPES[name](**fields) for name, fields in stored.term_inputs.items()]

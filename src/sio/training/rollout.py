@@ -57,7 +57,6 @@ class _RewardedResponse(NamedTuple):
     completion: Completion
     reward: float
     temperature: float
-    correct: bool
 
 
 class RolloutCollector:
@@ -172,22 +171,16 @@ class RolloutCollector:
     def _sampled_group(
         self, tokenized: TokenizedQuestion, sampled: ResponsesByVariant, position: int
     ) -> SampledGroup | None:
-        samples = self._reward_samples(tokenized, sampled, position)
-        replayed = self._replayed(tokenized, position)
-        members = samples + replayed
+        members = self._reward_samples(tokenized, sampled, position) + self._replayed(tokenized, position)
         if not members:
             return None
-        completions, built_in_rewards, temperatures, _ = zip(*members, strict=True)
+        completions, built_in_rewards, temperatures = zip(*members, strict=True)
         added_rewards = users_rewards(self.settings, tokenized, completions, self.iteration)
         rewards = [sum(pair) for pair in zip(built_in_rewards, added_rewards, strict=True)]
         responses = [completion.ids for completion in completions]
         variants = [completion.variant for completion in completions]
         group = SampledGroup(tokenized.ids, responses, rewards, variants, temperatures)
         group.positional = _names_positions(tokenized, responses)
-        for sample in samples:
-            group.correct_counts[sample.completion.variant] += sample.correct
-        if replayed and _is_gold(tokenized, replayed[0].completion):
-            group.gold = len(samples)
         return group
 
     def _reward_samples(
@@ -210,9 +203,7 @@ class RolloutCollector:
             )
             if completion.finished:
                 members.append(
-                    _RewardedResponse(
-                        completion, built_in_reward(self.settings, graded), temperature, graded.correct
-                    )
+                    _RewardedResponse(completion, built_in_reward(self.settings, graded), temperature)
                 )
             # A response that names a position is right in one order only, so it is never replayed.
             if graded.correct and not _names_positions(tokenized, [completion.ids]):
@@ -238,9 +229,7 @@ class RolloutCollector:
                 completions.append(Completion(ids, variant))
         grades = grade_completions(tokenized, completions, self.comparer)
         return [
-            _RewardedResponse(
-                completion, built_in_reward(self.settings, graded), _REPLAY_TEMPERATURE, correct=True
-            )
+            _RewardedResponse(completion, built_in_reward(self.settings, graded), _REPLAY_TEMPERATURE)
             for completion, graded in zip(completions, grades, strict=True)
             if graded.correct
         ]
@@ -263,12 +252,6 @@ def _gold_group(tokenized: TokenizedQuestion) -> GoldGroup:
         return GoldGroup(tokenized.ids, tokenized.gold())
     group.positional = True
     return group
-
-
-def _is_gold(tokenized: TokenizedQuestion, completion: Completion) -> bool:
-    if tokenized.question.solution is None:
-        return False
-    return completion.ids == tokenized.prompt_encoder.response(gold_by_variant(tokenized)[completion.variant])
 
 
 def _names_positions(tokenized: TokenizedQuestion, responses: Sequence[TokenIds]) -> bool:

@@ -55,8 +55,6 @@ def _reasons(recipe: Recipe) -> dict[str, str]:
         unused("rollout", "gold_share", "replay", because="no label is rewarded")
     if recipe.objective.needs("gold"):
         unused("rollout", *_SAMPLING, because="objective.sft samples nothing")
-    if recipe.objective.needs("gold") or not (recipe.use_labels and recipe.has_task("generation")):
-        unused("objective", "towards_correct", because="no sample is graded")
     if not recipe.adapter.value_head:
         unused("adapter", "value_head", because="nothing would anchor it without a reward")
 

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from pydantic import model_serializer, model_validator
 
 from sio.support.settings import Settings
-from sio.training.terms.answers import FineTuning, Gspo, MixedFineTuning
+from sio.training.terms.answers import FineTuning, Gspo
 from sio.training.terms.calibrated import CalibratedDi
 from sio.training.terms.consistency import DistributionalInconsistency, SelfInconsistency
 from sio.training.terms.custom import CustomLoss
@@ -29,7 +29,6 @@ TERMS: tuple[type[Term], ...] = (
     CustomLoss,
     Focus,
     HiddenSi,
-    MixedFineTuning,
 )
 
 T = TypeVar("T", bound=Term)

@@ -65,28 +65,3 @@ class FineTuning(Term):
         lengths = group.by_answer(group.lengths.expand(len(log_probs), -1))
         by_variant = -(log_probs / lengths)[:, group.gold]
         return {self.name: by_variant.max() if self.worst_order else by_variant.mean()}
-
-
-class MixedFineTuning(Term):
-    """Beside GSPO, the cross-entropy per token of the gold response that replay adds to a sampled group."""
-
-    weight: float = Field(0.0, ge=0, alias="sft_mix")
-
-    def conflict(self, recipe: Recipe) -> str | None:
-        if not (recipe.use_labels and recipe.rollout.replay) or recipe.objective.needs("gold"):
-            return (
-                "objective.sft_mix trains on the replayed gold response, so it needs labels, rollout.replay "
-                "above 0, and objective.sft at 0"
-            )
-        return None
-
-    def unused_because(self, recipe: Recipe) -> str | None:
-        if any(task.kind == "generation" and not task.positions for task in recipe.tasks):
-            return None
-        return "no task replays a gold response"
-
-    def on_responses(self, group: TrainingGroup, span: slice, log_probs: Tensor) -> LossDict:
-        if not self.on or group.kind != "sampled" or group.gold is None:
-            return {}
-        is_gold = log_probs.new_tensor([index == group.gold for index in range(span.start, span.stop)])
-        return {self.name: -(log_probs * group.scored[:, span] * is_gold).sum() / group.lengths[group.gold]}

@@ -30,8 +30,6 @@ class SelfInconsistency(Term):
     """
 
     weight: float = Field(3.0, ge=0, alias="si")
-    towards_correct: bool = False
-    """Draw each variant towards a fixed mixture that favours the variants whose samples were correct."""
 
     def conflict(self, recipe: Recipe) -> str | None:
         if recipe.rollout.variants < 2:
@@ -49,16 +47,12 @@ class SelfInconsistency(Term):
         return {self.name: generalized_jsd(log_probs.log_softmax(-1))}
 
     def on_tokens(self, logits: ViewLogits, tokens: TokenInputs) -> LossDict:
-        from sio.losses.gradients import di_and_gradient, jsd_and_gradient
+        from sio.losses.gradients import jsd_and_gradient
 
         variants = len(logits.posterior)
         if variants == 1:
             return {}
-        posterior = logits.posterior.detach()
-        if self.towards_correct:
-            kl, gradient = di_and_gradient(posterior, posterior, tokens.correct_shares)
-        else:
-            kl, gradient = jsd_and_gradient(posterior)
+        kl, gradient = jsd_and_gradient(logits.posterior.detach())
         scale = self.weight / variants * tokens.consistency_shares
         logits.add_gradient("posterior", gradient.mul_(scale[:, None]))
         return {self.name: tokens.consistency_shares @ kl.mean(0).clamp_min(0)}

@@ -61,8 +61,6 @@ class TokenInputs(NamedTuple):
     """[N, T]: the gradient of the losses on whole responses, with respect to the token's log-prob."""
     di_weights: Tensor
     """[N, T]: each variant's weight in Distributional Inconsistency."""
-    correct_shares: Tensor
-    """[N, T]: each variant's share of its group's correct samples."""
 
     def at(self, span: slice) -> TokenInputs:
         return TokenInputs(*(values[..., span] for values in self))
