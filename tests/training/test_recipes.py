@@ -41,6 +41,8 @@ def test_the_default_recipe_suits_the_task(reviews, settings, task, wanted):
         ("N + 0 = N. The answer is N.", {"answer": "math"}, {}, "generation"),
         ("Add nothing to get $\\boxed{N}$.", {"answer": "math"}, {}, "generation"),
         ("Word N", {"answer": "text"}, {}, "generation"),
+        ("Word N", {"answer": "text", "noise": "order,case"}, {}, "noisy-generation"),
+        ("N + 0 = N. The answer is N.", {"answer": "math", "noise": "space"}, {}, "noisy-generation"),
         # Fine-tuning on bare answers would teach the model to skip its steps.
         ("N", {"answer": "math"}, {}, "sio"),
         ("$\\boxed{N}$", {"answer": "math"}, {}, "sio"),
@@ -54,6 +56,22 @@ def test_generation_is_fine_tuned_only_on_whole_responses(solution, task, settin
     assert resolved(None, rows, settings, shots=2, **task) == resolved(
         wanted, rows, settings, shots=2, **task
     )
+
+
+@pytest.mark.parametrize(
+    ("name", "noise", "settings", "weight"),
+    [
+        ("sio", "order", {}, 100),
+        ("sio", "order,case,space", {}, 10),
+        ("sio", "case", {"objective.si": 50}, 50),
+        ("sio", "case", {"use_labels": False}, 100),
+        ("gspo", "case", {}, 0),
+        ("small-gsm8k", "case", {}, 100),
+    ],
+)
+def test_spelling_noise_lowers_the_default_weight_of_si_beside_a_reward(sums, name, noise, settings, weight):
+    recipe = resolved(name, sums, settings, shots=2, noise=noise)
+    assert recipe.model_dump()["objective"]["si"] == weight
 
 
 def test_the_default_for_labels_has_the_settings_that_were_measured(reviews):

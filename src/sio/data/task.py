@@ -17,6 +17,7 @@ from sio.data.class_proportions import parse_proportions, proportions_by_label
 from sio.data.prompt import PromptFile
 from sio.data.prompt.placeholders import as_jinja
 from sio.prompts.drawing import KINDS
+from sio.prompts.noise import SpellingNoise
 from sio.prompts.variant import PromptFormat
 from sio.support.functions import function_name, is_function
 from sio.support.settings import Settings
@@ -202,6 +203,11 @@ class Task(Settings):
     def functions(self) -> builtins.list[str]:
         """The user's functions that the task calls, each as `file.py:function`."""
         return [name for name in (self.answer or "", *self.noise) if is_function(name)]
+
+    @property
+    def has_spelling_noise(self) -> bool:
+        """Whether the variants differ in the case or the spacing of their words."""
+        return any(name in SpellingNoise.names for name in self.noise)
 
     @model_validator(mode="before")
     @classmethod

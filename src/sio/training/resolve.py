@@ -107,10 +107,12 @@ def requested_settings(
 def default_layers(tasks: Sequence[Task], use_labels: bool, rewards_only: bool) -> list[dict[str, Any]]:
     """The defaults for these kinds of task, where they differ from those in `Recipe`."""
     kinds = {task.kind for task in tasks}
+    has_noisy_generation = any(task.kind == "generation" and task.has_spelling_noise for task in tasks)
     applies = {
         "choice-no-labels": "choice" in kinds and not use_labels and not rewards_only,
         "rewards-only": rewards_only,
         "generation": "generation" in kinds,
+        "spelling-noise": has_noisy_generation and (use_labels or rewards_only),
         "items": all(task.reorder and task.kind == "generation" for task in tasks),
         "span": all(task.answer == "span" and not task.thinking for task in tasks),
     }
@@ -136,7 +138,7 @@ def default_recipe(loaded: Sequence[TaskData], requested: RecipeFields) -> str:
     if use_labels and all(task.answer == "json" for task in tasks):
         return "extraction"
     if use_labels and not requested.rollout.rewards and all(map(_has_whole_responses, loaded)):
-        return "generation"
+        return "noisy-generation" if any(task.has_spelling_noise for task in tasks) else "generation"
     return "sio"
 
 
